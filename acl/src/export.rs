@@ -1,0 +1,57 @@
+//! Turns the rules into another broker's own permissions.
+
+mod mosquitto;
+mod rabbitmq;
+
+use roost_proto::{Invalid, Name, text};
+
+use crate::{Directory, Operation, Role};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Mosquitto,
+    Rabbitmq,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Export {
+    /// Mosquitto's `acl_file`, or RabbitMQ's definitions.
+    pub permissions: String,
+    /// The lines that the broker's own config needs.
+    pub settings: &'static str,
+}
+
+impl Directory {
+    /// Neither broker can limit the retain flag or persistent sessions by login. Where the rules do, that is an error
+    /// unless the caller asks for `topics_only`.
+    pub fn export(&self, format: Format, topics_only: bool) -> Result<Export, Invalid> {
+        let logins: Vec<(&Name, &Role)> = self
+            .logins
+            .iter()
+            .map(|(name, login)| Ok((name, &**self.rules.role(&login.role)?)))
+            .collect::<Result<_, _>>()?;
+        let limited = |role: &Role| {
+            !role.persistent
+                || role
+                    .grants(Operation::Publish)
+                    .iter()
+                    .any(|grant| !role.grants(Operation::Retain).contains(grant))
+        };
+        let mut wider: Vec<_> =
+            logins.iter().filter(|(_, role)| limited(role)).map(|(_, role)| &role.name).collect();
+        wider.sort();
+        wider.dedup();
+        if !wider.is_empty() && !topics_only {
+            return Err(Invalid(format!(
+                "{format:?} cannot enforce `retain` or `persistent`, so these roles could do more there than the rules \
+                 grant: {}. Roost's own programs ignore retained commands and heartbeats. To export who may publish and \
+                 subscribe all the same, add --topics-only",
+                text::listed(wider)
+            )));
+        }
+        match format {
+            Format::Mosquitto => mosquitto::export(&logins),
+            Format::Rabbitmq => rabbitmq::export(&logins),
+        }
+    }
+}

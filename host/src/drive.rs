@@ -1,0 +1,66 @@
+//! Reading and writing a courier's drive.
+
+use std::{fs, io::ErrorKind, path::Path};
+
+use anyhow::{Context, Result, anyhow};
+use roost_proto::{
+    Name,
+    courier::{self, Queue, Slot},
+};
+
+use crate::{files, report::Hinted};
+
+/// A drive is never created: on a mount point with nothing mounted, that would look like success.
+pub fn require(drive: &Path) -> Result<()> {
+    let found = fs::read_dir(drive).map(drop).map_err(|error| anyhow!(error));
+    found
+        .with_context(|| format!("no drive at {}", drive.display()))
+        .hint("mount the drive, and name a directory on it")
+}
+
+/// The boxes that have a directory on the drive.
+pub fn agents(drive: &Path) -> Result<Vec<Name>> {
+    list(drive, courier::agent_of_dir)
+        .map(|names| names.into_iter().filter(|name| has_queue(drive, name)).collect())
+}
+
+fn has_queue(drive: &Path, agent: &Name) -> bool {
+    [Queue::Commands, Queue::Results].iter().any(|queue| queue.dir(drive, agent).is_dir())
+}
+
+/// The jobs that have a file in one queue, oldest first.
+pub fn jobs(drive: &Path, agent: &Name, queue: Queue) -> Result<Vec<u64>> {
+    list(&queue.dir(drive, agent), courier::job_of_file)
+}
+
+fn list<T: Ord>(dir: &Path, read_name: fn(&str) -> Option<T>) -> Result<Vec<T>> {
+    let names = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let names: Vec<_> = match names {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        other => other.with_context(|| format!("cannot list {}", dir.display()))?,
+    };
+    let mut found: Vec<T> = names.iter().filter_map(|name| read_name(name.to_str()?)).collect();
+    found.sort();
+    Ok(found)
+}
+
+pub fn read(drive: &Path, slot: Slot<'_>) -> Result<Vec<u8>> {
+    let path = slot.queue.file(drive, slot.agent, slot.job);
+    // Opening a pipe or a device could block for ever.
+    anyhow::ensure!(path.is_file(), "{} is not a plain file", path.display());
+    files::read(&path, courier::MAX_FILE_BYTES)
+}
+
+pub fn write(drive: &Path, slot: Slot<'_>, file: &[u8]) -> Result<()> {
+    require(drive)?;
+    let (dir, path) = (slot.queue.dir(drive, slot.agent), slot.queue.file(drive, slot.agent, slot.job));
+    // The files are sealed, and the next machine reads them as another user.
+    (files::create_dir_with_mode(&dir, 0o777).and_then(|()| files::write_with_mode(&path, file, 0o666)))
+        .hint("check that the drive is mounted, writable and not full")
+}
+
+/// Removes a file if it is there.
+pub fn remove(drive: &Path, slot: Slot<'_>) -> Result<()> {
+    let path = slot.queue.file(drive, slot.agent, slot.job);
+    if path.exists() { files::remove(&path) } else { Ok(()) }
+}

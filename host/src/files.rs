@@ -1,0 +1,147 @@
+//! Data directories, and files that survive a power cut whole.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{Read, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::report::Hinted;
+
+/// Far above a rules file with a thousand roles.
+const MAX_TEXT_BYTES: u64 = 8 * 1024 * 1024;
+
+/// Where a service keeps its data if nobody says: `/var/lib/<name>` for root, else under the user's home.
+pub fn default_data_dir(name: &str) -> PathBuf {
+    if rustix::process::geteuid().is_root() { system_data_dir(name) } else { user_data_dir(name) }
+}
+
+pub fn system_data_dir(name: &str) -> PathBuf {
+    Path::new("/var/lib").join(name)
+}
+
+pub fn user_data_dir(name: &str) -> PathBuf {
+    xdg("XDG_DATA_HOME", ".local/share").join(name)
+}
+
+pub fn user_config_dir(name: &str) -> PathBuf {
+    xdg("XDG_CONFIG_HOME", ".config").join(name)
+}
+
+fn xdg(variable: &str, in_home: &str) -> PathBuf {
+    let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    set.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(in_home))
+}
+
+/// Creates a directory that only its owner can enter, and makes its name durable.
+pub fn create_dir(dir: &Path) -> Result<()> {
+    create_dir_with_mode(dir, 0o700)
+}
+
+pub(crate) fn create_dir_with_mode(dir: &Path, mode: u32) -> Result<()> {
+    let create = || {
+        let missing: Vec<_> =
+            dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
+        fs::DirBuilder::new().recursive(true).mode(mode).create(dir)?;
+        missing.into_iter().try_for_each(sync_parent)
+    };
+    create().with_context(|| format!("cannot create {}", dir.display()))
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(crate) fn sync_parent(path: &Path) -> std::io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}
+
+/// Replaces a file at once and durably. Only its owner can read it.
+pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    write_with_mode(path, content.as_ref(), 0o600)
+}
+
+pub(crate) fn write_with_mode(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    let write = || {
+        let mut file = tempfile::Builder::new()
+            .permissions(fs::Permissions::from_mode(mode))
+            .tempfile_in(parent(path))?;
+        file.as_file_mut().write_all(content)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        sync_parent(path)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Removes a file durably.
+pub fn remove(path: &Path) -> Result<()> {
+    fs::remove_file(path)
+        .and_then(|()| sync_parent(path))
+        .with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// Reads a file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= limit, "it is larger than the limit of {limit} bytes");
+        Ok(bytes)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Reads a file that a person wrote: UTF-8, or whatever its byte-order mark says.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = read(path, MAX_TEXT_BYTES)?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
+        let error =
+            anyhow::anyhow!("line {line} is not UTF-8").context(format!("cannot read {}", path.display()));
+        return Err(error.hint("save the file as UTF-8"));
+    }
+    Ok(text.into_owned())
+}
+
+/// Sole use of a data directory. The kernel ends it with the process, however that ends.
+#[derive(Debug)]
+pub struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// Creates the directory if need be. `None` if another process holds it.
+    pub fn try_take(dir: &Path) -> Result<Option<Self>> {
+        let take = || {
+            create_dir(dir)?;
+            let file = File::options()
+                .create(true)
+                .truncate(false)
+                .write(true)
+                .mode(0o600)
+                .open(dir.join("lock"))?;
+            match file.try_lock() {
+                Ok(()) => anyhow::Ok(Some(Self { _file: file })),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(error)) => Err(error.into()),
+            }
+        };
+        (take().with_context(|| format!("cannot use {} for data", dir.display())))
+            .hint("check that its disk is writable and that this user owns it, or name another with --data")
+    }
+
+    pub fn take(dir: &Path, program: &str) -> Result<Self> {
+        let busy = || {
+            anyhow::anyhow!("another {program} is using it")
+                .context(format!("cannot use {} for data", dir.display()))
+        };
+        Self::try_take(dir)?
+            .ok_or_else(busy)
+            .hint("stop the other one, or name another directory with --data")
+    }
+}

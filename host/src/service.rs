@@ -1,0 +1,92 @@
+//! Running as a service: logging, signals and systemd's readiness and watchdog.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+/// Logs to stderr. `ROOST_LOG=debug` says more.
+pub fn init_logging() -> Result<()> {
+    let wanted = std::env::var("ROOST_LOG").unwrap_or_else(|_| "info".into());
+    let targets: Targets = wanted.parse().context("ROOST_LOG is not a log level")?;
+    // rumqttd makes a span for every message, at every level.
+    let targets = targets.with_target("rumqttd", tracing::level_filters::LevelFilter::OFF);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
+    // A log on a full disk must not stop the service.
+    let subscriber = tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets);
+    Ok(tracing::subscriber::set_global_default(subscriber)?)
+}
+
+/// Runs a program's whole life on this one thread.
+pub fn block_on<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(main);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asked {
+    Reload,
+    Stop,
+}
+
+/// What the service manager or the person at the terminal asks for.
+#[derive(Debug)]
+pub struct Signals {
+    hangup: Signal,
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    pub fn listen() -> Result<Self> {
+        Ok(Self {
+            hangup: signal(SignalKind::hangup())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    pub async fn next(&mut self) -> Asked {
+        tokio::select! {
+            _ = self.hangup.recv() => Asked::Reload,
+            _ = self.interrupt.recv() => Asked::Stop,
+            _ = self.terminate.recv() => Asked::Stop,
+        }
+    }
+}
+
+/// Tells systemd that the service has started, and from then on that it is alive whenever `probe` returns.
+pub async fn keep_systemd_informed(probe: impl AsyncFn()) -> ! {
+    _ = sd_notify::notify(false, &[NotifyState::Ready]);
+    let mut microseconds = 0;
+    while sd_notify::watchdog_enabled(false, &mut microseconds) {
+        probe().await;
+        _ = sd_notify::notify(false, &[NotifyState::Watchdog]);
+        tokio::time::sleep(Duration::from_micros(microseconds / 3)).await;
+    }
+    loop {
+        std::future::pending::<()>().await;
+    }
+}
+
+/// The line that `systemctl status` shows.
+pub fn set_status(status: &str) {
+    _ = sd_notify::notify(false, &[NotifyState::Status(status)]);
+}
+
+/// Lets the process open as many sockets as its hard limit allows.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -1,0 +1,97 @@
+//! MQTT topic names and filters (MQTT 5.0, section 4.7).
+//!
+//! A topic is a filter without wildcards, so one relation, [`covers`], answers both "does this filter match that
+//! topic" and "does this filter match all that the other does".
+
+/// Whether a message may be published on this name.
+pub fn is_topic(text: &str) -> bool {
+    !text.is_empty() && !text.bytes().any(|byte| matches!(byte, b'+' | b'#' | 0))
+}
+
+/// Whether each wildcard fills a whole level, and `#` comes last.
+pub fn is_filter(text: &str) -> bool {
+    let mut levels = text.rsplit('/');
+    let plain = |level: &str| level.is_empty() || level == "+" || is_topic(level);
+    !text.is_empty() && levels.next().is_some_and(|last| last == "#" || plain(last)) && levels.all(plain)
+}
+
+/// Splits `$share/<group>/<filter>` into its group and inner filter. `None` if either is malformed.
+pub fn split_shared(text: &str) -> Option<(Option<&str>, &str)> {
+    let Some(shared) = text.strip_prefix("$share/") else {
+        return is_filter(text).then_some((None, text));
+    };
+    let (group, inner) = shared.split_once('/')?;
+    (is_topic(group) && is_filter(inner)).then_some((Some(group), inner))
+}
+
+/// Whether `outer` matches every topic that `inner` does.
+pub fn covers(outer: &str, inner: &str) -> bool {
+    levels_cover(outer.split('/'), inner)
+}
+
+/// [`covers`] for an outer filter that is already split.
+pub fn levels_cover<'a>(outer: impl Iterator<Item = &'a str>, inner: &str) -> bool {
+    // A wildcard in the first level does not reach topics that start with `$`.
+    let mut hidden = inner.starts_with('$');
+    let mut inner = inner.as_bytes().split(|&byte| byte == b'/');
+    for level in outer {
+        match (level, inner.next()) {
+            ("#", _) => return !hidden,
+            (_, None | Some(b"#")) => return false,
+            ("+", _) if !hidden => {}
+            (_, Some(other)) if level.as_bytes() == other => {}
+            _ => return false,
+        }
+        hidden = false;
+    }
+    inner.next().is_none()
+}
+
+/// Whether some topic matches both filters.
+pub fn levels_overlap<'a>(one: impl Iterator<Item = &'a str>, other: &str) -> bool {
+    let wild = |level: &str| level == "+" || level == "#";
+    let (mut one, mut other, mut first) = (one, other.split('/'), true);
+    loop {
+        match (one.next(), other.next()) {
+            (Some(a), Some(b)) if first && a.starts_with('$') != b.starts_with('$') => return false,
+            (Some("#"), _) | (_, Some("#")) | (None, None) => return true,
+            (Some(a), Some(b)) if a == b || wild(a) || wild(b) => first = false,
+            _ => return false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn filters_match_as_the_specification_describes() {
+        for (filter, topic, expected) in [
+            ("a/#", "a", true),
+            ("a/#", "a/b/c", true),
+            ("a/+", "a", false),
+            ("a/+", "a/", true),
+            ("+/+", "/b", true),
+            ("+", "/b", false),
+            ("#", "$SYS/up", false),
+            ("+/up", "$SYS/up", false),
+            ("$SYS/#", "$SYS/up", true),
+            ("a/+", "a/$b", true),
+            ("A", "a", false),
+        ] {
+            assert_eq!(covers(filter, topic), expected, "{filter} {topic}");
+            assert_eq!(levels_overlap(filter.split('/'), topic), expected, "{filter} {topic}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_must_fill_its_level() {
+        for good in ["#", "+", "a/+/b/#", "/", "a//b", "$share/g/#"] {
+            assert!(split_shared(good).is_some(), "{good}");
+        }
+        for bad in ["", "a#", "#/a", "a/b+", "a\0", "$share/g", "$share//a", "$share/+/a", "$share/g/"] {
+            assert!(split_shared(bad).is_none(), "{bad}");
+        }
+    }
+}

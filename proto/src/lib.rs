@@ -1,0 +1,40 @@
+//! Roost's names, topics and payloads. Nothing here does I/O.
+//!
+//! ```
+//! use roost_proto::{Command, Encoding, Route, Topic};
+//!
+//! let route = Route { agent: "pi1".parse()?, action: "restart".parse()?, sender: "ana".parse()? };
+//! assert_eq!(Topic::Command(route).to_string(), "roost/cmd/pi1/restart/ana");
+//!
+//! let command = Command::decode(Encoding::Json, br#"{"id":"7","args":{"unit":"nginx"}}"#)?;
+//! assert_eq!(command.args["unit"], "nginx");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod command;
+pub mod courier;
+mod encoding;
+pub mod filter;
+mod heartbeat;
+mod info;
+mod name;
+pub mod needs;
+mod reply;
+mod secret;
+pub mod text;
+pub mod time;
+mod token;
+pub mod topic;
+pub mod verbs;
+
+pub use command::{
+    Args, Command, CommandId, DEFAULT_TTL, Digest, MAX_COMMAND_BYTES, MAX_TTL, Request, builtin,
+};
+pub use encoding::{Blob, DecodeError, Encoding};
+pub use heartbeat::{Clock, DEFAULT_INTERVAL, Heartbeat, Vital, patience};
+pub use info::{ActionInfo, ArgInfo, Info};
+pub use name::{Invalid, Name};
+pub use reply::{Reply, Status};
+pub use secret::{Pin, Secret, SecretHash, random_id};
+pub use token::Token;
+pub use topic::{Dropped, Route, Topic};

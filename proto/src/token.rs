@@ -1,0 +1,84 @@
+//! The join token: all that a blank box needs to find, trust and join one broker.
+
+use std::str::FromStr;
+
+use data_encoding::BASE64URL_NOPAD;
+
+use crate::{Digest, Encoding, Invalid, Name, Pin, Secret};
+
+const PREFIX: &str = "roost1_";
+const CHECK_LEN: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Token {
+    /// The broker's TLS listener as `host:port`, under each of its names and addresses.
+    pub addresses: Vec<String>,
+    pub pin: Pin,
+    /// A login that may do nothing but join.
+    pub login: Name,
+    pub secret: Secret,
+}
+
+impl Token {
+    /// One word that is safe in a shell. It holds the secret.
+    pub fn encode(&self) -> String {
+        let fields = (&self.addresses, &self.pin, &self.login, &self.secret);
+        let body = BASE64URL_NOPAD.encode(&Encoding::Cbor.encode(&fields));
+        format!("{PREFIX}{body}{}", &Digest::of(&body).0[..CHECK_LEN])
+    }
+}
+
+impl FromStr for Token {
+    type Err = Invalid;
+
+    /// Takes the token alone or the whole line that `ctl enroll` printed, even if an editor has wrapped it.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let Some((_, rest)) = text.split_once(PREFIX) else {
+            return Err(Invalid(format!("there is no join token here: a token starts with {PREFIX}")));
+        };
+        let word: String = (rest.chars().filter(|c| !c.is_whitespace()))
+            .take_while(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
+            .collect();
+        let (body, check) = word.split_at(word.len().saturating_sub(CHECK_LEN));
+        let intact = check.len() == CHECK_LEN && Digest::of(&body).0.starts_with(check);
+        let bytes = BASE64URL_NOPAD.decode(body.as_bytes()).ok().filter(|_| intact);
+        let (addresses, pin, login, secret) =
+            bytes.and_then(|bytes| Encoding::Cbor.decode(&bytes).ok()).ok_or(Invalid(
+                "the join token is damaged: part of it is missing or changed, or text follows it".into(),
+            ))?;
+        Ok(Self { addresses, pin, login, secret })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn token() -> Token {
+        let addresses = vec!["nas:8883".into(), "[::1]:8883".into()];
+        Token { addresses, pin: Pin::of(b"ca"), login: Name::known("join-1"), secret: Secret::generate() }
+    }
+
+    #[test]
+    fn a_token_survives_the_ways_in_which_people_save_it() {
+        let token = token();
+        let word = token.encode();
+        for saved in [
+            format!("\u{feff}{word} \r\n\r\n"),
+            format!("sudo roost-agent --join '{word}'\n"),
+            format!("{}\r\n{}", &word[..70], &word[70..]),
+        ] {
+            assert_eq!(saved.parse().as_ref(), Ok(&token), "{saved}");
+        }
+    }
+
+    #[test]
+    fn a_cut_or_mistyped_token_is_refused() {
+        let word = token().encode();
+        for at in 0..word.len() {
+            assert!(word[..at].parse::<Token>().is_err());
+            let other = if &word[at..=at] == "a" { "b" } else { "a" };
+            assert!(format!("{}{other}{}", &word[..at], &word[at + 1..]).parse::<Token>().is_err());
+        }
+    }
+}

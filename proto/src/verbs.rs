@@ -1,0 +1,244 @@
+//! Requests to the fleet service, and its answers.
+//!
+//! A request goes to `roost/fleet/<verb>/<sender>`, so the ACL decides who may ask what.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Args, Blob, CommandId, Digest, Heartbeat, Info, Name, Pin, Reply, SecretHash, Status};
+
+pub trait Verb: Serialize + DeserializeOwned {
+    const NAME: &'static str;
+    type Answer: Serialize + DeserializeOwned;
+}
+
+/// Not a request. A login that may publish on this verb sees and cancels every sender's jobs.
+pub const ALL_JOBS: &str = "all-jobs";
+/// Not a request. The fleet service sends this to itself, to learn that it has read all that came before.
+pub const SYNC: &str = "sync";
+
+/// The payload of an answer.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer<T> {
+    Ok(T),
+    Error { cause: String, hint: Option<String> },
+}
+
+/// Part of a long list. Ask again with `after` set to `next` for the rest.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page<T, Cursor> {
+    pub items: Vec<T>,
+    pub next: Option<Cursor>,
+}
+
+/// Declares each request's fields, its verb and its answer in one place.
+macro_rules! verbs {
+    ($($(#[$doc:meta])* $verb:literal $type:ident { $($fields:tt)* } -> $answer:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub struct $type { $($fields)* }
+
+        impl Verb for $type {
+            const NAME: &'static str = $verb;
+            type Answer = $answer;
+        }
+    )*};
+}
+
+verbs! {
+    /// Every box, or those that a target names.
+    "agents" Agents { pub target: Option<String>, pub after: Option<Name> } -> Page<Agent, Name>;
+
+    /// The agents that a target stands for, with what `send` must know of each.
+    "resolve" Resolve { pub target: String, pub action: Name } -> Vec<Addressee>;
+
+    /// What a box last said about its actions.
+    "actions" Actions { pub agent: Name } -> Info;
+
+    "tag" Tag { pub target: String, pub add: Vec<Name>, pub remove: Vec<Name> } -> Vec<Name>;
+
+    /// Jobs, newest first.
+    #[derive(Default)]
+    "jobs" Jobs {
+        /// An id, or a prefix of only one.
+        pub id: Option<String>,
+        pub run: Option<Name>,
+        pub agent: Option<Name>,
+        pub status: Option<Status>,
+        pub since_s: Option<u64>,
+        pub limit: Option<usize>,
+        #[serde(default)]
+        pub without_output: bool,
+        pub after: Option<u64>,
+    } -> Page<Job, u64>;
+
+    /// Withdraws the open jobs with this id or prefix, or asks their agents to end them. Answers with the whole id.
+    "cancel" Cancel { pub id: String, pub agent: Option<Name> } -> CommandId;
+
+    /// Starts or resumes a plan's run, adds `notes` to one of its steps, and answers with all notes of that step.
+    "run" Run { pub id: Name, pub plan: Digest, pub step: String, pub notes: BTreeMap<Name, Note> }
+        -> BTreeMap<Name, Note>;
+
+    /// The rules in force, and the role of a login.
+    "rules" Rules { pub login: Option<Name> } -> RulesInForce;
+
+    "denials" Denials {} -> Vec<Denial>;
+
+    "users" Users { pub after: Option<Name> } -> Page<User, Name>;
+
+    "user-add" UserAdd { pub name: Name, pub role: Name, pub hash: SecretHash } -> ();
+
+    "user-remove" UserRemove { pub name: Name } -> ();
+
+    "enroll" Enroll { pub invitation: Invitation, pub hash: SecretHash, pub ttl_s: u64 } -> Whereabouts;
+
+    "tokens" Tokens {} -> Vec<TokenInfo>;
+
+    "revoke" Revoke { pub token: Name } -> ();
+
+    /// Sent under a token's login. Sending the same `hash` again gives the same name.
+    "join" Join { pub host_name: Name, pub hash: SecretHash, pub courier: Option<Blob> } -> Joined;
+
+    /// Seals the open commands of boxes that are down. From then on they count as possibly delivered.
+    "courier-pack" CourierPack { pub after: Option<u64> } -> Page<Parcel, u64>;
+
+    "courier-unpack" CourierUnpack { pub agent: Name, pub job: u64, pub file: Blob } -> Reply;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Up,
+    Down,
+    Never,
+}
+
+impl State {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::Never => "never",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Agent {
+    pub name: Name,
+    pub state: State,
+    /// False for a sensor.
+    pub takes_commands: bool,
+    pub last_heard: Option<Timestamp>,
+    /// How far the box's clock is ahead of the broker's.
+    pub skew_s: Option<i64>,
+    pub tags: BTreeSet<Name>,
+    /// Commands that have no final status yet.
+    pub queued: u64,
+    pub warning: Option<String>,
+    pub heartbeat: Option<Heartbeat>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Addressee {
+    pub name: Name,
+    /// How long the box may stay silent before it is down. Zero for one that is known to be.
+    pub patience_ms: u64,
+    /// The action's own default deadline on this box.
+    pub ttl_s: Option<u32>,
+}
+
+/// One command to one box, and its outcome so far.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub number: u64,
+    pub sender: Name,
+    pub args: Args,
+    pub sent: Timestamp,
+    pub deadline: Timestamp,
+    pub finished: Option<Timestamp>,
+    /// Has `agent` and `action` set.
+    #[serde(flatten)]
+    pub reply: Reply,
+}
+
+/// How far one step of a run has got on one box.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    /// How often a person has asked for the step to be tried again.
+    pub retries: u32,
+    pub outcome: Option<Status>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RulesInForce {
+    pub text: String,
+    pub role: Option<Name>,
+}
+
+/// One kind of refusal, and how often it has happened.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Denial {
+    pub login: Name,
+    pub role: Name,
+    /// `publish`, `subscribe` or `retain`.
+    pub operation: String,
+    pub topic: String,
+    pub count: u64,
+    pub last: Timestamp,
+    /// The change to the rules that would allow it.
+    pub fix: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct User {
+    pub name: Name,
+    pub role: Name,
+}
+
+/// What a join token allows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Invitation {
+    /// The token's own login.
+    pub token: Name,
+    /// Without one, a box is named after its host name. For a reusable token it is the stem of the names.
+    pub name: Option<Name>,
+    pub role: Name,
+    pub tags: BTreeSet<Name>,
+    pub reusable: bool,
+    /// The joining box may take this existing name, and its queue.
+    pub replace: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TokenInfo {
+    #[serde(flatten)]
+    pub invitation: Invitation,
+    pub expires: Timestamp,
+    pub uses: u64,
+}
+
+/// How a new box finds and recognises the broker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub addresses: Vec<String>,
+    pub pin: Pin,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Joined {
+    pub name: Name,
+    /// The fleet service's half of the courier key.
+    pub courier: Option<Blob>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parcel {
+    pub agent: Name,
+    pub job: u64,
+    /// The sealed file, or why this command cannot go by courier.
+    pub file: Result<Blob, String>,
+}

@@ -58,7 +58,7 @@ impl Role {
 fn missing_grants(role: &Role, component: Component, findings: &mut Vec<Finding>) {
     let id = role.example_login();
     let subscriptions =
-        component.subscriptions(&id).into_iter().map(|(filter, _)| (Operation::Subscribe, filter));
+        component.subscriptions(&id).into_iter().map(|interest| (Operation::Subscribe, interest.filter));
     let mut needs: Vec<_> = subscriptions.collect();
     for (topic, retained) in component.publications(&id) {
         // The example's made-up level stands for every name.

@@ -13,18 +13,22 @@ pub enum Format {
     Rabbitmq,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Export {
-    /// Mosquitto's `acl_file`, or RabbitMQ's definitions.
-    pub permissions: String,
+impl Format {
     /// The lines that the broker's own config needs.
-    pub settings: &'static str,
+    pub fn settings(self) -> &'static str {
+        match self {
+            Self::Mosquitto => mosquitto::SETTINGS,
+            Self::Rabbitmq => rabbitmq::SETTINGS,
+        }
+    }
 }
 
 impl Directory {
+    /// Gives Mosquitto's `acl_file`, or RabbitMQ's definitions.
+    ///
     /// Neither broker can limit the retain flag or persistent sessions by login. Where the rules do, that is an error
     /// unless the caller asks for `topics_only`.
-    pub fn export(&self, format: Format, topics_only: bool) -> Result<Export, Invalid> {
+    pub fn export(&self, format: Format, topics_only: bool) -> Result<String, Invalid> {
         let logins: Vec<(&Name, &Role)> = self
             .logins
             .iter()

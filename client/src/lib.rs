@@ -1,1 +1,34 @@
+//! Roost's one wrapper around rumqttc: it reconnects for ever, confirms each publish, and asks the fleet service.
+//! It speaks only standard MQTT 5.
+//!
+//! ```no_run
+//! use roost_client::{Client, Event, Message, Options};
+//!
+//! # async fn run() -> anyhow::Result<()> {
+//! let profile = "mqtt://porch:secret@127.0.0.1:1883".parse()?;
+//! let (client, mut events) = Client::start(Options::new(profile))?;
+//! while let Some(event) = events.next().await {
+//!     if let Event::Connected(_) = event {
+//!         client.publish(Message::new("roost/telemetry/porch/temperature", "21.5")).await?;
+//!     }
+//! }
+//! # Ok(()) }
+//! ```
 
+mod backoff;
+mod caller;
+mod client;
+mod connection;
+mod failure;
+mod join;
+mod message;
+mod profile;
+pub mod tls;
+mod window;
+
+pub use caller::{AskError, Caller};
+pub use client::{Client, Connected, Event, Events, Options};
+pub use failure::Failure;
+pub use join::{has_tried, join};
+pub use message::{Accepted, Incoming, Message, PublishError, Receipt, Refusal};
+pub use profile::{Address, Profile, Security, URL_VARIABLE};

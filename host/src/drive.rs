@@ -10,12 +10,21 @@ use roost_proto::{
 
 use crate::{files, report::Hinted};
 
+const WRITE_HINT: &str = "check that the drive is mounted, writable and not full";
+
 /// A drive is never created: on a mount point with nothing mounted, that would look like success.
 pub fn require(drive: &Path) -> Result<()> {
     let found = fs::read_dir(drive).map(drop).map_err(|error| anyhow!(error));
     found
         .with_context(|| format!("no drive at {}", drive.display()))
         .hint("mount the drive, and name a directory on it")
+}
+
+/// Fails unless a file can be written to the drive.
+pub fn check_writable(drive: &Path) -> Result<()> {
+    require(drive)?;
+    let probe = drive.join("roost.tmp");
+    files::write(&probe, "probe").and_then(|()| files::remove(&probe)).hint(WRITE_HINT)
 }
 
 /// The boxes that have a directory on the drive.
@@ -56,7 +65,7 @@ pub fn write(drive: &Path, slot: Slot<'_>, file: &[u8]) -> Result<()> {
     let (dir, path) = (slot.queue.dir(drive, slot.agent), slot.queue.file(drive, slot.agent, slot.job));
     // The files are sealed, and the next machine reads them as another user.
     (files::create_dir_with_mode(&dir, 0o777).and_then(|()| files::write_with_mode(&path, file, 0o666)))
-        .hint("check that the drive is mounted, writable and not full")
+        .hint(WRITE_HINT)
 }
 
 /// Removes a file if it is there.

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{Read, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -69,6 +69,11 @@ pub(crate) fn write_with_mode(path: &Path, content: &[u8], mode: u32) -> Result<
         let mut file = tempfile::Builder::new()
             .permissions(fs::Permissions::from_mode(mode))
             .tempfile_in(parent(path))?;
+        // What root writes into a service's directory must stay readable for the service. FAT has no owners.
+        if rustix::process::geteuid().is_root() {
+            let dir = fs::metadata(parent(path))?;
+            _ = std::os::unix::fs::fchown(file.as_file(), Some(dir.uid()), Some(dir.gid()));
+        }
         file.as_file_mut().write_all(content)?;
         file.as_file().sync_all()?;
         file.persist(path)?;

@@ -70,7 +70,9 @@ impl<'de> Deserialize<'de> for Args {
     }
 }
 
-struct Scalar(String);
+/// Text, or the text of a whole number or a boolean.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Scalar(pub String);
 
 impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

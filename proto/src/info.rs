@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CommandId, Name};
+use crate::{Args, Argument, CommandId, Name, builtin, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,7 +24,7 @@ pub struct Info {
 pub struct ActionInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    pub args: BTreeMap<String, ArgInfo>,
+    pub args: BTreeMap<String, Argument>,
     pub timeout_s: u64,
     /// The deadline for starting, where the sender names none.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,15 +36,46 @@ pub struct ActionInfo {
 
 impl ActionInfo {
     pub fn needs_arguments(&self) -> bool {
-        self.args.values().any(|arg| arg.default.is_none())
+        self.args.values().any(|argument| argument.default().is_none())
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ArgInfo {
-    /// The values that it takes, in words.
-    pub takes: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub default: Option<String>,
+/// Each argument's value, with defaults filled in. The error is the reason for a refusal.
+pub fn bind<'a>(
+    declared: &'a BTreeMap<String, Argument>,
+    given: &'a Args,
+) -> Result<BTreeMap<&'a str, &'a str>, String> {
+    if let Some(unknown) = given.keys().find(|name| !declared.contains_key(*name)) {
+        return Err(format!(
+            "the action has no argument {}; it has {}",
+            text::quoted(unknown),
+            text::listed(declared.keys())
+        ));
+    }
+    let bind_one = |(name, argument): (&'a String, &'a Argument)| match given
+        .get(name)
+        .map(String::as_str)
+        .or(argument.default())
+    {
+        None => Err(format!("the argument `{name}` is missing: it takes {}", argument.takes())),
+        Some(value) if argument.allows(value) => Ok((name.as_str(), value)),
+        Some(value) => {
+            Err(format!("`{name}` cannot be {}: it takes {}", text::quoted(value), argument.takes()))
+        }
+    };
+    declared.iter().map(bind_one).collect()
+}
+
+/// Looks up an action that is not built in. The error is the reason for a refusal.
+pub fn find_action<'a, T>(actions: &'a BTreeMap<Name, T>, name: &Name) -> Result<&'a T, String> {
+    actions.get(name).ok_or_else(|| {
+        let known = || actions.keys().map(|name| &**name).chain(builtin::ALL);
+        match text::closest(name, known()) {
+            Some(meant) => format!("this box has no action `{name}`; did you mean `{meant}`?"),
+            None => format!(
+                "this box has no action `{name}`; it has {}",
+                text::clipped(&text::listed(known()), 300)
+            ),
+        }
+    })
 }

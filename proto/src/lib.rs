@@ -11,6 +11,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod argument;
 mod command;
 pub mod courier;
 mod encoding;
@@ -21,20 +22,23 @@ mod name;
 pub mod needs;
 mod reply;
 mod secret;
+mod target;
 pub mod text;
 pub mod time;
 mod token;
 pub mod topic;
 pub mod verbs;
 
+pub use argument::Argument;
 pub use command::{
-    Args, Command, CommandId, DEFAULT_TTL, Digest, MAX_COMMAND_BYTES, MAX_TTL, Request, builtin,
+    Args, Command, CommandId, DEFAULT_TTL, Digest, MAX_COMMAND_BYTES, MAX_TTL, Request, Scalar, builtin,
 };
 pub use encoding::{Blob, DecodeError, Encoding};
 pub use heartbeat::{Clock, DEFAULT_INTERVAL, Heartbeat, Vital, patience};
-pub use info::{ActionInfo, ArgInfo, Info};
+pub use info::{ActionInfo, Info, bind, find_action};
 pub use name::{Invalid, Name};
 pub use reply::{Reply, Status};
 pub use secret::{Pin, Secret, SecretHash, random_id};
+pub use target::Term;
 pub use token::Token;
 pub use topic::{Dropped, Route, Topic};

@@ -7,6 +7,27 @@ use crate::{
     verbs::{self, Verb},
 };
 
+/// One subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interest {
+    pub filter: String,
+    /// QoS 1, not 0.
+    pub confirmed: bool,
+    /// Leaves out what the subscriber itself publishes.
+    pub no_local: bool,
+}
+
+impl Interest {
+    /// At QoS 0, so that it is never queued and reaches no disk.
+    pub fn live(filter: impl ToString) -> Self {
+        Self { filter: filter.to_string(), confirmed: false, no_local: false }
+    }
+
+    pub fn confirmed(filter: impl ToString) -> Self {
+        Self { confirmed: true, ..Self::live(filter) }
+    }
+}
+
 /// A program, or a use of one, that has a shipped role of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Component {
@@ -38,22 +59,21 @@ impl Component {
         matches!(self, Self::Agent | Self::Fleet)
     }
 
-    /// Its filters, each with whether it needs QoS 1. Heartbeats are taken at QoS 0, so that they reach no disk.
-    pub fn subscriptions(self, id: &Name) -> Vec<(String, bool)> {
-        let clock = (Topic::Clock.to_string(), false);
-        let heartbeats = (topic::HEARTBEATS.into(), false);
+    pub fn subscriptions(self, id: &Name) -> Vec<Interest> {
+        let (clock, heartbeats) = (Interest::live(Topic::Clock), Interest::live(topic::HEARTBEATS));
+        let from_others = |filter| Interest { no_local: true, ..Interest::confirmed(filter) };
         match self {
-            Self::Agent => vec![(topic::commands_for(id), true), clock],
+            Self::Agent => vec![Interest::confirmed(topic::commands_for(id)), clock],
             Self::Sensor => vec![clock],
-            Self::Operator | Self::Admin => vec![(topic::replies_to(id), true), heartbeats],
-            Self::Joiner => vec![(topic::fleet_replies_to(id), true)],
+            Self::Operator | Self::Admin => vec![Interest::confirmed(topic::replies_to(id)), heartbeats],
+            Self::Joiner => vec![Interest::confirmed(topic::fleet_replies_to(id))],
             Self::Fleet => vec![
-                (topic::COMMANDS.into(), true),
-                (topic::REPLIES.into(), true),
-                (topic::DROPPED.into(), true),
-                (sync_topic().to_string(), true),
-                (topic::REQUESTS.into(), false),
-                (topic::HOME_ASSISTANT_STATUS.into(), false),
+                from_others(topic::COMMANDS),
+                from_others(topic::REPLIES),
+                Interest::confirmed(topic::DROPPED),
+                Interest::confirmed(sync_topic()),
+                Interest::live(topic::REQUESTS),
+                Interest::live(topic::HOME_ASSISTANT_STATUS),
                 heartbeats,
             ],
         }

@@ -39,9 +39,9 @@ pub fn fleet_replies_to(sender: &Name) -> String {
     format!("roost/reply/{sender}/fleet/#")
 }
 
-/// Whether the topic is in the command tree, well-formed or not.
-pub fn is_command(topic: &str) -> bool {
-    topic.starts_with("roost/cmd/")
+/// The agent's level of any topic in the command tree, well-formed or not.
+pub fn addressee(topic: &str) -> Option<&str> {
+    topic.strip_prefix("roost/cmd/")?.split('/').next()
 }
 
 /// Who asks whom to do what. All three stand in the topic, so the ACL judges them.

@@ -53,7 +53,7 @@ verbs! {
     "agents" Agents { pub target: Option<String>, pub after: Option<Name> } -> Page<Agent, Name>;
 
     /// The agents that a target stands for, with what `send` must know of each.
-    "resolve" Resolve { pub target: String, pub action: Name } -> Vec<Addressee>;
+    "resolve" Resolve { pub target: String, pub action: Name, pub check: Option<Args> } -> Vec<Addressee>;
 
     /// What a box last said about its actions.
     "actions" Actions { pub agent: Name } -> Info;
@@ -149,6 +149,8 @@ pub struct Addressee {
     pub patience_ms: u64,
     /// The action's own default deadline on this box.
     pub ttl_s: Option<u32>,
+    /// Why the command would be refused, if arguments were given to check.
+    pub objection: Option<String>,
 }
 
 /// One command to one box, and its outcome so far.

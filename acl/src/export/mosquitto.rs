@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use roost_proto::{Invalid, Name};
 
-use super::Export;
 use crate::{Operation, Role};
 
-const SETTINGS: &str = "\
+pub(super) const SETTINGS: &str = "\
 allow_anonymous false
 # Put this after every `listener` line. Without it, any login can take an agent's client id, and so its queue.
 use_username_as_clientid true
@@ -21,7 +20,7 @@ max_inflight_messages 100
 set_tcp_nodelay true
 ";
 
-pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<Export, Invalid> {
+pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
     let mut file = String::from("# Made by `ctl acl export` from Roost's rules. Edit those, not this.\n");
     for &(id, role) in logins {
         let grants = || {
@@ -48,7 +47,7 @@ pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<Export, Invalid> {
         }
         file.extend(grants().map(|(access, grant)| format!("topic {access} {}\n", grant.topic.filter(id))));
     }
-    Ok(Export { permissions: file, settings: SETTINGS })
+    Ok(file)
 }
 
 #[cfg(test)]
@@ -57,10 +56,7 @@ mod tests {
 
     fn export(list: &str, topics_only: bool) -> Result<String, String> {
         let directory = Directory::from_list(Rules::shipped(), list).unwrap();
-        directory
-            .export(Format::Mosquitto, topics_only)
-            .map(|export| export.permissions)
-            .map_err(|error| error.0)
+        directory.export(Format::Mosquitto, topics_only).map_err(|error| error.0)
     }
 
     #[test]

@@ -6,10 +6,9 @@
 use roost_proto::{Invalid, Name};
 use serde_json::json;
 
-use super::Export;
 use crate::{Grant, Operation, Role, grant::Pattern};
 
-const SETTINGS: &str = "\
+pub(super) const SETTINGS: &str = "\
 mqtt.allow_anonymous = false
 mqtt.durable_queue_type = quorum
 # The default ends a session, and its queue, after one day.
@@ -22,7 +21,7 @@ mqtt.prefetch = 64
 /// Any one level, but not the `#` of a filter.
 const ONE_LEVEL: &str = r"(|[^.#]|[^.][^.]+)";
 
-pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<Export, Invalid> {
+pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
     let (mut permissions, mut topic_permissions) = (Vec::new(), Vec::new());
     for &(id, role) in logins {
         // A session is a pair of queues named after its client id. Nobody but an agent may use that agent's name, and
@@ -53,7 +52,7 @@ pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<Export, Invalid> {
     });
     let definitions =
         json!({ "permissions": permissions, "topic_permissions": topic_permissions, "policies": [policy] });
-    Ok(Export { permissions: format!("{definitions:#}\n"), settings: SETTINGS })
+    Ok(format!("{definitions:#}\n"))
 }
 
 fn expression(grant: &Grant, id: &str) -> Result<String, String> {

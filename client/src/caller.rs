@@ -1,0 +1,159 @@
+//! Request and reply: a short-lived connection that can ask the fleet service.
+
+use std::{collections::VecDeque, time::Duration};
+
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+use roost_host::report::Hinted;
+use roost_proto::{
+    Encoding, Name, Topic,
+    needs::Component,
+    verbs::{Answer, Verb},
+};
+use tokio::time::timeout;
+
+use crate::{Accepted, Client, Connected, Event, Events, Incoming, Message, Options, Profile, PublishError};
+
+/// Several slow fsyncs and a reconnect.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// What is kept of other messages while an answer is awaited. Ten thousand boxes beat less often than this.
+const MAX_SET_ASIDE: usize = 65_536;
+
+/// What kept a request from being carried out. It rides as a layer in the `anyhow` error of [`Caller::ask`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AskError {
+    #[error("no fleet service is running on this broker")]
+    NoFleet,
+    #[error("the fleet service did not answer")]
+    NoAnswer,
+    /// By the broker.
+    #[error("the broker refused the request")]
+    Denied,
+    /// By the fleet service, for this reason.
+    #[error("{0}")]
+    Declined(String),
+}
+
+#[derive(Debug)]
+pub struct Caller {
+    pub client: Client,
+    pub name: Name,
+    pub connected: Connected,
+    events: Events,
+    set_aside: VecDeque<Event>,
+}
+
+impl Caller {
+    /// Tries each address once. The error has a [`crate::Failure`] among its layers.
+    pub async fn connect(component: Component, profile: &Profile) -> Result<Self> {
+        let options = Options {
+            keep_alive: Duration::from_secs(5),
+            window: 1_024,
+            ..Options::of(component, profile.clone())
+        };
+        let (client, mut events) = Client::start(options)?;
+        loop {
+            match events.next().await {
+                Some(Event::Connected(connected)) => {
+                    return Ok(Self {
+                        client,
+                        name: profile.name.clone(),
+                        connected,
+                        events,
+                        set_aside: VecDeque::new(),
+                    });
+                }
+                Some(Event::Disconnected(failure)) => return Err(failure.explain(profile)),
+                Some(Event::Message(_)) => {}
+                None => anyhow::bail!("the client has stopped"),
+            }
+        }
+    }
+
+    /// The next event that is not the answer to a request. A message is already acknowledged.
+    pub async fn next(&mut self) -> Event {
+        match self.set_aside.pop_front() {
+            Some(event) => event,
+            None => self.receive().await,
+        }
+    }
+
+    async fn receive(&mut self) -> Event {
+        match self.events.next().await {
+            Some(Event::Message(incoming)) => {
+                Event::Message(Incoming { message: incoming.acknowledged(), receipt: None })
+            }
+            Some(event) => event,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Fails if the broker has refused the subscription on which answers arrive.
+    pub fn check_can_hear_replies(&self) -> Result<()> {
+        let replies = Topic::reply(&self.name, &Name::fleet()).to_string();
+        match self.connected.refused.iter().find(|(filter, _)| roost_proto::filter::covers(filter, &replies))
+        {
+            Some((filter, reason)) => Err(anyhow!("{reason}")
+                .context(AskError::Denied)
+                .hint(format!("use a login whose role may subscribe to {filter}, such as an operator"))),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn ask<V: Verb>(&mut self, request: &V) -> Result<V::Answer> {
+        self.ask_within(PATIENCE, request).await
+    }
+
+    /// Asks again after a reconnect: every request is safe to repeat.
+    pub async fn ask_within<V: Verb>(&mut self, patience: Duration, request: &V) -> Result<V::Answer> {
+        self.check_can_hear_replies()?;
+        let topic = Topic::Request { verb: Name::known(V::NAME), sender: self.name.clone() };
+        let request = Message {
+            response_topic: Some(Topic::reply(&self.name, &Name::fleet()).to_string()),
+            correlation: Some(Bytes::from(roost_proto::random_id())),
+            expiry: Some(patience),
+            ..Message::encoded(topic, Encoding::Cbor, request)
+        };
+        let answer = timeout(patience, self.exchange(request)).await;
+        let answer = answer
+            .map_err(|_| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again"))??;
+        match answer.encoding().decode(&answer.payload)? {
+            Answer::Ok(answer) => Ok(answer),
+            Answer::Error { cause, hint: None } => Err(anyhow!(AskError::Declined(cause))),
+            Answer::Error { cause, hint: Some(hint) } => Err(anyhow!(AskError::Declined(cause)).hint(hint)),
+        }
+    }
+
+    async fn exchange(&mut self, request: Message) -> Result<Message> {
+        loop {
+            match self.client.deliver(request.clone()).await {
+                Ok(Accepted::Taken) => {}
+                Ok(Accepted::NobodyListens) => {
+                    return Err(anyhow!(AskError::NoFleet)
+                        .hint("run `roost-broker fleet` beside a broker that is not Roost's"));
+                }
+                Err(error @ PublishError::Refused { .. }) => {
+                    return Err(error.explain().context(AskError::Denied));
+                }
+                Err(error) => return Err(error.into()),
+            }
+            loop {
+                let event = self.receive().await;
+                let lost = matches!(event, Event::Disconnected(_));
+                match event {
+                    Event::Message(Incoming { message, .. })
+                        if message.correlation == request.correlation
+                            && Some(&message.topic) == request.response_topic.as_ref() =>
+                    {
+                        return Ok(message);
+                    }
+                    Event::Message(_) if self.set_aside.len() >= MAX_SET_ASIDE => {}
+                    other => self.set_aside.push_back(other),
+                }
+                if lost {
+                    break;
+                }
+            }
+        }
+    }
+}

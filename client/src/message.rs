@@ -1,0 +1,185 @@
+//! Messages in both directions, and what the broker can say to one.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use bytes::Bytes;
+use roost_host::report::Hinted;
+use roost_proto::Encoding;
+use rumqttc::v5::{
+    AsyncClient,
+    mqttbytes::{
+        QoS,
+        v5::{LastWill, LastWillProperties, PubAck, PubAckReason, Publish, PublishProperties},
+    },
+};
+use serde::Serialize;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    pub topic: String,
+    pub payload: Bytes,
+    pub retain: bool,
+    pub content_type: Option<String>,
+    pub response_topic: Option<String>,
+    pub correlation: Option<Bytes>,
+    /// Rounded up to whole seconds on the wire.
+    pub expiry: Option<Duration>,
+    pub user_properties: Vec<(String, String)>,
+}
+
+impl Message {
+    pub fn new(topic: impl ToString, payload: impl Into<Bytes>) -> Self {
+        Self { topic: topic.to_string(), payload: payload.into(), ..Self::default() }
+    }
+
+    pub fn encoded(topic: impl ToString, encoding: Encoding, value: &impl Serialize) -> Self {
+        Self {
+            content_type: Some(encoding.content_type().into()),
+            ..Self::new(topic, encoding.encode(value))
+        }
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        Encoding::of(self.content_type.as_deref())
+    }
+
+    /// The last user property of this name. The broker adds its own after the sender's.
+    pub fn user_property(&self, name: &str) -> Option<&str> {
+        self.user_properties.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    fn expiry_s(&self) -> Option<u32> {
+        self.expiry.map(|expiry| expiry.as_secs_f64().ceil() as u32)
+    }
+
+    pub(crate) fn into_publish(self, qos: QoS) -> Publish {
+        let properties = PublishProperties {
+            message_expiry_interval: self.expiry_s(),
+            response_topic: self.response_topic,
+            correlation_data: self.correlation,
+            content_type: self.content_type,
+            user_properties: self.user_properties,
+            ..PublishProperties::default()
+        };
+        Publish { retain: self.retain, ..Publish::new(self.topic, qos, self.payload, Some(properties)) }
+    }
+
+    pub(crate) fn into_will(self) -> LastWill {
+        let properties = LastWillProperties {
+            delay_interval: None,
+            payload_format_indicator: None,
+            message_expiry_interval: self.expiry_s(),
+            content_type: self.content_type,
+            response_topic: self.response_topic,
+            correlation_data: self.correlation,
+            user_properties: self.user_properties,
+        };
+        LastWill::new(self.topic, self.payload, QoS::AtLeastOnce, self.retain, Some(properties))
+    }
+}
+
+#[derive(Debug)]
+pub struct Incoming {
+    pub message: Message,
+    /// Present for QoS 1.
+    pub receipt: Option<Receipt>,
+}
+
+impl Incoming {
+    pub(crate) fn new(publish: Publish, connection: &AsyncClient) -> Self {
+        let properties = publish.properties.unwrap_or_default();
+        let message = Message {
+            topic: String::from_utf8_lossy(&publish.topic).into_owned(),
+            payload: publish.payload,
+            retain: publish.retain,
+            content_type: properties.content_type,
+            response_topic: properties.response_topic,
+            correlation: properties.correlation_data,
+            expiry: properties.message_expiry_interval.map(|seconds| Duration::from_secs(seconds.into())),
+            user_properties: properties.user_properties,
+        };
+        let receipt = (publish.qos != QoS::AtMostOnce)
+            .then(|| Receipt { connection: connection.clone(), id: publish.pkid });
+        Self { message, receipt }
+    }
+
+    /// Acknowledges the message at once, for a reader that has nothing to save first.
+    pub fn acknowledged(self) -> Message {
+        self.receipt.into_iter().for_each(Receipt::acknowledge);
+        self.message
+    }
+}
+
+/// The duty to acknowledge a message. The broker delivers it again, on the next connection, until that is done.
+#[derive(Debug)]
+pub struct Receipt {
+    connection: AsyncClient,
+    id: u16,
+}
+
+impl Receipt {
+    /// MQTT wants acknowledgements in the order of arrival. It does nothing once its own connection has ended.
+    pub fn acknowledge(self) {
+        _ = self.connection.try_ack(&Publish { qos: QoS::AtLeastOnce, pkid: self.id, ..Publish::default() });
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accepted {
+    Taken,
+    /// 0x10: no subscription matched.
+    NobodyListens,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// 0x87.
+    NotAuthorized,
+    /// 0x97: a queue or the store is full. It may work later.
+    Full,
+    /// The broker takes no such message: 0x90, 0x99, or larger than its Maximum Packet Size.
+    Invalid,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PublishError {
+    /// Certainly not sent.
+    #[error("there is no connection to the broker")]
+    Offline,
+    /// The broker may or may not have taken it.
+    #[error("{0}")]
+    Unknown(String),
+    /// Certainly not taken.
+    #[error("{reason}")]
+    Refused { kind: Refusal, reason: String, hint: Option<String> },
+}
+
+impl PublishError {
+    /// The error, with the broker's hint if it gave one.
+    pub fn explain(self) -> anyhow::Error {
+        match &self {
+            Self::Refused { hint: Some(hint), .. } => anyhow!(self.clone()).hint(hint),
+            _ => anyhow!(self),
+        }
+    }
+}
+
+pub(crate) fn outcome_of(ack: PubAck) -> Result<Accepted, PublishError> {
+    let (reason, user_properties) =
+        ack.properties.map(|it| (it.reason_string, it.user_properties)).unwrap_or_default();
+    let reason = |or: &str| reason.unwrap_or_else(|| or.into());
+    let hint = user_properties.into_iter().find(|(key, _)| key == "hint").map(|(_, hint)| hint);
+    let (kind, reason) = match ack.reason {
+        PubAckReason::Success => return Ok(Accepted::Taken),
+        PubAckReason::NoMatchingSubscribers => return Ok(Accepted::NobodyListens),
+        PubAckReason::NotAuthorized => (Refusal::NotAuthorized, reason("the broker's ACL does not allow it")),
+        PubAckReason::QuotaExceeded => (Refusal::Full, reason("a queue on the broker is full")),
+        PubAckReason::TopicNameInvalid | PubAckReason::PayloadFormatInvalid => {
+            (Refusal::Invalid, reason("the broker takes no such message"))
+        }
+        // RabbitMQ answers 0x83 for a message that reached some of its queues.
+        other => return Err(PublishError::Unknown(reason(&format!("the broker answered {other:?}")))),
+    };
+    Err(PublishError::Refused { kind, reason, hint })
+}

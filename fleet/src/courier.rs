@@ -1,0 +1,96 @@
+//! Sealing open commands for a drive, and opening the results that come back. The keys never leave this service.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use roost_acl::Operation;
+use roost_proto::{
+    Blob, Digest, Name, Reply, Route, Topic,
+    courier::{Key, PackedCommand, PackedResult, Queue, Slot},
+    verbs::{self, Job, Page, Parcel, State},
+};
+
+use crate::{history, service::Service};
+
+impl Service {
+    fn courier_key(&self, agent: &Name) -> Result<Key> {
+        let key = self
+            .roster()
+            .members
+            .get(agent)
+            .and_then(|member| Some(member.record.courier.as_ref()?.key.clone()));
+        key.with_context(|| {
+            format!("`{agent}` has no courier key: a box gets one when it joins with a token")
+        })
+    }
+
+    pub(crate) async fn pack(
+        &self,
+        verbs::CourierPack { after }: verbs::CourierPack,
+    ) -> Result<Page<Parcel, u64>> {
+        if after.is_none() {
+            self.sync().await;
+        }
+        let Page { items, next } =
+            self.db.call(move |db| history::open_after(db, after.unwrap_or(0))).await?;
+        let is_down = |agent: &Name| {
+            self.roster().members.get(agent).is_some_and(|member| member.state(Instant::now()) != State::Up)
+        };
+        let parcel = |job: Job| {
+            let agent =
+                job.reply.agent.clone().filter(|agent| is_down(agent) && job.deadline > Timestamp::now())?;
+            Some(Parcel {
+                job: job.number,
+                file: self.seal(&agent, job).map_err(|error| error.to_string()),
+                agent,
+            })
+        };
+        let parcels: Vec<_> = items.into_iter().filter_map(parcel).collect();
+        // One that the broker has dropped meanwhile has been reported as never run, and so must not leave.
+        let mark = move |db: &rusqlite::Connection| {
+            let mut still_open = Vec::new();
+            for parcel in parcels {
+                if history::by_number(db, parcel.job)?.1.finished.is_none() {
+                    parcel.file.iter().try_for_each(|_| history::mark_packed(db, parcel.job))?;
+                    still_open.push(parcel);
+                }
+            }
+            Ok(still_open)
+        };
+        Ok(Page { items: self.db.commit(mark).await?, next })
+    }
+
+    fn seal(&self, agent: &Name, Job { number, sender, args, deadline, reply, .. }: Job) -> Result<Blob> {
+        let Reply { id, action, digest, .. } = reply;
+        let (id, action) = id.zip(action).context("it has no id, so it could run twice")?;
+        anyhow::ensure!(
+            digest == Some(Digest::of_command(&action, &args)),
+            "its payload is not a valid command"
+        );
+        let topic =
+            Topic::Command(Route { agent: agent.clone(), action: action.clone(), sender: sender.clone() })
+                .to_string();
+        let granted = self
+            .directory
+            .borrow()
+            .role_of(&sender)
+            .is_some_and(|role| role.allows(Operation::Publish, &sender, &topic));
+        anyhow::ensure!(granted, "`{sender}` may no longer send it");
+        let command = PackedCommand { sender, action, id, args, deadline, packed: Timestamp::now() };
+        Ok(Blob(
+            self.courier_key(agent)?.seal(Slot { agent, queue: Queue::Commands, job: number }, &command)?,
+        ))
+    }
+
+    pub(crate) async fn unpack(
+        &self,
+        verbs::CourierUnpack { agent, job, file }: verbs::CourierUnpack,
+    ) -> Result<Reply> {
+        let PackedResult { sender, reply } =
+            self.courier_key(&agent)?.open(Slot { agent: &agent, queue: Queue::Results, job }, &file.0)?;
+        let (name, result) = (agent.clone(), reply.clone());
+        self.apply(self.db.commit(move |db| history::record_carried(db, &sender, &name, &result)).await?);
+        Ok(Reply { agent: Some(agent), ..reply })
+    }
+}

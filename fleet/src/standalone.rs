@@ -1,0 +1,99 @@
+//! The fleet service as a process of its own, on somebody else's broker.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, ensure};
+use roost_acl::{Directory, Rules};
+use roost_client::Profile;
+use roost_host::{
+    files::{self, Lock},
+    report::{self, Hinted},
+    service::{self, Asked, Signals},
+};
+use tokio::{net::TcpListener, sync::watch};
+
+use crate::{Config, Fleet, Retention};
+
+/// Reads a rules file, and logs what `ctl acl check` would find in it.
+pub fn load_rules(path: &Path) -> Result<Rules> {
+    let rules: Rules = (files::read_text(path)?
+        .parse()
+        .with_context(|| format!("cannot use the rules in {}", path.display())))
+    .hint("correct that line; `ctl acl check FILE` tries a file without a broker")?;
+    for finding in rules.check() {
+        tracing::warn!("{}: role `{}` {}; {}", path.display(), finding.role, finding.problem, finding.fix);
+    }
+    Ok(rules)
+}
+
+#[derive(Debug)]
+pub struct Standalone {
+    pub data: PathBuf,
+    pub profile: Profile,
+    /// By default the shipped rules.
+    pub rules: Option<PathBuf>,
+    /// Without this list, whatever sends a heartbeat is a box, and each login sees only its own jobs.
+    pub logins: Option<PathBuf>,
+    pub web: Option<std::net::TcpListener>,
+    pub retention: Retention,
+}
+
+impl Standalone {
+    /// Runs until SIGTERM. SIGHUP reads the rules and the logins again.
+    pub async fn run(self) -> Result<()> {
+        let Self { data, profile, rules, logins, web, retention } = self;
+        ensure!(
+            profile.name.is_fleet(),
+            "the fleet service must log in as `fleet`: agents and ctl know it by that name"
+        );
+        let read_directory = || {
+            let rules = rules.as_deref().map_or(Ok(Rules::shipped()), load_rules)?;
+            let list = logins.as_deref().map(files::read_text).transpose()?.unwrap_or_default();
+            Directory::from_list(rules, &list).with_context(|| {
+                format!("cannot use the logins in {}", logins.clone().unwrap_or_default().display())
+            })
+        };
+        let (_lock, mut signals) = (Lock::take(&data, "fleet service")?, Signals::listen()?);
+        let directory = watch::Sender::new(read_directory()?);
+        let page = web
+            .as_ref()
+            .map(|web| web.local_addr())
+            .transpose()?
+            .map_or("off".into(), |address| address.to_string());
+        let (web, verifier) = (web.map(TcpListener::from_std).transpose()?, Arc::default());
+        let fleet = Fleet::start(Config {
+            data,
+            profile,
+            directory: directory.subscribe(),
+            broker: None,
+            web,
+            verifier,
+            retention,
+        })
+        .await?;
+        let obey = async {
+            while signals.next().await == Asked::Reload {
+                match read_directory() {
+                    Ok(read) => _ = directory.send_replace(read),
+                    Err(error) => tracing::error!("cannot reload: {}", report::line(&error)),
+                }
+            }
+        };
+        let live = async {
+            let ready = async {
+                fleet.connected().await;
+                tracing::info!("the fleet service is connected: web={page}");
+            };
+            tokio::join!(ready, service::keep_systemd_informed(async || ()));
+        };
+        tokio::select! {
+            () = obey => {}
+            () = live => {}
+            () = fleet.died() => {}
+        }
+        fleet.stop().await
+    }
+}

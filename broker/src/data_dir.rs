@@ -1,0 +1,71 @@
+//! The files in the data directory, other than the stores.
+
+use std::{net::SocketAddr, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use roost_acl::{Rules, SHIPPED};
+use roost_client::{Address, Profile, Security};
+use roost_host::{db, files, report::Hinted};
+use roost_proto::{Name, Secret};
+
+use crate::{Config, net::tls, store};
+
+pub(crate) const ADMIN_FILE: &str = "admin.toml";
+
+/// Reads the rules, and logs what `ctl acl check` would find in them.
+pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
+    let path = config.rules_path();
+    if config.rules.is_none() && !path.try_exists()? {
+        // Starting with other rules than the owner's would revoke, and so delete, what is queued under them.
+        if config.data.join(store::FILE).try_exists()? {
+            let error = anyhow::anyhow!("{} is missing", path.display());
+            return Err(error.hint("put it back, name the rules with --rules, or write the shipped ones there with `ctl acl shipped`"));
+        }
+        files::write(&path, SHIPPED)?;
+    }
+    roost_fleet::load_rules(&path)
+}
+
+/// A login for a client on the broker's own machine.
+pub(crate) fn local_profile(plain: SocketAddr, name: Name, password: Secret) -> Profile {
+    let host = match plain.ip() {
+        ip if !ip.is_unspecified() => ip.to_string(),
+        ip => if ip.is_ipv4() { "127.0.0.1" } else { "::1" }.into(),
+    };
+    Profile {
+        name,
+        password,
+        addresses: vec![Address { host, port: plain.port() }],
+        security: Security::Plain,
+    }
+}
+
+/// Copies all that a broker has stored into a new directory, which can be used as a data directory as it is.
+/// The broker may be running.
+pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
+    let back_up = || {
+        ensure!(
+            config.data.join(store::FILE).try_exists()?,
+            "{} has no {}",
+            config.data.display(),
+            store::FILE
+        );
+        files::create_dir(copy)?;
+        ensure!(copy.read_dir()?.next().is_none(), "{} is not empty", copy.display());
+        // The history goes first. If it is the older of the two, it lacks a job at worst, and never waits for a lost one.
+        for name in [roost_fleet::FILE, store::FILE] {
+            db::back_up(&config.data.join(name), &copy.join(name))?;
+        }
+        let plain = [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]
+            .map(|name| (config.data.join(name), name));
+        for (path, name) in
+            plain.into_iter().chain([(config.rules_path(), "rules.toml")]).filter(|(path, _)| path.exists())
+        {
+            files::write(&copy.join(name), std::fs::read(path)?)?;
+        }
+        Ok(())
+    };
+    back_up()
+        .context("cannot make a backup")
+        .hint("run this as the broker's user, with its --data, and name a new directory")
+}

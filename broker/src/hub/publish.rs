@@ -1,0 +1,343 @@
+//! The gate that every PUBLISH passes, and the answer that it gets.
+
+use bytestring::ByteString;
+use rmqtt_codec::{
+    types::{Publish, QoS},
+    v5::{self, Packet, PublishProperties},
+};
+use roost_acl::{Role, WhenRefused};
+use roost_proto::{
+    DEFAULT_TTL, Dropped, MAX_COMMAND_BYTES, MAX_TTL, Name, Route, Topic, filter, text::quoted, topic,
+};
+
+use super::{
+    ConnectionId, Hub, SessionId,
+    connect::{RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM},
+    outbox::Held,
+    route::Routed,
+};
+use crate::{
+    deadline::Deadline,
+    message::{self, Message},
+    store::Change,
+    wire::{Code, Fault, Numbered, is_clean_text},
+};
+
+/// How many of the publishes that follow in the same read are put to the router together with one that it has not seen.
+const LOOK_AHEAD: usize = 128;
+const NO_MATCHING_SUBSCRIBERS: u8 = 0x10;
+const PACKET_ID_NOT_FOUND: u8 = 0x92;
+
+#[derive(Clone, Debug)]
+pub(super) struct Publication {
+    pub(super) message: Message,
+    pub(super) qos: QoS,
+    pub(super) retain: bool,
+    pub(super) origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// `answered`: the client waits for an acknowledgement, so the message can still be refused when its commit fails.
+    Client { session: SessionId, answered: bool },
+    /// A will, or the notice of a refusal.
+    Broker,
+    /// The notice of a command that has left a queue. It takes that command's room, so no limit stops it.
+    Notice,
+}
+
+impl Hub {
+    pub(super) fn on_publish(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        publish: Publish,
+        following: &[Packet],
+    ) -> Result<(), Fault> {
+        let Publish { dup, retain, qos, topic, packet_id, payload, properties } = publish;
+        let properties = properties.unwrap_or_default();
+        if (dup && packet_id.is_none()) || !properties.subscription_ids.is_empty() {
+            return Err(Fault::protocol("a PUBLISH has DUP at QoS 0, or a subscription identifier"));
+        }
+        let topic = self.resolve_alias(id, topic, &properties)?;
+        let message = self.read_message(topic, &properties, payload)?;
+        let origin = Origin::Client { session, answered: packet_id.is_some() };
+        let mut publication = Publication { message, qos, retain, origin };
+        self.counts.received += 1;
+
+        let answer = packet_id
+            .map(|id| (if qos == QoS::ExactlyOnce { Numbered::PubRec } else { Numbered::PubAck }, id.get()));
+        if let Some((kind, packet_id)) = answer {
+            let connection = &self.connections[id];
+            if kind == Numbered::PubRec
+                && let Some(&commit) = self.sessions[session].received.get(&packet_id)
+            {
+                self.succeed(id, kind, packet_id, Routed { matched: true, commit });
+                return Ok(());
+            }
+            if connection.dialect.v5
+                && connection.outbox.unanswered.max(connection.unreleased) >= RECEIVE_MAXIMUM.into()
+            {
+                return Err(Fault::new(
+                    Code::ReceiveMaximumExceeded,
+                    "more publishes are unanswered than Receive Maximum allows",
+                ));
+            }
+        }
+        match (self.admit(session, &mut publication, following), answer) {
+            (Ok(_), None) => {}
+            (Ok(mut routed), Some((kind, packet_id))) => {
+                if kind == Numbered::PubRec {
+                    routed.commit = self.note_received(id, session, packet_id, routed.commit);
+                }
+                self.succeed(id, kind, packet_id, routed);
+            }
+            (Err(fault), _) => self.refuse(id, session, &publication, answer, fault)?,
+        }
+        Ok(())
+    }
+
+    fn resolve_alias(
+        &mut self,
+        id: ConnectionId,
+        topic: ByteString,
+        properties: &PublishProperties,
+    ) -> Result<ByteString, Fault> {
+        let aliases = &mut self.connections[id].aliases;
+        match properties.topic_alias.map(u16::from) {
+            None if topic.is_empty() => Err(Fault::protocol("a PUBLISH has neither a topic nor an alias")),
+            None => Ok(topic),
+            Some(alias) if alias > TOPIC_ALIAS_MAXIMUM => {
+                Err(Fault::new(Code::BadAlias, "a topic alias is above the maximum"))
+            }
+            Some(alias) if topic.is_empty() => {
+                aliases.get(&alias).cloned().ok_or(Fault::protocol("a topic alias has not been set"))
+            }
+            Some(alias) => {
+                // A topic that is past the limit is refused, and so is each use of its alias: a byte more shows that.
+                let kept = &topic[..topic.ceil_char_boundary(self.limits.topic_bytes + 1)];
+                aliases.insert(alias, kept.into());
+                Ok(topic)
+            }
+        }
+    }
+
+    fn read_message(
+        &self,
+        topic: ByteString,
+        properties: &PublishProperties,
+        payload: bytes::Bytes,
+    ) -> Result<Message, Fault> {
+        let user_texts = properties.user_properties.iter().flat_map(|(key, value)| [key, value]);
+        let mut texts = properties.content_type.iter().chain(&properties.response_topic).chain(user_texts);
+        if !is_clean_text(&topic) || !texts.all(|text| is_clean_text(text)) {
+            return Err(Fault::malformed("a topic or property has a control character"));
+        } else if !filter::is_topic(&topic) {
+            return Err(Fault::new(
+                Code::BadTopic,
+                format!("{} is not a topic to publish on", quoted(&topic)),
+            ));
+        } else if properties.response_topic.as_ref().is_some_and(|topic| !filter::is_topic(topic)) {
+            return Err(Fault::protocol("a Response Topic is empty or has a wildcard"));
+        }
+        let expires = Deadline::after(self.now, properties.message_expiry_interval.map(Into::into));
+        Ok(Message { topic, properties: message::pass_through(properties), payload, expires })
+    }
+
+    pub(super) fn read_will(&self, will: &v5::LastWill) -> Result<Publication, Fault> {
+        let properties = PublishProperties {
+            correlation_data: will.correlation_data.clone(),
+            content_type: will.content_type.clone(),
+            user_properties: will.user_properties.clone(),
+            is_utf8_payload: will.is_utf8_payload.unwrap_or(false),
+            response_topic: will.response_topic.clone(),
+            ..Default::default()
+        };
+        let message = self.read_message(will.topic.clone(), &properties, will.message.clone())?.detached();
+        Ok(Publication { message, qos: will.qos, retain: will.retain, origin: Origin::Broker })
+    }
+
+    /// The limits on topics, then the ACL.
+    pub(super) fn authorize(
+        &mut self,
+        login: &Name,
+        role: &Role,
+        publication: &Publication,
+    ) -> Result<(), Fault> {
+        let topic = &publication.message.topic;
+        if let Some(excess) = self.limits.topic_excess(topic) {
+            return Err(Fault::new(Code::BadTopic, excess));
+        }
+        match role.lacks_for_publish(login, topic, publication.retain) {
+            Some(operation) => Err(self.denials.record(login, role, operation, topic, self.now)),
+            None => Ok(()),
+        }
+    }
+
+    fn admit(
+        &mut self,
+        session: SessionId,
+        publication: &mut Publication,
+        following: &[Packet],
+    ) -> Result<Routed, Fault> {
+        let (who, topic) = (&self.sessions[session], &publication.message.topic);
+        let passes = |topic: &str, retain| {
+            self.limits.topic_excess(topic).is_none()
+                && who.role.lacks_for_publish(&who.login, topic, retain).is_none()
+        };
+        if !passes(topic, publication.retain) {
+            let (login, role) = (who.login.clone(), who.role.clone());
+            self.authorize(&login, &role, publication)?;
+        } else if !following.is_empty() && !self.router.knows(topic) {
+            let topics = following.iter().take(LOOK_AHEAD).filter_map(|packet| match packet {
+                Packet::Publish(next) if filter::is_topic(&next.topic) && passes(&next.topic, false) => {
+                    Some(&*next.topic)
+                }
+                _ => None,
+            });
+            self.router.learn(&topics.chain([&**topic]).collect::<Vec<_>>());
+        }
+        self.accept(publication)
+    }
+
+    /// Applies what is particular to commands, then routes.
+    fn accept(&mut self, publication: &mut Publication) -> Result<Routed, Fault> {
+        if topic::addressee(&publication.message.topic).is_none() {
+            return self.route(publication, None);
+        }
+        let Some(Topic::Command(route)) = Topic::parse(&publication.message.topic) else {
+            return Err(Fault::new(
+                Code::BadTopic,
+                "a command's topic is roost/cmd/<agent>/<action>/<sender>, in lower case",
+            ));
+        };
+        if publication.retain {
+            return Err(Fault::new(Code::NotAuthorized, "a command cannot be retained"));
+        }
+        let default_s = || self.deadlines.get(&route.agent)?.get(&route.action).copied();
+        let ttl_s = publication
+            .message
+            .expires
+            .left_s(self.now)
+            .or_else(default_s)
+            .unwrap_or(DEFAULT_TTL.as_secs() as u32);
+        publication.message.expires = Deadline::after(self.now, Some(ttl_s.min(MAX_TTL.as_secs() as u32)));
+        // At QoS 0 a command for a box that is away would vanish.
+        publication.qos = publication.qos.max(QoS::AtLeastOnce);
+        self.route(publication, Some(&route))
+    }
+
+    /// Publishes the wills and notices that have gathered.
+    pub(super) fn publish_own(&mut self) {
+        while !self.own_publications.is_empty() {
+            for mut publication in std::mem::take(&mut self.own_publications) {
+                if let Err(fault) = self.accept(&mut publication) {
+                    self.complain(format_args!(
+                        "dropped a will or notice on {}: {}",
+                        quoted(&publication.message.topic),
+                        fault.reason
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Remembers a QoS 2 packet id, in the same commit as its message.
+    fn note_received(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        packet_id: u16,
+        mut commit: u64,
+    ) -> u64 {
+        if let Some(key) = self.sessions[session].key {
+            self.store.change(Change::Received { session: key, packet_id, held: true });
+            commit = self.store.barrier();
+        }
+        self.sessions[session].received.insert(packet_id, commit);
+        self.connections[id].unreleased += 1;
+        commit
+    }
+
+    pub(super) fn on_release(&mut self, id: ConnectionId, session: SessionId, packet_id: u16) {
+        let known = self.sessions[session].received.remove(&packet_id).is_some();
+        if known {
+            self.connections[id].unreleased = self.connections[id].unreleased.saturating_sub(1);
+            self.save(session, |session| Change::Received { session, packet_id, held: false });
+        }
+        // Once told, the client may use the id for a new message, which must not be taken for a duplicate after a crash.
+        let commit = self.store.until_saved(self.sessions[session].saved_by);
+        let code = if known { 0 } else { PACKET_ID_NOT_FOUND };
+        self.send_after(id, commit, Held::Promise, |dialect, out| {
+            dialect.numbered(out, Numbered::PubComp, packet_id, code)
+        });
+    }
+
+    fn succeed(
+        &mut self,
+        id: ConnectionId,
+        kind: Numbered,
+        packet_id: u16,
+        Routed { matched, commit }: Routed,
+    ) {
+        let code = if matched { 0 } else { NO_MATCHING_SUBSCRIBERS };
+        self.send_after(id, commit, Held::Success(kind, packet_id), |dialect, out| {
+            dialect.numbered(out, kind, packet_id, code)
+        });
+    }
+
+    /// Tells the publisher, as far as its protocol can. An error ends the connection.
+    fn refuse(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        publication: &Publication,
+        answer: Option<(Numbered, u16)>,
+        fault: Fault,
+    ) -> Result<(), Fault> {
+        let (login, when_refused) =
+            (self.sessions[session].login.clone(), self.sessions[session].role.when_refused);
+        let message = &publication.message;
+        if let Some(Topic::Command(route)) = Topic::parse(&message.topic)
+            && route.sender == login
+            && message.payload.len() <= MAX_COMMAND_BYTES
+            && self.directory.borrow().role_of(&route.agent).is_some_and(|role| role.takes_commands())
+            && self.refusal_notices.admit(self.now).is_some()
+        {
+            self.notify(
+                Dropped::Refused,
+                route,
+                &message.with_user_property(topic::REASON_PROPERTY, &fault.reason),
+                Origin::Broker,
+            );
+        }
+        if fault.code != Code::NotAuthorized {
+            self.complain(format_args!(
+                "refused login {login} on {}: {}",
+                quoted(&message.topic),
+                fault.reason
+            ));
+        }
+        match answer {
+            Some((kind, packet_id)) if self.connections[id].dialect.v5 => {
+                self.send_after(id, 0, Held::InTurn, |dialect, out| {
+                    dialect.refusal(out, kind, packet_id, &fault)
+                });
+            }
+            _ if when_refused == WhenRefused::Disconnect => return Err(fault),
+            // 3.1.1 can only acknowledge. That stops a client from repeating what will never be allowed, but a full
+            // queue passes, so the client must keep its message.
+            Some(_) if fault.code == Code::QuotaExceeded => return Err(fault),
+            Some((kind, packet_id)) => self.succeed(id, kind, packet_id, Routed { matched: true, commit: 0 }),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Tells the fleet service of a command that will never run. The notice is stored in the commit that removes it.
+    pub(super) fn notify(&mut self, why: Dropped, route: Route, command: &Message, origin: Origin) {
+        let topic = Topic::Dropped(why, route).to_string().into();
+        let message = Message { topic, expires: Deadline::NEVER, ..command.clone() };
+        self.own_publications.push(Publication { message, qos: QoS::AtLeastOnce, retain: false, origin });
+    }
+}

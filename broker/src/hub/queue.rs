@@ -1,0 +1,241 @@
+//! The messages that one session has still to get, or to acknowledge.
+
+use std::{collections::VecDeque, rc::Rc};
+
+use rmqtt_codec::types::QoS;
+
+use crate::{
+    Limits,
+    deadline::{Deadline, Now},
+    message::Parcel,
+    store::RowId,
+};
+
+/// How soon a corrected wall clock is noticed by deadlines that were restored from disk.
+const RECHECK_MS: i64 = 10_000;
+
+#[derive(Debug)]
+pub(super) enum Body {
+    /// A backlog lives on disk, and costs 32 bytes of memory for each message.
+    Stored(RowId),
+    Held(Rc<Parcel>),
+}
+
+/// A message at QoS 1 or 2 that has never been sent.
+#[derive(Debug)]
+pub(super) struct Waiting {
+    pub(super) body: Body,
+    pub(super) size: u32,
+    /// A command in its own agent's stored session. If it is dropped, the fleet service is told.
+    pub(super) is_command: bool,
+    pub(super) expires: Deadline,
+}
+
+/// The packet that a sent message waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::enum_variant_names, reason = "MQTT's own names")]
+pub(super) enum Stage {
+    PubAck,
+    PubRec,
+    PubComp,
+}
+
+impl Stage {
+    pub(super) fn first(qos: QoS) -> Self {
+        if qos == QoS::ExactlyOnce { Self::PubRec } else { Self::PubAck }
+    }
+}
+
+/// A message that may have been sent.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct InFlight {
+    pub(super) packet_id: u16,
+    pub(super) stage: Stage,
+    /// `None` in a session that ends with its connection, which never sends anything twice.
+    pub(super) row: Option<RowId>,
+    pub(super) size: u32,
+    pub(super) expires: Deadline,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    waiting: VecDeque<Waiting>,
+    /// Oldest first, each with the count of packet ids that had been handed out before it.
+    in_flight: VecDeque<(u64, InFlight)>,
+    /// How many of `in_flight`, from the first, have been sent on the present connection.
+    pub(super) on_wire: usize,
+    ids_handed_out: u64,
+    bytes: usize,
+    /// QoS 0 messages for a socket that is congested.
+    live: VecDeque<Rc<Parcel>>,
+    live_bytes: usize,
+    /// The monotonic time at which something may have expired.
+    recheck: Option<i64>,
+}
+
+impl Queue {
+    pub(super) fn len(&self) -> usize {
+        self.waiting.len() + self.in_flight.len()
+    }
+
+    /// An empty queue takes any one message.
+    pub(super) fn is_full(&self, size: usize, limits: &Limits) -> bool {
+        self.len() >= limits.queue_messages || (self.bytes + size > limits.queue_bytes && self.len() > 0)
+    }
+
+    /// Whether a new message has nothing before it.
+    pub(super) fn is_clear(&self) -> bool {
+        self.waiting.is_empty() && self.on_wire == self.in_flight.len()
+    }
+
+    pub(super) fn push(&mut self, waiting: Waiting, now: Now) {
+        self.note_deadline(waiting.expires, now);
+        self.bytes += waiting.size as usize;
+        self.waiting.push_back(waiting);
+    }
+
+    pub(super) fn note_deadline(&mut self, deadline: Deadline, now: Now) {
+        if let Some(left) = deadline.left_ms(now) {
+            self.recheck = Some(self.recheck.unwrap_or(i64::MAX).min(now.monotonic + left.min(RECHECK_MS)));
+        }
+    }
+
+    pub(super) fn front(&self) -> Option<&Waiting> {
+        self.waiting.front()
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Waiting> {
+        self.waiting.pop_front().inspect(|waiting| self.bytes -= waiting.size as usize)
+    }
+
+    /// Takes out the waiting messages that `doomed` picks.
+    pub(super) fn extract(&mut self, mut doomed: impl FnMut(&Waiting) -> bool) -> Vec<Waiting> {
+        let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
+        let taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
+        self.waiting = waiting.into();
+        self.bytes -= taken.iter().map(|waiting| waiting.size as usize).sum::<usize>();
+        taken
+    }
+
+    /// Takes out what has expired and passes `ready`. It looks only when something may have.
+    pub(super) fn extract_expired(&mut self, now: Now, ready: impl Fn(&Waiting) -> bool) -> Vec<Waiting> {
+        if self.recheck.take_if(|recheck| *recheck <= now.monotonic).is_none() {
+            return Vec::new();
+        }
+        let expired = self.extract(|waiting| waiting.expires.has_passed(now) && ready(waiting));
+        if let Some(next) = self
+            .waiting
+            .iter()
+            .map(|waiting| waiting.expires)
+            .min_by_key(|it| it.left_ms(now).unwrap_or(i64::MAX))
+        {
+            self.note_deadline(next, now);
+        }
+        expired
+    }
+
+    /// A packet id that is not in use.
+    pub(super) fn next_packet_id(&mut self) -> u16 {
+        const IDS: u64 = u16::MAX as u64;
+        loop {
+            self.ids_handed_out += 1;
+            let id = ((self.ids_handed_out - 1) % IDS) as u16 + 1;
+            // Only a message that has been in flight for a whole round of ids can have this one.
+            let mut old = self.in_flight.iter().take_while(|(before, _)| before + IDS <= self.ids_handed_out);
+            if !old.any(|(_, sent)| sent.packet_id == id) {
+                return id;
+            }
+        }
+    }
+
+    pub(super) fn launch(&mut self, sent: InFlight) {
+        self.bytes += sent.size as usize;
+        self.in_flight.push_back((self.ids_handed_out, sent));
+        self.on_wire += 1;
+    }
+
+    /// Adds a message that was in flight before the restart. It counts as a whole round of ids old.
+    pub(super) fn restore_in_flight(&mut self, sent: InFlight) {
+        self.bytes += sent.size as usize;
+        self.in_flight.push_back((0, sent));
+        self.ids_handed_out = u64::from(u16::MAX) + u64::from(sent.packet_id);
+    }
+
+    /// The next message to send again on this connection.
+    pub(super) fn unconfirmed(&self) -> Option<InFlight> {
+        self.in_flight.get(self.on_wire).map(|(_, sent)| *sent)
+    }
+
+    pub(super) fn in_flight(&mut self, packet_id: u16) -> Option<&mut InFlight> {
+        self.in_flight.iter_mut().map(|(_, sent)| sent).find(|sent| sent.packet_id == packet_id)
+    }
+
+    /// Takes out the first message in flight that `pick` picks.
+    pub(super) fn land(&mut self, pick: impl Fn(&InFlight) -> bool) -> Option<InFlight> {
+        let index = self.in_flight.iter().position(|(_, sent)| pick(sent))?;
+        let (_, sent) = self.in_flight.remove(index)?;
+        self.on_wire -= usize::from(index < self.on_wire);
+        self.bytes -= sent.size as usize;
+        Some(sent)
+    }
+
+    pub(super) fn has_live(&self) -> bool {
+        !self.live.is_empty()
+    }
+
+    pub(super) fn is_live_full(&self, limits: &Limits) -> bool {
+        self.live.len() >= limits.queue_messages || self.live_bytes >= limits.queue_bytes
+    }
+
+    pub(super) fn push_live(&mut self, parcel: Rc<Parcel>) {
+        self.live_bytes += parcel.message.size();
+        self.live.push_back(parcel);
+    }
+
+    pub(super) fn pop_live(&mut self) -> Option<Rc<Parcel>> {
+        self.live.pop_front().inspect(|parcel| self.live_bytes -= parcel.message.size())
+    }
+
+    pub(super) fn retain_live(&mut self, keep: impl Fn(&Parcel) -> bool) {
+        self.live.retain(|parcel| keep(parcel));
+        self.live_bytes = self.live.iter().map(|parcel| parcel.message.size()).sum();
+    }
+
+    /// Gives back the memory of a backlog that has drained.
+    pub(super) fn shrink(&mut self) {
+        fn shrink<T>(queue: &mut VecDeque<T>) {
+            if queue.capacity() > 4 * queue.len() + 4 {
+                queue.shrink_to(2 * queue.len());
+            }
+        }
+        shrink(&mut self.waiting);
+        shrink(&mut self.in_flight);
+        shrink(&mut self.live);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_id_is_never_handed_out_while_it_is_in_flight() {
+        let (mut rng, mut queue) = (fastrand::Rng::with_seed(5), Queue::default());
+        let sent = |packet_id| InFlight {
+            packet_id,
+            stage: Stage::PubAck,
+            row: None,
+            size: 1,
+            expires: Deadline::NEVER,
+        };
+        let mut stuck = vec![65_535, 3, 2];
+        stuck.iter().for_each(|&id| queue.restore_in_flight(sent(id)));
+        for _ in 0..200_000 {
+            let id = queue.next_packet_id();
+            assert!(id != 0 && !stuck.contains(&id), "{id}");
+            queue.launch(sent(id));
+            if rng.u32(..20_000) == 0 { stuck.push(id) } else { _ = queue.land(|sent| sent.packet_id == id) }
+        }
+        assert_eq!(queue.len(), stuck.len());
+    }
+}

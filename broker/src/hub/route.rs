@@ -1,0 +1,205 @@
+//! Finding every receiver of a message before any of them gets it, so that its answer can be honest.
+
+use rmqtt_codec::types::QoS;
+use roost_acl::WhenFull;
+use roost_proto::{Route, topic};
+use slab::Slab;
+
+use super::{
+    Hub, SessionId,
+    deliver::Delivery,
+    publish::{Origin, Publication},
+    session::Session,
+    subscribe::Subscriber,
+};
+use crate::{
+    message::Manner,
+    store::Commit,
+    wire::{Code, Fault},
+};
+
+pub(super) struct Target {
+    session: SessionId,
+    manner: Manner,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Routed {
+    pub(super) matched: bool,
+    /// What its acknowledgement must wait for.
+    pub(super) commit: Commit,
+}
+
+/// A session with several matching subscriptions gets the message once, at the highest QoS, with all their identifiers.
+fn add(
+    targets: &mut Vec<Target>,
+    sessions: &mut Slab<Session>,
+    subscriber: &Subscriber,
+    publication: &Publication,
+) {
+    let (session, options) = (&mut sessions[subscriber.session], subscriber.options);
+    let (qos, retain) = (options.qos.min(publication.qos), options.retain_as_published && publication.retain);
+    if targets.get(session.target).is_none_or(|target| target.session != subscriber.session) {
+        session.target = targets.len();
+        targets.push(Target {
+            session: subscriber.session,
+            manner: Manner { qos, retain, subscription_ids: Default::default() },
+        });
+    }
+    let manner = &mut targets[session.target].manner;
+    (manner.qos, manner.retain) = (manner.qos.max(qos), manner.retain || retain);
+    if let Some(id) = options.id {
+        manner.subscription_ids.push(id.get());
+    }
+}
+
+impl Hub {
+    pub(super) fn route(
+        &mut self,
+        publication: &Publication,
+        command: Option<&Route>,
+    ) -> Result<Routed, Fault> {
+        let mut targets = std::mem::take(&mut self.targets);
+        self.find_targets(publication, &mut targets);
+        let routed = self
+            .check(publication, command, &targets)
+            .map(|()| self.fan_out(publication, command, &mut targets));
+        targets.clear();
+        self.targets = targets;
+        routed
+    }
+
+    fn find_targets(&mut self, publication: &Publication, targets: &mut Vec<Target>) {
+        let publisher =
+            if let Origin::Client { session, .. } = publication.origin { Some(session) } else { None };
+        let (sessions, limits, size) = (&mut self.sessions, &self.limits, publication.message.size());
+        let mut shared = Vec::new();
+        self.router.route(&publication.message.topic, |audience| {
+            for (_, subscriber) in &audience.subscribers {
+                if !(subscriber.options.no_local && Some(subscriber.session) == publisher) {
+                    add(targets, sessions, subscriber, publication);
+                }
+            }
+            // In turn, but a member that is connected and has room comes before one that is not.
+            for members in audience.groups.values_mut() {
+                let has_room = |member: &Subscriber| !sessions[member.session].queue.is_full(size, limits);
+                let ready = members
+                    .iter()
+                    .position(|member| sessions[member.session].connection.is_some() && has_room(member));
+                let chosen = ready.or_else(|| members.iter().position(has_room)).unwrap_or(0);
+                shared.push(members[chosen]);
+                members.rotate_left(chosen + 1);
+            }
+        });
+        // Each shared subscription delivers a copy of its own, also to a session that gets another.
+        for member in shared {
+            sessions[member.session].target = usize::MAX;
+            add(targets, sessions, &member, publication);
+        }
+    }
+
+    /// Whether the target is a session of the command's agent that can take it.
+    fn is_addressee(&self, target: &Target, command: &Route) -> bool {
+        let session = &self.sessions[target.session];
+        session.login == command.agent
+            && (target.manner.qos != QoS::AtMostOnce || session.connection.is_some())
+    }
+
+    /// Refuses the message for everybody if anybody who refuses when full has no room for it.
+    fn check(
+        &self,
+        publication: &Publication,
+        command: Option<&Route>,
+        targets: &[Target],
+    ) -> Result<(), Fault> {
+        if let Some(command) =
+            command.filter(|command| !targets.iter().any(|target| self.is_addressee(target, command)))
+        {
+            return Err(Fault::new(
+                Code::BadTopic,
+                format!("no such agent: `{}` takes no commands", command.agent),
+            )
+            .hint("`ctl agents` lists the boxes"));
+        }
+        if publication.retain {
+            self.retained.check_room(&publication.message, &self.limits)?;
+        }
+        if publication.qos == QoS::AtMostOnce || publication.origin == Origin::Notice {
+            return Ok(());
+        }
+        let size = publication.message.size();
+        for session in targets
+            .iter()
+            .filter(|target| target.manner.qos != QoS::AtMostOnce)
+            .map(|target| &self.sessions[target.session])
+        {
+            let refuses = session.role.when_full == WhenFull::Refuse;
+            if refuses && session.queue.is_full(size, &self.limits) {
+                return Err(Fault::new(
+                    Code::QuotaExceeded,
+                    format!("the queue of `{}` is full", session.login),
+                )
+                .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"));
+            }
+            if refuses
+                && session.key.is_some()
+                && self.store.queued_bytes + size as u64 > self.limits.store_bytes
+            {
+                return Err(Fault::new(
+                    Code::QuotaExceeded,
+                    "the broker's store is full (limits.store_bytes)",
+                ));
+            }
+            // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
+            if let Some(fault) =
+                self.store.failing().filter(|_| session.key.is_some() && !publication.origin.is_refusable())
+            {
+                return Err(fault.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn fan_out(
+        &mut self,
+        publication: &Publication,
+        command: Option<&Route>,
+        targets: &mut [Target],
+    ) -> Routed {
+        let mut delivery = Delivery::new(&publication.message, publication.origin);
+        let mut stored = publication.retain && self.retain(publication) && publication.qos != QoS::AtMostOnce;
+        let mut rest = &targets[..];
+        let mut stamped = None;
+        if let Some(command) = command {
+            // The addressee goes first: the key of its row tells the fleet service which copy a later notice means.
+            targets.sort_by_key(|target| !self.is_addressee(target, command));
+            let sole = targets.get(1).is_none_or(|second| !self.is_addressee(second, command));
+            delivery.vouched = matches!(publication.origin, Origin::Client { session, .. } if self.sessions[session].login == command.sender);
+            let row = self.deliver(targets[0].session, &targets[0].manner, &mut delivery);
+            rest = &targets[1..];
+            stored |= row.is_some();
+            let for_fleet = rest.iter().any(|target| self.sessions[target.session].login.is_fleet());
+            stamped = row
+                .filter(|_| sole && for_fleet)
+                .map(|row| publication.message.with_user_property(topic::COPY_PROPERTY, &row.to_string()));
+        }
+        for target in rest {
+            let row = match &stamped {
+                Some(stamped) if self.sessions[target.session].login.is_fleet() => self.deliver(
+                    target.session,
+                    &target.manner,
+                    &mut Delivery::new(stamped, publication.origin),
+                ),
+                _ => self.deliver(target.session, &target.manner, &mut delivery),
+            };
+            stored |= row.is_some();
+        }
+        Routed { matched: !targets.is_empty(), commit: if stored { self.store.barrier() } else { 0 } }
+    }
+}
+
+impl Origin {
+    pub(super) fn is_refusable(self) -> bool {
+        matches!(self, Self::Client { answered: true, .. })
+    }
+}

@@ -1,0 +1,69 @@
+//! What happens because time has passed.
+
+use std::time::Duration;
+
+use roost_proto::{Dropped, text::quoted};
+
+use super::{Hub, SessionId, queue::Body};
+use crate::wire::{Code, Fault};
+
+/// Keep-alives, wills and expiry are this precise.
+pub(crate) const TICK: Duration = Duration::from_millis(200);
+const TICKS_PER_SECOND: u64 = 5;
+
+impl Hub {
+    pub(crate) fn tick(&mut self) {
+        self.counts.ticks += 1;
+        let (now, each_second) = (self.now, self.counts.ticks.is_multiple_of(TICKS_PER_SECOND));
+        let mut silent = Vec::new();
+        for (id, connection) in &mut self.connections {
+            connection.outbox.shrink();
+            if connection.patience_ms > 0 && now.monotonic - connection.last_heard > connection.patience_ms {
+                silent.push(id);
+            }
+        }
+        for id in silent {
+            self.close(id, Some(Fault::new(Code::KeepAliveTimeout, "silent for one and a half keep-alives")));
+        }
+
+        let (mut ended, mut expired, mut dropping) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, session) in &mut self.sessions {
+            self.own_publications
+                .extend(session.delayed_will.take_if(|will| will.0.has_passed(now)).map(|will| will.1));
+            // A command's notice is made from its row, so that has to be on disk.
+            let on_disk = |body: &Body| !matches!(*body, Body::Stored(row) if !self.store.is_readable(row));
+            expired.extend(session.queue.extract_expired(now, |waiting| on_disk(&waiting.body)));
+            ended.extend(session.ends.has_passed(now).then_some(id));
+            if each_second {
+                session.queue.shrink();
+                dropping.extend((session.dropped > 0).then_some(id));
+            }
+        }
+        expired.iter().for_each(|waiting| self.discard(waiting, Dropped::Expired));
+        dropping.into_iter().for_each(|id| self.log_drops(id));
+        ended.into_iter().for_each(|id| self.expire_session(id));
+
+        if self.counts.ticks.is_multiple_of(10 * TICKS_PER_SECOND) {
+            self.expire_retained();
+        }
+        // Nobody waits for an acknowledged message to be deleted, or for a retained one at QoS 0, so these ride with the
+        // next commit that somebody does wait for. This bounds how long they take when there is none.
+        if each_second {
+            self.store.hurry();
+            self.resume_stalled();
+        }
+    }
+
+    pub(super) fn log_drops(&mut self, id: SessionId) {
+        let session = &mut self.sessions[id];
+        let (dropped, login, client) =
+            (std::mem::take(&mut session.dropped), session.login.clone(), session.client_id.clone());
+        if dropped > 0 {
+            self.counts.dropped += dropped;
+            self.complain(format_args!(
+                "the queue of login {login}, client {}, is full: dropped its {dropped} oldest messages",
+                quoted(&client)
+            ));
+        }
+    }
+}

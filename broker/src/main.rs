@@ -1,0 +1,126 @@
+//! `roost-broker`.
+
+mod welcome;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, Subcommand};
+use roost_broker::{Broker, Config, Listen};
+use roost_host::{
+    manual::Page,
+    report,
+    service::{self, Asked, Signals},
+};
+
+/// Roost's MQTT broker, with the fleet service. SIGHUP reloads the rules and certificates.
+#[derive(Parser)]
+#[command(name = "roost-broker", version)]
+struct Cli {
+    /// Where logins, queues, the history and the CA are kept [default: /var/lib/roost for root, else ~/.local/share/roost]
+    #[arg(long, value_name = "DIR", global = true)]
+    data: Option<PathBuf>,
+    /// The access rules [default: rules.toml in the data directory]
+    #[arg(long, value_name = "FILE", global = true)]
+    rules: Option<PathBuf>,
+    /// Settings; the options here override them [default: broker.toml in the data directory, if it is there]
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    /// Plain MQTT and WebSocket [default: 127.0.0.1:1883]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// MQTT and WebSocket over TLS [default: 0.0.0.0:8883]
+    #[arg(long, value_name = "ADDR|off")]
+    listen_tls: Option<Listen>,
+    /// The status page, metrics and health [default: 127.0.0.1:8780]
+    #[arg(long, value_name = "ADDR|off", global = true)]
+    web: Option<Listen>,
+    /// Print completions for a shell, or this help as `man` or `markdown`
+    #[arg(long, value_name = "WHAT")]
+    generate: Option<Page>,
+    #[command(subcommand)]
+    task: Option<Task>,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Check the settings and the rules, and exit
+    Check,
+    /// Copy all data into a new directory, also while the broker runs
+    Backup { dir: PathBuf },
+    /// Run only the fleet service, on another broker. ROOST_URL or --profile has its login, `fleet`
+    Fleet {
+        /// A file with `url = "mqtt[s]://fleet:password@host:port"`
+        #[arg(long, value_name = "FILE")]
+        profile: Option<PathBuf>,
+        /// That broker's logins and their roles, as for `ctl acl export`
+        #[arg(long, value_name = "FILE")]
+        logins: Option<PathBuf>,
+    },
+}
+
+fn main() -> ExitCode {
+    report::exit(service::block_on(run(Cli::parse())))
+}
+
+async fn run(cli: Cli) -> Result<()> {
+    if let Some(page) = cli.generate {
+        return page.print(Cli::command());
+    }
+    service::init_logging()?;
+    let config = configure(&cli)?;
+    match cli.task {
+        None => serve(config).await,
+        Some(Task::Check) => {
+            if config.rules.is_some() || config.rules_path().exists() {
+                roost_fleet::load_rules(&config.rules_path())?;
+            }
+            println!("the settings and the rules can be used");
+            Ok(())
+        }
+        Some(Task::Backup { dir }) => roost_broker::back_up(&config, &dir),
+        Some(Task::Fleet { profile, logins }) => {
+            let profile = match profile {
+                Some(file) => roost_client::Profile::load(&file)?,
+                None => roost_client::Profile::from_environment()?
+                    .context("the fleet service needs ROOST_URL or --profile")?,
+            };
+            let Config { data, rules, web, history, .. } = config;
+            let web = web.0.map(|address| service::bind(address, "--web")).transpose()?;
+            roost_fleet::Standalone { data, profile, rules, logins, web, retention: history }.run().await
+        }
+    }
+}
+
+fn configure(cli: &Cli) -> Result<Config> {
+    let beside_data = cli.data.clone().unwrap_or_else(|| Config::default().data).join("broker.toml");
+    let mut config = Config::load(cli.config.as_deref().or(beside_data.exists().then_some(&beside_data)))?;
+    config.data = cli.data.clone().unwrap_or(config.data);
+    config.rules = cli.rules.clone().or(config.rules);
+    config.listen = cli.listen.unwrap_or(config.listen);
+    config.listen_tls = cli.listen_tls.unwrap_or(config.listen_tls);
+    config.web = cli.web.unwrap_or(config.web);
+    Ok(config)
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let mut signals = Signals::listen()?;
+    service::raise_file_limit();
+    let first_start = !config.data.join("admin.toml").exists();
+    let broker = Broker::start(config.clone()).await?;
+    welcome::print(&config, broker.addresses(), first_start);
+    let obey = async {
+        while signals.next().await == Asked::Reload {
+            match broker.reload().await {
+                Ok(()) => tracing::info!("reloaded {}", config.rules_path().display()),
+                Err(error) => tracing::error!("cannot reload: {}", report::line(&error)),
+            }
+        }
+    };
+    tokio::select! {
+        () = obey => {}
+        () = broker.died() => {}
+        () = service::keep_systemd_informed(async || _ = broker.probe().await) => {}
+    }
+    broker.stop().await.inspect(|()| tracing::info!("stopped"))
+}

@@ -1,0 +1,120 @@
+//! Moving one connection's bytes between its socket and the hub.
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use rmqtt_codec::v5::Packet;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::{
+    Net, Stream,
+    handshake::{LINGER, part},
+};
+use crate::{
+    hub::ConnectionId,
+    wire::{Decoder, Fault},
+};
+
+pub(super) struct Pump<'a> {
+    net: &'a Net,
+    id: ConnectionId,
+    stream: Box<dyn Stream>,
+    decoder: Decoder,
+}
+
+impl<'a> Pump<'a> {
+    pub(super) fn new(net: &'a Net, id: ConnectionId, stream: Box<dyn Stream>, decoder: Decoder) -> Self {
+        Self { net, id, stream, decoder }
+    }
+
+    pub(super) fn hand_over(&self, packets: &mut Vec<Packet>, decoded: Result<(), Fault>) {
+        self.net.hub.step(|hub| {
+            hub.receive(self.id, packets);
+            decoded.unwrap_or_else(|fault| hub.close(self.id, Some(fault)));
+        });
+    }
+
+    pub(super) async fn run(mut self) {
+        poll_fn(|cx| self.poll_open(cx)).await;
+        self.net.hub.step(|hub| hub.close(self.id, None));
+        let finish = async {
+            poll_fn(|cx| self.poll_closing(cx)).await?;
+            part(&mut self.stream).await
+        };
+        _ = Box::pin(tokio::time::timeout(LINGER, finish)).await;
+    }
+
+    /// One turn: write what there is, then read once. Ready when either side has ended the connection.
+    fn poll_open(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let id = self.id;
+        // After a failed write, what the client sent before it left is still read.
+        let writable = !matches!(self.poll_write(cx), Poll::Ready(Err(_)));
+        let (open, wants_input) = self.net.hub.peek(|hub| (hub.is_open(id), hub.wants_input(id)));
+        if !open {
+            return Poll::Ready(());
+        }
+        if wants_input {
+            let (buffer, packets) = &mut *self.net.scratch.borrow_mut();
+            let mut read = ReadBuf::new(buffer);
+            match Pin::new(&mut self.stream).poll_read(cx, &mut read) {
+                Poll::Ready(Ok(())) if !read.filled().is_empty() => {
+                    let decoded = self.decoder.feed(read.filled(), packets);
+                    self.hand_over(packets, decoded);
+                    // The answers go out after the other connections have had their turn, together with what those send.
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                Poll::Ready(_) => return Poll::Ready(()),
+                Poll::Pending => {}
+            }
+        }
+        self.net.hub.peek(|hub| hub.connections[id].outbox.wake_on_news(cx.waker()));
+        if writable { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    /// Writes the rest, including what still waits for its commit.
+    fn poll_closing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_write(cx))?;
+        self.net.hub.peek(|hub| {
+            let outbox = &mut hub.connections[self.id].outbox;
+            outbox.wake_on_news(cx.waker());
+            if outbox.is_holding() || !outbox.unwritten().is_empty() {
+                Poll::Pending
+            } else {
+                Poll::Ready(Ok(()))
+            }
+        })
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let (id, mut stream) = (self.id, Pin::new(&mut self.stream));
+        let wrote = self.net.hub.peek(|hub| {
+            let outbox = &mut hub.connections[id].outbox;
+            if outbox.unwritten().is_empty() {
+                return Poll::Ready(Ok(false));
+            }
+            let written = ready!(stream.as_mut().poll_write(cx, outbox.unwritten()))?;
+            outbox.advance(written);
+            Poll::Ready(if written == 0 { Err(io::Error::from(io::ErrorKind::WriteZero)) } else { Ok(true) })
+        });
+        if ready!(wrote)? {
+            if self.net.hub.peek(|hub| hub.has_backlog(id)) {
+                self.net.hub.step(|hub| hub.refill(id));
+            }
+            if self.net.hub.peek(|hub| !hub.connections[id].outbox.unwritten().is_empty()) {
+                cx.waker().wake_by_ref();
+            }
+        }
+        stream.poll_flush(cx)
+    }
+}
+
+impl Drop for Pump<'_> {
+    fn drop(&mut self) {
+        self.net.hub.step(|hub| hub.remove(self.id));
+    }
+}

@@ -1,0 +1,36 @@
+//! What the broker says when it has started.
+
+use std::{io::Write, net::SocketAddr};
+
+use roost_broker::{Addresses, Config};
+
+pub(crate) fn print(config: &Config, Addresses { plain, tls, web }: Addresses, first_start: bool) {
+    let or_off = |address: Option<SocketAddr>| address.map_or("off".into(), |address| address.to_string());
+    tracing::info!("listening: mqtt={plain} tls={} web={}", or_off(tls), or_off(web));
+    if !first_start {
+        return;
+    }
+    let (data, rules, port) = (config.data.display(), config.rules_path(), plain.port());
+    let found_alone = config.data == Config::default().data;
+    let ctl = if found_alone { "ctl".into() } else { format!("ctl --profile {data}/admin.toml") };
+    let mut text = format!(
+        "\nRoost is running, with its data in {data}. Next:\n\n  \
+         Add a box:           {ctl} enroll pi1\n  \
+         Send it a command:   {ctl} send pi1 ping\n  \
+         Add Home Assistant:  {ctl} user add homeassistant --role homeassistant\n  \
+         Who may do what:     {}\n",
+        rules.display()
+    );
+    if let Some(web) = web {
+        text += &format!(
+            "  Status page:         http://{web}/ (log in as admin; the password is in admin.toml)\n"
+        );
+    }
+    if plain.ip().is_loopback() {
+        text += &format!(
+            "\nOnly this machine can connect without TLS. To let in LAN devices that have none, start with\n\
+             --listen 0.0.0.0:{port}, or set `listen` in the config. They still need a login, which then travels in clear.\n"
+        );
+    }
+    _ = writeln!(std::io::stdout(), "{text}");
+}

@@ -1,0 +1,95 @@
+//! Starting, reloading and stopping an agent.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use roost_client::{Client, Options, Profile};
+use roost_host::files::Lock;
+use roost_proto::{Vital, needs::Component};
+use tokio::{
+    sync::{oneshot, watch},
+    task::{JoinHandle, JoinSet},
+};
+
+use crate::{
+    Config, courier,
+    dispatcher::{Dispatcher, Link},
+    heartbeat::{Health, Heart},
+    journal::Journal,
+};
+
+/// How many commands the broker sends ahead, which is also how many one fsync can take.
+const WINDOW: u16 = 64;
+
+/// A running agent, on the runtime that started it.
+#[derive(Debug)]
+pub struct Agent {
+    heart: Heart,
+    config: watch::Sender<Arc<Config>>,
+    stop: oneshot::Sender<()>,
+    dispatcher: JoinHandle<Option<Link>>,
+    helpers: JoinSet<()>,
+    _lock: Lock,
+}
+
+impl Agent {
+    /// Opens the journal and starts dialling. It does not wait for the broker.
+    pub async fn start(data: &Path, profile: Profile, config: Config) -> Result<Self> {
+        let lock = Lock::take(data, "agent")?;
+        let (journal, name) = (Journal::open(data).await?, profile.name.clone());
+        let heart =
+            Heart { name: name.clone(), journal: journal.id.clone(), instance: roost_proto::random_id() };
+        let will = Some(heart.farewell(Vital::Lost, &config));
+        let (client, events) = Client::start(Options {
+            will,
+            window: WINDOW,
+            ..Options::of(Component::Agent, profile.clone())
+        })?;
+        let (config, health) = (watch::Sender::new(Arc::new(config)), watch::Sender::new(Health::default()));
+
+        let mut helpers = JoinSet::new();
+        helpers.spawn(heart.clone().keep_beating(client.clone(), config.subscribe(), health.subscribe()));
+        helpers.spawn(courier::watch_for_drives(
+            data.to_owned(),
+            name.clone(),
+            journal.clone(),
+            config.subscribe(),
+        ));
+        let (stop, stopped) = oneshot::channel();
+        let dispatcher = Dispatcher::new(
+            name,
+            journal,
+            config.subscribe(),
+            health,
+            Some(Link { client, events, profile }),
+        );
+        let dispatcher = tokio::spawn(dispatcher.run(async {
+            _ = stopped.await;
+            Some(Duration::MAX)
+        }));
+        Ok(Self { heart, config, stop, dispatcher, helpers, _lock: lock })
+    }
+
+    /// Takes a new config's actions, heartbeat and courier. Running actions go on as they were started.
+    pub fn reload(&self, config: Config) {
+        self.config.send_replace(Arc::new(config));
+    }
+
+    /// Whether a part of the agent has died of a bug.
+    pub fn has_died(&self) -> bool {
+        self.dispatcher.is_finished()
+    }
+
+    /// Gives running actions ten seconds, then says `stopped` and disconnects.
+    pub async fn stop(mut self) -> Result<()> {
+        drop(self.stop);
+        let link = self.dispatcher.await.context("the agent has hit a bug")?;
+        self.helpers.shutdown().await;
+        if let Some(Link { client, .. }) = &link {
+            let goodbye = client.publish(self.heart.farewell(Vital::Stopped, &self.config.borrow()));
+            _ = tokio::time::timeout(Duration::from_secs(2), goodbye).await;
+            client.disconnect().await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,312 @@
+//! The agent's main loop. It gathers what has happened, commits one step of the journal, and only then acts.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
+use roost_host::report;
+use roost_proto::{Encoding, Name, Reply, Status, Topic, text::quoted};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, interval, sleep_until},
+};
+
+use crate::{
+    Config,
+    arrival::{Arrival, Caller},
+    clock::Clock,
+    heartbeat::Health,
+    journal::{Effects, Journal, Seq, Start, Step},
+    outbox::Outbox,
+    runner::{self, Order},
+};
+
+/// How often a failed step is tried again, and commands from a drive are looked for.
+const TICK: Duration = Duration::from_millis(500);
+/// How long running actions have to finish when the agent is told to stop.
+const WIND_DOWN: Duration = Duration::from_secs(10);
+/// Receive Maximum bounds commands at QoS 1. This bounds those that another broker passes on at QoS 0.
+const MAX_UNJOURNALED: usize = 1_024;
+
+/// The connection to the broker. A courier's pass has none.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub(crate) client: Client,
+    pub(crate) events: Events,
+    pub(crate) profile: Profile,
+}
+
+enum News {
+    Progress(Seq, Reply),
+    Ended(Seq, Option<Reply>),
+}
+
+struct Running {
+    orders: watch::Sender<Order>,
+    running: Reply,
+    watchers: Vec<Caller>,
+}
+
+pub(crate) struct Dispatcher {
+    journal: Journal,
+    config: watch::Receiver<Arc<Config>>,
+    health: watch::Sender<Health>,
+    link: Option<Link>,
+    outbox: Option<Outbox>,
+    clock: Clock,
+    /// What the next step must store. It stays here until a commit has succeeded.
+    next: Step,
+    /// One for each of the next step's arrivals, and for any other message between them.
+    receipts: Vec<Receipt>,
+    step_due: bool,
+    /// A step is due at the next tick.
+    waiting: bool,
+    running: HashMap<Seq, Running>,
+    /// Bounded by the actions' output limits.
+    news: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
+    last_failure: Option<Failure>,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(
+        agent: Name,
+        journal: Journal,
+        config: watch::Receiver<Arc<Config>>,
+        health: watch::Sender<Health>,
+        link: Option<Link>,
+    ) -> Self {
+        let (clock, first) = (Clock::new(), config.borrow().clone());
+        let (results, arrivals) = Default::default();
+        Self {
+            outbox: link.as_ref().map(|link| Outbox::new(link.client.clone(), journal.clone())),
+            next: Step {
+                agent,
+                config: first,
+                now: clock.now(),
+                recover: true,
+                anchor: false,
+                may_start: true,
+                results,
+                arrivals,
+            },
+            journal,
+            config,
+            health,
+            link,
+            clock,
+            receipts: Vec::new(),
+            step_due: true,
+            waiting: false,
+            running: HashMap::new(),
+            news: mpsc::unbounded_channel(),
+            last_failure: None,
+        }
+    }
+
+    /// Runs until `stop`, which gives how long running actions may then take. Gives the link back for the goodbye.
+    pub(crate) async fn run(mut self, stop: impl Future<Output = Option<Duration>>) -> Option<Link> {
+        let (mut stop, mut ticks, mut abandon_at) = (std::pin::pin!(stop), interval(TICK), None);
+        loop {
+            self.act().await;
+            let stopping = !self.next.may_start;
+            let overdue = abandon_at.is_some_and(|at| at <= Instant::now());
+            if stopping
+                && self.running.is_empty()
+                && (overdue || self.outbox.as_ref().is_none_or(Outbox::is_idle))
+            {
+                return self.link;
+            }
+            tokio::select! {
+                Some(event) = async { self.link.as_mut()?.events.next().await } => {
+                    let more: Vec<_> = std::iter::from_fn(|| self.link.as_mut()?.events.ready()).collect();
+                    std::iter::once(event).chain(more).for_each(|event| self.on_event(event));
+                }
+                Some(news) = self.news.1.recv() => self.on_news(news),
+                Some(()) = async { self.outbox.as_mut()?.news().await; Some(()) } => {}
+                _ = ticks.tick() => self.step_due |= self.waiting || self.journal.has_submissions().await,
+                patience = &mut stop, if !stopping => {
+                    self.next.may_start = false;
+                    abandon_at = patience.map(|patience| Instant::now() + patience.min(WIND_DOWN));
+                    patience.into_iter().for_each(|_| self.order_all(Order::WindDown));
+                }
+                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }, if !overdue => self.order_all(Order::Abandon),
+            }
+        }
+    }
+
+    fn order_all(&self, order: Order) {
+        for running in self.running.values().filter(|running| *running.orders.borrow() != Order::Cancel) {
+            running.orders.send_replace(order);
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Message(incoming) => self.on_message(incoming),
+            Event::Connected(connected) => {
+                self.last_failure = None;
+                connected.log();
+                let deaf = connected
+                    .refused
+                    .iter()
+                    .any(|(filter, _)| roost_proto::topic::addressee(filter).is_some());
+                self.health.send_modify(|health| {
+                    (health.connections, health.will_refused, health.deaf) =
+                        (health.connections + 1, connected.will_refused, deaf);
+                });
+                self.outbox.iter_mut().for_each(Outbox::start_over);
+            }
+            // One line for each kind of failure, however long it lasts.
+            Event::Disconnected(failure) => {
+                // What has not been journaled has not been acknowledged, and comes again.
+                self.next.arrivals.clear();
+                self.receipts.clear();
+                if let Some(link) = self
+                    .link
+                    .as_ref()
+                    .filter(|_| self.last_failure.replace(failure.clone()).as_ref() != Some(&failure))
+                {
+                    let line = report::line(&failure.explain(&link.profile));
+                    roost_host::service::set_status(&line);
+                    tracing::warn!("{line}; trying again until it works");
+                }
+            }
+        }
+    }
+
+    fn on_message(&mut self, Incoming { message, receipt }: Incoming) {
+        match Topic::parse(&message.topic) {
+            Some(Topic::Command(route))
+                if route.agent == self.next.agent && self.next.arrivals.len() < MAX_UNJOURNALED =>
+            {
+                self.next.arrivals.push(Arrival::read(route, &message));
+            }
+            Some(Topic::Clock) => {
+                let clock = Encoding::Json
+                    .decode::<roost_proto::Clock>(&message.payload)
+                    .ok()
+                    .filter(|_| !message.retain);
+                self.next.anchor |= clock.is_some_and(|clock| self.clock.set(clock.time.as_millisecond()));
+            }
+            // Left unacknowledged, so that it comes again.
+            Some(Topic::Command(route)) if route.agent == self.next.agent => return,
+            _ => tracing::warn!(
+                "ignored a message on {}, which is not a command for this box",
+                quoted(&message.topic)
+            ),
+        }
+        self.receipts.extend(receipt);
+        self.step_due |= self.next.anchor || !self.next.arrivals.is_empty() || !self.receipts.is_empty();
+    }
+
+    fn on_news(&mut self, news: News) {
+        match news {
+            News::Progress(seq, Reply { stdout, stderr, offsets, .. }) => {
+                if let Some(Running { running, watchers, .. }) = self.running.get(&seq) {
+                    self.tell(watchers, &Reply { stdout, stderr, offsets, ..running.clone() });
+                }
+            }
+            News::Ended(seq, reply) => {
+                self.running.remove(&seq);
+                self.next.results.extend(reply.map(|reply| (seq, reply)));
+                self.step_due = true;
+            }
+        }
+    }
+
+    /// Progress is not kept: the final reply has it all again.
+    fn tell(&self, watchers: &[Caller], progress: &Reply) {
+        for (link, watcher) in
+            self.link.iter().flat_map(|link| watchers.iter().map(move |watcher| (link, watcher)))
+        {
+            drop(link.client.publish(watcher.message(progress)));
+        }
+    }
+
+    async fn act(&mut self) {
+        let mut outcome = None;
+        if std::mem::take(&mut self.step_due) {
+            outcome = Some(self.step().await);
+            self.waiting |= matches!(outcome, Some(Err(_)));
+        }
+        if let Some(outbox) = &mut self.outbox
+            && let Err(error) = outbox.send().await
+        {
+            self.waiting = true;
+            outcome = Some(Err(error));
+        }
+        let problem = outcome.map(|outcome| outcome.err().map(|error| report::line(&error)));
+        let running = self.running.len() as u32;
+        self.health.send_if_modified(|health| {
+            health.running = running;
+            let Some(problem) = problem.filter(|problem| *problem != health.problem) else { return false };
+            match &problem {
+                Some(problem) => tracing::error!("no command can run until this is mended: {problem}"),
+                None => tracing::info!("the journal works again"),
+            }
+            health.problem = problem;
+            true
+        });
+    }
+
+    async fn step(&mut self) -> Result<()> {
+        (self.next.config, self.next.now) = (self.config.borrow().clone(), self.clock.now());
+        let Effects { full, starts, kills, watchers, waiting } = self.journal.step(self.next.clone()).await?;
+        (self.next.recover, self.next.anchor, self.waiting) = (false, false, waiting);
+        self.next.results.clear();
+        if !full {
+            self.next.arrivals.clear();
+            self.receipts.drain(..).for_each(Receipt::acknowledge);
+        }
+        for (seq, watcher) in watchers {
+            if let Some(running) = self.running.get(&seq) {
+                self.tell(std::slice::from_ref(&watcher), &running.running);
+            }
+            self.running
+                .get_mut(&seq)
+                .into_iter()
+                .filter(|it| !it.watchers.contains(&watcher) && it.watchers.len() < 16)
+                .for_each(|it| it.watchers.push(watcher.clone()));
+        }
+        kills
+            .iter()
+            .filter_map(|seq| self.running.get(seq))
+            .for_each(|running| _ = running.orders.send_replace(Order::Cancel));
+        starts.into_iter().for_each(|start| self.start(start));
+        anyhow::ensure!(
+            !full,
+            "the journal is at its size limit; commands wait in the broker until old ones age out"
+        );
+        Ok(())
+    }
+
+    fn start(&mut self, Start { seq, invocation, running, watchers }: Start) {
+        let (orders, news, journal) =
+            (watch::Sender::new(Order::Run), self.news.0.clone(), self.journal.clone());
+        let (spawned, ordered) = (runner::spawn(&invocation), orders.subscribe());
+        if spawned.is_ok() {
+            self.tell(&watchers, &running);
+        }
+        tracing::info!(
+            "running `{}`, id {}",
+            running.action.as_deref().unwrap_or_default(),
+            running.id.as_deref().unwrap_or("none")
+        );
+        self.running.insert(seq, Running { orders, running, watchers });
+        tokio::spawn(async move {
+            let reply = match spawned {
+                Err(error) => Some(Reply::because(Status::Refused, report::line(&error))),
+                Ok(child) => {
+                    let (pid, progress) =
+                        (child.id().unwrap_or(0) as i32, |reply| _ = news.send(News::Progress(seq, reply)));
+                    tokio::join!(
+                        runner::follow(child, invocation, ordered, progress),
+                        journal.note_process(seq, pid)
+                    )
+                    .0
+                }
+            };
+            _ = news.send(News::Ended(seq, reply));
+        });
+    }
+}

@@ -1,0 +1,119 @@
+//! The journal, which makes a command take effect once.
+//!
+//! All changes happen in a [`Step`]: one transaction that stores results, takes in commands and marks what starts. Only
+//! after its fsync does the dispatcher acknowledge, spawn or reply.
+
+mod builtin;
+mod rows;
+mod step;
+
+use std::path::Path;
+
+use anyhow::Result;
+use roost_host::db::{self, Cached, Columns, Db, Format};
+use roost_proto::{CommandId, Digest, Name, Reply, courier::PackedCommand};
+
+use self::rows::Entry;
+pub(crate) use self::{
+    rows::Seq,
+    step::{Effects, Start, Step},
+};
+use crate::{arrival::Caller, system};
+
+const FORMAT: Format = Format {
+    application: *b"RstA",
+    migrations: &[include_str!("journal/1.sql")],
+    recovery: "move journal.db away and start again; the fleet service then reports its open commands as `interrupted`. \
+               Never put back an older copy: it could run commands again",
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Journal {
+    db: Db,
+    pub(crate) id: String,
+    /// The journal's age when this process started.
+    age: i64,
+}
+
+impl Journal {
+    pub(crate) async fn open(data: &Path) -> Result<Self> {
+        let db = Db::open(&data.join("journal.db"), FORMAT)?;
+        let read = |db: &mut rusqlite::Connection| {
+            db.execute_batch("PRAGMA cache_size = -256")?;
+            Ok(db.query_row("SELECT id, age FROM journal", [], |row| row.try_into())?)
+        };
+        let (id, age) = db.call(read).await?;
+        Ok(Self { db, id, age })
+    }
+
+    pub(crate) async fn step(&self, step: Step) -> Result<Effects> {
+        let (id, age) = (self.id.clone(), self.age + step.now.running);
+        self.db.commit(move |db| step.run(db, &id, age)).await
+    }
+
+    /// Notes the process of a started action, so that the next agent can end it if this one dies.
+    pub(crate) async fn note_process(&self, seq: Seq, pid: i32) -> Result<()> {
+        let process = system::process_start(pid).map(|started| (pid, started));
+        let note = move |db: &rusqlite::Connection| {
+            let Some(mut entry) = Entry::open_by_seq(db, seq)? else { return Ok(()) };
+            entry.pending.process = process;
+            entry.save(db)
+        };
+        self.db.commit_unsynced(note).await
+    }
+
+    /// The replies after a key that the broker has still to take, oldest first.
+    pub(crate) async fn due(&self, after: i64, limit: usize) -> Result<Vec<(i64, Caller, Reply)>> {
+        let read = move |db: &mut rusqlite::Connection| {
+            let sql = "SELECT key, seq, caller FROM outbox WHERE key > ?1 ORDER BY key LIMIT ?2";
+            let due = db.rows(sql, (after, limit), |row| Ok((row.get(0)?, row.get(1)?, row.cbor(2)?)))?;
+            due.into_iter().map(|(key, seq, caller)| Ok((key, caller, rows::reply(db, seq)?))).collect()
+        };
+        self.db.call(read).await
+    }
+
+    /// If a power cut undoes this, the same replies are sent again.
+    pub(crate) async fn delivered(&self, keys: Vec<i64>) -> Result<()> {
+        self.db
+            .commit_unsynced(move |db| {
+                Ok(keys
+                    .iter()
+                    .try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
+            })
+            .await
+    }
+
+    pub(crate) async fn submit(&self, commands: Vec<PackedCommand>) -> Result<()> {
+        let insert = move |db: &rusqlite::Connection| {
+            Ok(commands.iter().try_for_each(|command| {
+                db.run("INSERT INTO inbox (command) VALUES (?1)", [db::cbor(command)]).map(drop)
+            })?)
+        };
+        self.db.commit(insert).await
+    }
+
+    pub(crate) async fn has_submissions(&self) -> bool {
+        self.db
+            .call(|db| Ok(db.first("SELECT 1 FROM inbox", [], |_| Ok(()))?.is_some()))
+            .await
+            .unwrap_or(false)
+    }
+
+    /// The final reply to a command, once there is one.
+    pub(crate) async fn result(
+        &self,
+        sender: Name,
+        id: CommandId,
+        action: Name,
+        digest: Digest,
+    ) -> Result<Option<Reply>> {
+        let read = move |db: &mut rusqlite::Connection| match rows::known(db, &sender, &id)? {
+            Some(known) if known.digest != digest => {
+                Ok(Some(step::id_taken().about(Some(&id), &action, &digest)))
+            }
+            Some(known) if known.finished => rows::reply(db, known.seq).map(Some),
+            _ => Ok(None),
+        };
+        self.db.call(read).await
+    }
+}

@@ -1,0 +1,129 @@
+//! `ping`, `info` and `cancel`. They run inside the step that takes them in, so they never wait behind an action.
+
+use anyhow::Result;
+use roost_host::db::{Cached, Columns};
+use roost_proto::{
+    Args, Blob, CommandId, Digest, Info, Invalid, Name, Reply, Request, Route, Status, builtin, text::quoted,
+};
+
+use super::{
+    rows::{self, AfterCrash, Entry},
+    step::Turn,
+};
+use crate::{
+    arrival::{Arrival, Caller},
+    system,
+};
+
+/// More would not fit a reply. The fleet service asks again later.
+const MAX_OPEN_LISTED: usize = 900;
+
+fn printed(text: impl Into<String>) -> Reply {
+    Reply {
+        exit_code: Some(0),
+        duration_ms: Some(0),
+        stdout: Blob((text.into() + "\n").into()),
+        ..Reply::new(Status::Ok)
+    }
+}
+
+fn parsed<T: std::str::FromStr<Err = Invalid>>(args: &Args, key: &str) -> Result<Option<T>, Invalid> {
+    args.get(key).map(|text| text.parse()).transpose()
+}
+
+impl Turn<'_> {
+    pub(super) fn run_builtin(&mut self, entry: &Entry) -> Result<Reply> {
+        // Only the fleet service may see or cancel other senders' commands. It checks who has asked it to.
+        let allowed: &[&str] = match (&*entry.action, entry.sender.is_fleet()) {
+            (builtin::CANCEL, true) => &["id", "sender", "action", "digest"],
+            (builtin::CANCEL, false) => &["id"],
+            (builtin::INFO, true) => &["open"],
+            _ => &[],
+        };
+        let args = &entry.pending.args;
+        if let Some(unknown) = args.keys().find(|key| !allowed.contains(&key.as_str())) {
+            return Ok(Reply::because(
+                Status::Refused,
+                format!("`{}` has no argument {}", entry.action, quoted(unknown)),
+            ));
+        }
+        match &*entry.action {
+            builtin::INFO => self.info(args.contains_key("open")),
+            builtin::CANCEL => match (parsed(args, "id"), parsed(args, "sender")) {
+                (Ok(Some(id)), Ok(sender)) => self.cancel(entry, &sender.unwrap_or(entry.sender.clone()), id),
+                _ => Ok(Reply::because(
+                    Status::Refused,
+                    "`cancel` needs the argument `id`, the id of the command to cancel",
+                )),
+            },
+            _ => Ok(printed("pong")),
+        }
+    }
+
+    fn info(&self, list_open: bool) -> Result<Reply> {
+        let sql = "SELECT sender, id FROM command WHERE seq IN (SELECT seq FROM command WHERE state < 2 UNION SELECT seq FROM outbox) LIMIT ?1";
+        let open = list_open
+            .then(|| {
+                self.db.rows(sql, [MAX_OPEN_LISTED + 1], |row| Ok((row.parsed(0)?, row.parsed_or_null(1)?)))
+            })
+            .transpose()?;
+        let info = Info {
+            version: env!("CARGO_PKG_VERSION").into(),
+            journal: self.journal_id.into(),
+            system: system::facts(),
+            actions: self.step.config.describe(),
+            open: open.filter(|open| open.len() <= MAX_OPEN_LISTED),
+        };
+        Ok(printed(if list_open {
+            serde_json::to_string(&info)
+        } else {
+            serde_json::to_string_pretty(&info)
+        }?))
+    }
+
+    fn cancel(&mut self, request: &Entry, sender: &Name, id: CommandId) -> Result<Reply> {
+        let withdrawn = Reply::withdrawn("it was cancelled on the box before it started");
+        let failed = |why: &str| Ok(Reply { exit_code: Some(1), ..Reply::because(Status::Failed, why) });
+        if request.sender == *sender && request.id.as_ref() == Some(&id) {
+            return failed("a command cannot cancel itself");
+        }
+        let Some(known) = rows::known(self.db, sender, &id)? else {
+            // It may yet come, by a drive say. The fleet service tells enough of it to answer for it now.
+            let args = &request.pending.args;
+            let (Ok(Some(action)), Some(digest)) = (parsed(args, "action"), args.get("digest")) else {
+                return failed("this box has no command with that id from this sender");
+            };
+            let route = Route { agent: self.step.agent.clone(), action, sender: sender.clone() };
+            let request = Request {
+                id: Some(id),
+                digest: Digest(digest.clone()),
+                progress: false,
+                args: Ok(Args::default()),
+            };
+            let caller = Some(Caller::plain(sender, &route.agent));
+            self.answer(self.entry(&Arrival { route, request, ttl_ms: 0, caller }), true, withdrawn)?;
+            return Ok(printed("cancelled before it arrived"));
+        };
+        match Entry::open_by_seq(self.db, known.seq)? {
+            None => {
+                // The fleet service asks only about what it thinks is open, so the result has not reached it.
+                if request.sender.is_fleet() {
+                    rows::owe(
+                        self.db,
+                        known.seq,
+                        &Caller { cbor: true, ..Caller::plain(sender, &self.step.agent) },
+                    )?;
+                }
+                failed("that command has already finished")
+            }
+            Some(mut running) if running.started => {
+                if running.pending.after_crash == AfterCrash::Repeat {
+                    running.pending.after_crash = AfterCrash::Interrupted;
+                }
+                self.effects.kills.push(running.seq);
+                running.save(self.db).map(|()| printed("it is being killed"))
+            }
+            Some(queued) => self.finish(&queued, withdrawn).map(|()| printed("cancelled before it started")),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The journal's rows, and the bounds on them.
+
+use anyhow::{Context, Result};
+use roost_host::db::{self, Cached, Columns};
+use roost_proto::{Args, Blob, CommandId, Digest, Name, Reply};
+use rusqlite::{Connection, Params, params};
+use serde::{Deserialize, Serialize};
+
+use crate::{arrival::Caller, clock::Deadline};
+
+/// How long an id is remembered after its command has finished, in the agent's own running time.
+pub(super) const ID_KEPT_MS: i64 = 31 * 86_400_000;
+/// Past this, the oldest delivered outputs go. Their ids and statuses stay.
+const OUTPUT_KEPT_BYTES: i64 = 32 << 20;
+/// How many callers wait for one command. Past this the oldest is forgotten.
+const MAX_CALLERS: usize = 64;
+
+/// A command's place in the journal, which is its order of arrival.
+pub(crate) type Seq = i64;
+
+/// What a crash means for a started command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum AfterCrash {
+    Interrupted,
+    Repeat,
+    Rebooted,
+}
+
+/// What is kept of a command until it has finished.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Pending {
+    pub(super) args: Args,
+    pub(super) deadline: Deadline,
+    pub(super) callers: Vec<Caller>,
+    pub(super) starts: u32,
+    pub(super) after_crash: AfterCrash,
+    /// The boot in which it last started, and its process's id and start time.
+    pub(super) boot: Option<String>,
+    pub(super) process: Option<(i32, i64)>,
+}
+
+/// A command that has not finished.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) seq: Seq,
+    pub(super) sender: Name,
+    pub(super) id: Option<CommandId>,
+    pub(super) action: Name,
+    pub(super) digest: Digest,
+    pub(super) started: bool,
+    pub(super) pending: Pending,
+}
+
+pub(super) struct Known {
+    pub(super) seq: Seq,
+    pub(super) digest: Digest,
+    pub(super) finished: bool,
+}
+
+pub(super) fn known(db: &Connection, sender: &Name, id: &CommandId) -> Result<Option<Known>> {
+    let read = |row: &rusqlite::Row<'_>| {
+        Ok(Known { seq: row.get(0)?, digest: Digest(row.get(1)?), finished: row.get(2)? })
+    };
+    Ok(db.first(
+        "SELECT seq, digest, state = 2 FROM command WHERE sender = ?1 AND id = ?2",
+        [&**sender, &**id],
+        read,
+    )?)
+}
+
+impl Entry {
+    /// The open commands that pass an SQL condition, which may end in a LIMIT.
+    pub(super) fn open_where(db: &Connection, condition: &str, params: impl Params) -> Result<Vec<Self>> {
+        let sql = format!(
+            "SELECT seq, sender, id, action, digest, state, pending FROM command WHERE state < 2 AND {condition}"
+        );
+        Ok(db.rows(&sql, params, |row| {
+            let (seq, sender, id, action) =
+                (row.get(0)?, row.parsed(1)?, row.parsed_or_null(2)?, row.parsed(3)?);
+            Ok(Self {
+                seq,
+                sender,
+                id,
+                action,
+                digest: Digest(row.get(4)?),
+                started: row.get(5)?,
+                pending: row.cbor(6)?,
+            })
+        })?)
+    }
+
+    pub(super) fn open_by_seq(db: &Connection, seq: Seq) -> Result<Option<Self>> {
+        Ok(Self::open_where(db, "seq = ?1", [seq])?.pop())
+    }
+
+    /// Gives it its `seq`. With `owns_id` false, its reply names its id but the journal does not remember it by that.
+    pub(super) fn insert(&mut self, db: &Connection, owns_id: bool, parallel: bool) -> Result<()> {
+        let id = self.id.as_deref().filter(|_| owns_id);
+        let sql = "INSERT INTO command (sender, id, action, digest, state, parallel, pending) VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6)";
+        db.run(
+            sql,
+            params![&*self.sender, id, &*self.action, self.digest.0, parallel, db::cbor(&self.pending)],
+        )?;
+        self.seq = db.last_insert_rowid();
+        Ok(())
+    }
+
+    pub(super) fn save(&self, db: &Connection) -> Result<()> {
+        Ok(db
+            .run(
+                "UPDATE command SET state = ?2, pending = ?3 WHERE seq = ?1",
+                params![self.seq, self.started, db::cbor(&self.pending)],
+            )
+            .map(drop)?)
+    }
+
+    pub(super) fn add_caller(&mut self, caller: Caller) {
+        let callers = &mut self.pending.callers;
+        callers.retain(|known| *known != caller);
+        callers.push(caller);
+        callers.drain(..callers.len().saturating_sub(MAX_CALLERS));
+    }
+
+    /// Names this command in a reply.
+    pub(super) fn sign(&self, reply: Reply) -> Reply {
+        reply.about(self.id.as_ref(), &self.action, &self.digest)
+    }
+
+    /// Stores the final reply, and owes it to every caller.
+    pub(super) fn finish(&self, db: &Connection, reply: Reply, age: i64) -> Result<()> {
+        let mut reply = self.sign(reply);
+        let (stdout, stderr) = (std::mem::take(&mut reply.stdout.0), std::mem::take(&mut reply.stderr.0));
+        let bytes = stdout.len() + stderr.len();
+        if bytes > 0 {
+            db.run("REPLACE INTO output VALUES (?1, ?2, ?3)", (self.seq, stdout, stderr))?;
+            db.run("UPDATE journal SET output_bytes = output_bytes + ?1", [bytes])?;
+        }
+        let sql = "UPDATE command SET state = 2, finished_at = ?2, pending = NULL, reply = ?3 WHERE seq = ?1";
+        db.run(sql, (self.seq, age, db::cbor(&(reply, bytes > 0))))?;
+        self.pending.callers.iter().try_for_each(|caller| owe(db, self.seq, caller))
+    }
+}
+
+pub(super) fn owe(db: &Connection, seq: Seq, caller: &Caller) -> Result<()> {
+    Ok(db.run("INSERT INTO outbox (seq, caller) VALUES (?1, ?2)", (seq, db::cbor(caller))).map(drop)?)
+}
+
+/// The final reply of a finished command.
+pub(super) fn reply(db: &Connection, seq: Seq) -> Result<Reply> {
+    let read = |row: &rusqlite::Row<'_>| {
+        let (mut reply, had_output): (Reply, bool) = row.cbor(0)?;
+        match (row.get(1)?, row.get(2)?) {
+            (Some(stdout), Some(stderr)) => (reply.stdout, reply.stderr) = (Blob(stdout), Blob(stderr)),
+            _ => reply.truncated |= had_output,
+        }
+        Ok(reply)
+    };
+    let reply = db.first(
+        "SELECT reply, stdout, stderr FROM command LEFT JOIN output USING (seq) WHERE seq = ?1",
+        [seq],
+        read,
+    )?;
+    reply.context("a finished command is missing from the journal")
+}
+
+/// Drops old outputs past their budget, and ids past their time. Nothing goes before the broker has its reply.
+pub(super) fn prune(db: &Connection, age: i64) -> Result<()> {
+    const DELIVERED: &str = "seq NOT IN (SELECT seq FROM outbox)";
+    let drop_output = |seq: Seq| {
+        let sql = "DELETE FROM output WHERE seq = ?1 RETURNING length(stdout) + length(stderr)";
+        let bytes = db.first(sql, [seq], |row| row.get::<_, i64>(0))?.unwrap_or(0);
+        db.run("UPDATE journal SET output_bytes = output_bytes - ?1", [bytes])
+    };
+    let first_seq = |sql: String, bound: i64| db.first(&sql, [bound], |row| row.get::<_, Seq>(0));
+    while let Some(seq) = first_seq(
+        format!("SELECT seq FROM journal, output WHERE output_bytes > ?1 AND {DELIVERED} LIMIT 1"),
+        OUTPUT_KEPT_BYTES,
+    )? {
+        drop_output(seq)?;
+    }
+    // Only the oldest few are looked at, so that a step costs the same in a large journal.
+    let oldest = "(SELECT seq, finished_at FROM command ORDER BY seq LIMIT 64)";
+    while age > ID_KEPT_MS
+        && let Some(seq) = first_seq(
+            format!("SELECT seq FROM {oldest} WHERE finished_at < ?1 AND {DELIVERED} LIMIT 1"),
+            age - ID_KEPT_MS,
+        )?
+    {
+        drop_output(seq)?;
+        db.run("DELETE FROM command WHERE seq = ?1", [seq])?;
+    }
+    Ok(())
+}

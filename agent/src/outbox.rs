@@ -1,0 +1,132 @@
+//! Sending final replies until the broker has taken them.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use roost_client::{Client, PublishError, Refusal};
+use roost_host::report;
+use roost_proto::{Blob, Reply};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use crate::{arrival::Caller, journal::Journal};
+
+/// Replies of up to 256 KiB each are in memory while they are under way.
+const MAX_UNDER_WAY: usize = 16;
+/// After a full queue or an unclear answer.
+const SHORT_PAUSE: Duration = Duration::from_secs(1);
+/// After a refusal by the ACL, which takes a person to mend.
+const LONG_PAUSE: Duration = Duration::from_secs(15);
+
+pub(crate) struct Outbox {
+    client: Client,
+    journal: Journal,
+    /// Replies up to this key have been tried in this round.
+    tried: i64,
+    under_way: JoinSet<(i64, Result<(), PublishError>)>,
+    /// Those that the broker has, and the journal does not know yet.
+    taken: Vec<i64>,
+    next_round: Option<Instant>,
+    last_complaint: Option<PublishError>,
+}
+
+impl Outbox {
+    pub(crate) fn new(client: Client, journal: Journal) -> Self {
+        Self {
+            client,
+            journal,
+            tried: 0,
+            under_way: JoinSet::new(),
+            taken: Vec::new(),
+            next_round: None,
+            last_complaint: None,
+        }
+    }
+
+    /// Tries all that is left again, as soon as nothing is under way.
+    pub(crate) fn start_over(&mut self) {
+        self.next_round = Some(Instant::now());
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.under_way.is_empty()
+    }
+
+    /// Sends what the journal owes.
+    pub(crate) async fn send(&mut self) -> Result<()> {
+        if self.is_idle() && self.next_round.take_if(|at| *at <= Instant::now()).is_some() {
+            self.tried = 0;
+        }
+        if self.client.is_connected() && self.under_way.len() < MAX_UNDER_WAY {
+            for (key, caller, reply) in
+                self.journal.due(self.tried, MAX_UNDER_WAY - self.under_way.len()).await?
+            {
+                self.tried = key;
+                if !self.taken.contains(&key) {
+                    self.launch(key, caller, reply);
+                }
+            }
+        }
+        if !self.taken.is_empty() {
+            self.journal.delivered(self.taken.clone()).await?;
+            self.taken.clear();
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, key: i64, caller: Caller, reply: Reply) {
+        let (client, first_try) = (self.client.clone(), self.client.publish(caller.message(&reply)));
+        self.under_way.spawn(async move {
+            let outcome = match first_try.await {
+                // Too large for this broker, or its topic is. The outcome must still get through.
+                Err(PublishError::Refused { kind: Refusal::Invalid, .. }) => {
+                    let branch = roost_proto::Topic::parse(&caller.topic)
+                        .map_or(caller.topic.clone(), |branch| branch.to_string());
+                    let truncated =
+                        reply.truncated || !reply.stdout.0.is_empty() || !reply.stderr.0.is_empty();
+                    let bare = Reply { stdout: Blob::default(), stderr: Blob::default(), truncated, ..reply };
+                    client.publish(Caller { topic: branch, ..caller }.message(&bare)).await
+                }
+                other => other,
+            };
+            (key, outcome.map(drop))
+        });
+    }
+
+    /// Returns when [`Outbox::send`] has something to do. Safe to cancel.
+    pub(crate) async fn news(&mut self) {
+        let first = match (self.under_way.join_next().await, self.next_round) {
+            (Some(answered), _) => answered,
+            (None, Some(at)) => return sleep_until(at).await,
+            (None, None) => return std::future::pending().await,
+        };
+        let answered: Vec<_> = std::iter::once(first)
+            .chain(std::iter::from_fn(|| self.under_way.try_join_next()))
+            .flatten()
+            .collect();
+        for (key, outcome) in answered {
+            let Err(error) = outcome else {
+                self.taken.push(key);
+                continue;
+            };
+            let refused = matches!(error, PublishError::Refused { .. });
+            let pause = if matches!(
+                error,
+                PublishError::Refused { kind: Refusal::NotAuthorized | Refusal::Invalid, .. }
+            ) {
+                LONG_PAUSE
+            } else {
+                SHORT_PAUSE
+            };
+            self.next_round.get_or_insert(Instant::now() + pause);
+            if refused && self.last_complaint.replace(error.clone()).as_ref() != Some(&error) {
+                tracing::error!(
+                    "the broker refused a reply, which is kept and tried again: {}",
+                    report::line(&error.explain())
+                );
+            }
+        }
+    }
+}

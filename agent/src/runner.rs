@@ -1,0 +1,189 @@
+//! Running one action as a process group.
+
+use std::{
+    os::unix::process::ExitStatusExt,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use roost_proto::{Blob, Reply, Status, time::Span};
+use rustix::process::{Pid, Signal, geteuid, kill_process_group};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+    sync::watch,
+    time::{Instant, interval_at, sleep_until, timeout},
+};
+use uzers::os::unix::UserExt;
+
+use crate::{
+    action::Invocation,
+    output::{HEAD_BYTES, Output},
+    system,
+};
+
+/// How long a group has between SIGTERM and SIGKILL, and again to be gone.
+const GRACE: Duration = Duration::from_secs(1);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// All that an action inherits. The agent's own environment may hold its password.
+const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ"];
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What the dispatcher wants of a running action.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    Run,
+    Cancel,
+    /// The agent is about to stop. The action may finish.
+    WindDown,
+    /// The agent stops now.
+    Abandon,
+}
+
+pub(crate) fn spawn(Invocation { action, argv, env }: &Invocation) -> Result<Child> {
+    let mut command = Command::new(&argv[0]);
+    command
+        .args(&argv[1..])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0);
+    command
+        .env_clear()
+        .env("PATH", DEFAULT_PATH)
+        .envs(INHERITED.into_iter().filter_map(|key| Some((key, std::env::var_os(key)?))));
+    if let Some(name) = &action.user {
+        let user = uzers::get_user_by_name(name).with_context(|| format!("the box has no user `{name}`"))?;
+        command.env("HOME", user.home_dir()).env("USER", name);
+        if user.uid() != geteuid().as_raw() {
+            ensure!(
+                geteuid().is_root(),
+                "only an agent that runs as root can run it as `{name}`; use sudo in `run` instead"
+            );
+            command.uid(user.uid()).gid(user.primary_group_id());
+        }
+    }
+    let dir = action.dir.as_deref().unwrap_or("/".as_ref());
+    ensure!(dir.is_dir(), "its directory {} does not exist", dir.display());
+    command
+        .current_dir(dir)
+        .envs(env.iter().cloned())
+        .spawn()
+        .with_context(|| format!("cannot start `{}`", argv[0]))
+}
+
+/// Ends what an agent that died left running, so that it neither outlives its time limit nor overlaps the next command.
+pub(crate) fn end_orphan(pid: i32, started: i64) {
+    // An id is not given to a new process while a group has it, so with no leader any such group is the action's.
+    if let Some(group) =
+        Pid::from_raw(pid).filter(|_| system::process_start(pid).is_none_or(|now| now == started))
+    {
+        _ = kill_process_group(group, Signal::KILL);
+    }
+}
+
+struct Process {
+    child: Child,
+    outputs: [Output; 2],
+    buffers: [Vec<u8>; 2],
+}
+
+impl Process {
+    /// Reads until both pipes are closed, then waits for the exit. Safe to cancel.
+    ///
+    /// In this order the leader is not reaped while its group may still have to be killed.
+    async fn finish(&mut self) -> std::io::Result<ExitStatus> {
+        async fn drain(
+            pipe: &mut Option<impl AsyncReadExt + Unpin>,
+            buffer: &mut Vec<u8>,
+            output: &mut Output,
+        ) {
+            while let Some(open) = pipe
+                && open.read_buf(buffer).await.is_ok_and(|length| length > 0)
+            {
+                output.push(buffer);
+                buffer.clear();
+            }
+            *pipe = None;
+        }
+        let Self { child, outputs: [out, err], buffers: [out_buffer, err_buffer] } = self;
+        tokio::join!(drain(&mut child.stdout, out_buffer, out), drain(&mut child.stderr, err_buffer, err));
+        child.wait().await
+    }
+
+    /// False if something outlived it: a process that left the group, or that belongs to root.
+    async fn kill(&mut self) -> bool {
+        let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) else { return true };
+        _ = kill_process_group(group, Signal::TERM);
+        _ = timeout(GRACE, self.finish()).await;
+        _ = kill_process_group(group, Signal::KILL);
+        timeout(GRACE, self.finish()).await.is_ok()
+    }
+}
+
+/// Follows an action to its end, passing each new piece of output to `progress` as a `running` reply.
+/// `None` if the outcome is left to the journal's next start.
+pub(crate) async fn follow(
+    child: Child,
+    invocation: Invocation,
+    mut orders: watch::Receiver<Order>,
+    progress: impl Fn(Reply),
+) -> Option<Reply> {
+    let (action, started) = (invocation.action, Instant::now());
+    let mut process = Process {
+        child,
+        outputs: Default::default(),
+        buffers: [(); 2].map(|()| Vec::with_capacity(64 * 1024)),
+    };
+    let mut ticks = interval_at(started + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
+    let mut awaits_reboot = false;
+    let mut reply = loop {
+        let order = *orders.borrow_and_update();
+        tokio::select! {
+            biased;
+            () = std::future::ready(()), if order == Order::Abandon || (order == Order::WindDown && awaits_reboot) => {
+                process.kill().await;
+                return None;
+            }
+            () = std::future::ready(()), if order == Order::Cancel && !awaits_reboot => {
+                break Reply { started: Some(true), ..killed(Status::Cancelled, "it was killed on request".into(), process.kill().await) };
+            }
+            () = sleep_until(started + action.timeout.0) => {
+                let what = if awaits_reboot { "it ended, but the box did not reboot within" } else { "it was killed at" };
+                break killed(Status::Timeout, format!("{what} its time limit of {}", Span(action.timeout.0)), process.kill().await);
+            }
+            Ok(()) = orders.changed() => {}
+            _ = ticks.tick(), if !awaits_reboot => {
+                let [(out_at, stdout), (err_at, stderr)] = process.outputs.each_mut().map(Output::take_news);
+                if stdout.len() + stderr.len() > 0 {
+                    progress(Reply { stdout: Blob(stdout), stderr: Blob(stderr), offsets: Some([out_at, err_at]), ..Reply::new(Status::Running) });
+                }
+            }
+            exit = process.finish(), if !awaits_reboot => match exit.map(|exit| (exit.code(), exit.signal())) {
+                // `reboot` returns before the box goes down, or is killed by that. Only a new boot means `ok`.
+                Ok((Some(0) | None, _)) if action.reboots => awaits_reboot = true,
+                // A shutdown kills the action along with the agent.
+                Ok((None, _)) if *orders.borrow() == Order::WindDown => return None,
+                Ok((Some(code), _)) => break Reply { exit_code: Some(code), ..Reply::new(if code == 0 { Status::Ok } else { Status::Failed }) },
+                Ok((None, signal)) => break Reply::because(Status::Failed, format!("it was ended by signal {}", signal.unwrap_or(0))),
+                Err(error) => break Reply::because(Status::Interrupted, format!("the agent lost track of it: {error}")),
+            },
+        }
+    };
+    let [(stdout, out_missing), (stderr, err_missing)] = process.outputs.map(Output::finish);
+    (reply.stdout, reply.stderr, reply.duration_ms) =
+        (Blob(stdout), Blob(stderr), Some(started.elapsed().as_millis() as u64));
+    reply.truncated = out_missing + err_missing > 0;
+    if reply.truncated {
+        reply.reason.get_or_insert(format!(
+            "{} bytes of output are left out, after the first {HEAD_BYTES}",
+            out_missing + err_missing
+        ));
+    }
+    Some(reply)
+}
+
+fn killed(status: Status, why: String, gone: bool) -> Reply {
+    Reply::because(status, if gone { why } else { format!("{why}, but part of it may still be running") })
+}

@@ -1,0 +1,73 @@
+//! What the kernel says about the box. Whatever is missing is left out.
+
+use std::{collections::BTreeMap, fs, sync::LazyLock};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Random for each boot.
+pub(crate) static BOOT_ID: LazyLock<String> =
+    LazyLock::new(|| read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+
+fn read(path: &str) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// Milliseconds since the boot, including any time asleep.
+pub(crate) fn uptime_ms() -> i64 {
+    let time = clock_gettime(ClockId::Boottime);
+    time.tv_sec * 1_000 + time.tv_nsec / 1_000_000
+}
+
+pub(crate) fn load1() -> Option<f64> {
+    read("/proc/loadavg")?.split(' ').next()?.parse().ok()
+}
+
+fn percent(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| (1_000.0 * part / whole).round() / 10.0)
+}
+
+pub(crate) fn mem_used_pct() -> Option<f64> {
+    let info = read("/proc/meminfo")?;
+    let field = |name| {
+        info.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
+    };
+    percent(field("MemTotal:")? - field("MemAvailable:")?, field("MemTotal:")?)
+}
+
+/// Of the root file system, as `df` counts it.
+pub(crate) fn disk_used_pct() -> Option<f64> {
+    let disk = rustix::fs::statvfs("/").ok()?;
+    let used = disk.f_blocks.saturating_sub(disk.f_bfree) as f64;
+    percent(used, used + disk.f_bavail as f64)
+}
+
+pub(crate) fn temp_c() -> Option<f64> {
+    read("/sys/class/thermal/thermal_zone0/temp")?
+        .parse()
+        .ok()
+        .map(|milli: f64| (milli / 100.0).round() / 10.0)
+}
+
+pub(crate) fn facts() -> BTreeMap<String, String> {
+    let uname = rustix::system::uname();
+    let release = read("/etc/os-release").unwrap_or_default();
+    let facts = [
+        ("host", Some(roost_host::service::host_name())),
+        (
+            "os",
+            release
+                .lines()
+                .find_map(|line| Some(line.strip_prefix("PRETTY_NAME=")?.trim_matches('"').into())),
+        ),
+        ("kernel", Some(uname.release().to_string_lossy().into())),
+        ("arch", Some(uname.machine().to_string_lossy().into())),
+        ("cpus", std::thread::available_parallelism().ok().map(|count| count.to_string())),
+        ("model", read("/proc/device-tree/model").map(|model| model.replace('\0', ""))),
+    ];
+    facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+}
+
+/// When a process started, in clock ticks since the boot. With its id, that names it for good.
+pub(crate) fn process_start(pid: i32) -> Option<i64> {
+    read(&format!("/proc/{pid}/stat"))?.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+}

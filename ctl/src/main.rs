@@ -1,1 +1,61 @@
-fn main() {}
+//! `ctl`: Roost's command line. `cli` says what it takes; each other file does one group of commands.
+
+mod acl;
+mod boxes;
+mod cli;
+mod courier;
+mod exit;
+mod jobs;
+mod logins;
+mod outcome;
+mod plan;
+mod run;
+mod send;
+mod session;
+mod table;
+mod terminal;
+mod tracker;
+mod watch;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use roost_host::{report, service};
+
+use crate::{
+    cli::{Cli, Task},
+    exit::Exit,
+    session::Session,
+};
+
+fn main() -> ExitCode {
+    let exit = service::block_on(run(Cli::parse())).unwrap_or_else(|error| {
+        terminal::note(report::render(&error).trim_end());
+        Exit::of_error(&error)
+    });
+    ExitCode::from(exit as u8)
+}
+
+async fn run(Cli { profile, json, task }: Cli) -> Result<Exit> {
+    let session = Session { profile, json };
+    let done = |outcome: Result<()>| outcome.map(|()| Exit::Ok);
+    match task {
+        Task::Send(send) => send::send(&session, send).await,
+        Task::Agents { target } => done(boxes::agents(&session, target).await),
+        Task::Watch => done(watch::watch(&session).await),
+        Task::Actions { agent } => done(boxes::actions(&session, agent).await),
+        Task::Tag(task) => done(boxes::tag(&session, task).await),
+        Task::Jobs(filter) => done(jobs::list(&session, filter).await),
+        Task::Job { id, agent, wait } => jobs::show(&session, id, agent, wait).await,
+        Task::Cancel { id, agent } => jobs::cancel(&session, id, agent).await,
+        Task::Run(run) => run::run(&session, run).await,
+        Task::Courier(task) => courier::run(&session, task).await,
+        Task::User(task) => done(logins::user(&session, task).await),
+        Task::Enroll(enroll) => done(logins::enroll(&session, enroll).await),
+        Task::Token(task) => done(logins::token(&session, task).await),
+        Task::Join { token } => done(logins::join(&session, &token).await),
+        Task::Acl(task) => acl::run(&session, task).await,
+        Task::Completions { shell } => done(shell.print(Cli::command())),
+    }
+}

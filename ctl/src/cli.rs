@@ -1,0 +1,283 @@
+//! The command line. The help, the man page, the completions and `docs/cli.md` are all made from this.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use roost_acl::Operation;
+use roost_host::manual::Page;
+use roost_proto::{CommandId, Name, Status, time::Span};
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  ok on every target; with --detach, stored by the broker
+  1  failed, timeout or cancelled
+  2  wrong usage or config
+  3  never ran: refused by the broker or the agent, no such agent, or expired
+  4  stored, no result yet
+  5  interrupted: the outcome is unknown
+  6  the broker was not reached, or its answer was lost";
+
+/// Send commands to Roost's boxes, and manage the broker.
+#[derive(Parser)]
+#[command(name = "ctl", version, after_help = EXIT_CODES)]
+pub(crate) struct Cli {
+    /// The login to use [default: ROOST_URL, else ~/.config/roost/ctl.toml, else the broker's admin.toml]
+    #[arg(long, value_name = "FILE", global = true, display_order = 100)]
+    pub(crate) profile: Option<PathBuf>,
+    /// Print one JSON object a line
+    #[arg(long, global = true, display_order = 100)]
+    pub(crate) json: bool,
+    #[command(subcommand)]
+    pub(crate) task: Task,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Task {
+    /// Run an action on boxes, now or when they come back
+    Send(Send),
+    /// List the boxes
+    Agents {
+        /// Only these: names, globs and @tags, with commas between
+        target: Option<String>,
+    },
+    /// Follow the boxes as they come and go
+    Watch,
+    /// List what a box can do, even while it is away
+    Actions { agent: Name },
+    /// Add or remove tags
+    #[command(subcommand)]
+    Tag(TagTask),
+    /// List jobs, newest first
+    Jobs(JobFilter),
+    /// Show a job and its output
+    Job {
+        /// Its id, or the start of it
+        id: String,
+        /// Only on this box
+        #[arg(long)]
+        agent: Option<Name>,
+        /// Wait for its result, or at most this long
+        #[arg(long, value_name = "DURATION")]
+        wait: Option<Option<Span>>,
+    },
+    /// Withdraw a job that is queued, or kill one that runs
+    Cancel {
+        /// Its id, or the start of it
+        id: String,
+        /// Only on this box
+        #[arg(long)]
+        agent: Option<Name>,
+    },
+    /// Run a plan of several steps, or resume one
+    Run(Run),
+    /// Carry commands to boxes that have no network
+    #[command(subcommand)]
+    Courier(CourierTask),
+    /// Manage logins
+    #[command(subcommand)]
+    User(UserTask),
+    /// Make a token with which a box, or another machine's ctl, joins
+    Enroll(Enroll),
+    /// Manage join tokens
+    #[command(subcommand)]
+    Token(TokenTask),
+    /// Give this machine's ctl a login, with a token from `ctl enroll NAME --role operator`
+    Join { token: String },
+    /// Check and explain the access rules
+    #[command(subcommand)]
+    Acl(AclTask),
+    /// Print completions for bash, zsh or fish; or this help as `man` or `markdown`
+    Completions { shell: Page },
+}
+
+#[derive(Args)]
+pub(crate) struct Send {
+    /// Names, globs and @tags, with commas between: pi1,'web-*',@garage
+    pub(crate) target: String,
+    pub(crate) action: Name,
+    #[arg(value_name = "KEY=VALUE")]
+    pub(crate) args: Vec<String>,
+    /// Sending again under the same id never runs it again [default: random]
+    #[arg(long)]
+    pub(crate) id: Option<CommandId>,
+    /// The deadline for starting, up to 30d [default: the action's own, else 24h]
+    #[arg(long, value_name = "DURATION")]
+    pub(crate) ttl: Option<Span>,
+    /// Wait this long for results, even of boxes that are down [default: while the box is up]
+    #[arg(long, value_name = "DURATION")]
+    pub(crate) wait: Option<Span>,
+    /// Return once the broker has stored it
+    #[arg(long, conflicts_with_all = ["wait", "batch"])]
+    pub(crate) detach: bool,
+    /// Send to this many boxes at a time, and stop unless all of them say ok
+    #[arg(long, value_name = "N")]
+    pub(crate) batch: Option<std::num::NonZeroUsize>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum TagTask {
+    /// Give boxes tags
+    Add {
+        target: String,
+        #[arg(required = true)]
+        tags: Vec<String>,
+    },
+    /// Take tags from boxes
+    Remove {
+        target: String,
+        #[arg(required = true)]
+        tags: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct JobFilter {
+    /// Only those of this box
+    #[arg(long, visible_alias = "box")]
+    pub(crate) agent: Option<Name>,
+    /// Only those with this status
+    #[arg(long)]
+    pub(crate) status: Option<Status>,
+    /// Only those sent within this time
+    #[arg(long, value_name = "DURATION")]
+    pub(crate) since: Option<Span>,
+    /// Only the steps of this run of a plan
+    #[arg(long)]
+    pub(crate) run: Option<Name>,
+    /// At most this many [default: 50, or all with --json]
+    #[arg(long, value_name = "N")]
+    pub(crate) limit: Option<std::num::NonZeroUsize>,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    pub(crate) plan: PathBuf,
+    /// Running again under the same id resumes, and repeats nothing [default: random]
+    #[arg(long)]
+    pub(crate) id: Option<Name>,
+    /// Check the plan and show it, but send nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Wait this long for each batch, even for boxes that are down [default: while the box is up]
+    #[arg(long, value_name = "DURATION")]
+    pub(crate) wait: Option<Span>,
+    /// What you found when you checked the step that was interrupted
+    #[arg(long, value_name = "VERDICT", requires = "id")]
+    pub(crate) interrupted: Option<Verdict>,
+    /// Give the verdict for this box only
+    #[arg(long, requires = "interrupted")]
+    pub(crate) agent: Option<Name>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Verdict {
+    Done,
+    Failed,
+    Retry,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum CourierTask {
+    /// Write the queued commands of boxes that are down to a drive
+    Pack { dir: PathBuf },
+    /// Say which box to carry the drive to next
+    Route { dir: PathBuf },
+    /// Bring the results on a drive into the history
+    Unpack { dir: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum UserTask {
+    /// Add a login, and print its password once
+    Add {
+        name: Name,
+        #[arg(long)]
+        role: Name,
+        /// Read a password of your own from standard input
+        #[arg(long)]
+        password_stdin: bool,
+    },
+    /// List the logins
+    List,
+    /// Remove a login with its sessions, its queue and its unsent commands
+    Remove { name: Name },
+}
+
+#[derive(Args)]
+pub(crate) struct Enroll {
+    /// The box's name, or with --reusable the stem of the names [default: its host name]
+    pub(crate) name: Option<Name>,
+    /// Tag the boxes that join
+    #[arg(long = "tag", value_name = "TAG")]
+    pub(crate) tags: Vec<String>,
+    /// Let any number of boxes join, each under a name of its own
+    #[arg(long)]
+    pub(crate) reusable: bool,
+    /// Give an existing name, and its queue, to a box that was flashed anew
+    #[arg(long, requires = "name", conflicts_with = "reusable")]
+    pub(crate) replace: bool,
+    /// The role of the new login
+    #[arg(long, default_value = "agent")]
+    pub(crate) role: Name,
+    /// How long the token can be used [default: 24h, or 7d with --reusable]
+    #[arg(long, value_name = "DURATION")]
+    pub(crate) ttl: Option<Span>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum TokenTask {
+    /// List the tokens that have not expired
+    List,
+    /// End a token. Boxes that have joined with it stay
+    Revoke { token: Name },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum AclTask {
+    /// Find what is missing, too wide or pointless in a rules file
+    Check {
+        /// [default: the rules that the broker has in force]
+        file: Option<PathBuf>,
+    },
+    /// Say whether a login or role may do something, and by which grant
+    Explain {
+        /// A login, or else a role
+        who: Name,
+        /// publish, subscribe or retain
+        operation: Operation,
+        topic: String,
+        /// Judge WHO as a login of this role
+        #[arg(long)]
+        role: Option<Name>,
+        /// Use this file, and no broker
+        #[arg(long, value_name = "FILE")]
+        rules: Option<PathBuf>,
+    },
+    /// List recent refusals, with the line that would allow each
+    Denials,
+    /// Print the rules as another broker's permissions
+    Export {
+        #[arg(long)]
+        format: ExportFormat,
+        /// That broker's logins, a line each: pi1.role = "agent"
+        #[arg(long, value_name = "FILE", required_unless_present = "settings")]
+        logins: Option<PathBuf>,
+        /// [default: the shipped rules]
+        #[arg(long, value_name = "FILE")]
+        rules: Option<PathBuf>,
+        /// Accept that the other broker does not enforce `retain` and `persistent`
+        #[arg(long)]
+        topics_only: bool,
+        /// Print the settings that the other broker needs, in place of the permissions
+        #[arg(long)]
+        settings: bool,
+    },
+    /// Print the rules that Roost ships with
+    Shipped,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum ExportFormat {
+    Mosquitto,
+    Rabbitmq,
+}

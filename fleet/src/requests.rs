@@ -44,9 +44,9 @@ impl Service {
             };
         }
         let answer: Result<Vec<u8>> = dispatch! {
-            Agents: async |asked| self.agents(asked),
+            Agents: async |asked| self.saved(self.agents(asked)).await,
             Resolve: async |asked| self.resolve(&sender, asked),
-            Actions: async |asked| self.actions(asked),
+            Actions: async |asked| self.saved(self.actions(asked)).await,
             Tag: |asked| self.tag(asked),
             Jobs: |asked| self.jobs(&sender, asked),
             Cancel: |asked| self.cancel(&sender, asked),
@@ -83,6 +83,12 @@ impl Service {
         if let Err(error @ PublishError::Refused { .. }) = reply(answer.unwrap_or_else(failure)).await {
             _ = reply(failure(error.explain().context("the answer cannot be sent"))).await;
         }
+    }
+
+    /// Gives an answer about the boxes once a crash can no longer take it back. A failing disk does not withhold it.
+    async fn saved<T>(&self, answer: T) -> T {
+        _ = self.save_boxes().await;
+        answer
     }
 
     fn agents(&self, verbs::Agents { target, after: cursor }: verbs::Agents) -> Result<Page<Agent, Name>> {

@@ -2,16 +2,10 @@
 //!
 //! Those marked `#[ignore]` need installed programs, and fail without them. The README says how to run them.
 
+mod broker;
+mod commands;
+mod dashboards;
+mod enrolment;
+mod faults;
 mod main_job;
-
-// The broker.
-
-// Agents, jobs and ctl.
-
-// Enrolment and packages.
-
-// Home Assistant and the status page.
-
-// Other brokers.
-
-// Faults.
+mod other_brokers;

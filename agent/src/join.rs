@@ -1,10 +1,13 @@
 //! Joining a broker with a token, and finding the login again afterwards.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use roost_client::Profile;
-use roost_host::files;
+use anyhow::{Context, Result};
+use roost_client::{AskError, Failure, Profile};
+use roost_host::{files, report};
 use roost_proto::{Token, courier::KeyOffer};
 
 use crate::Config;
@@ -15,6 +18,10 @@ pub(crate) const COURIER_KEY_FILE: &str = "courier.key";
 const BOOT_DIRS: [&str; 2] = ["/boot/firmware", "/boot"];
 /// Notepad adds the second `.txt`, and Windows hides it.
 const JOIN_FILES: [&str; 2] = ["roost-join.txt", "roost-join.txt.txt"];
+/// The longest pause between tries while the broker cannot be reached.
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+/// A refusal seldom passes, and each try is a line in the broker's log.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(600);
 
 /// The box's login: `ROOST_URL`, or else the config's `url`, or else what it saved when it joined.
 pub fn login(data: &Path, config: &Config) -> Result<Option<Profile>> {
@@ -44,4 +51,56 @@ pub async fn join(data: &Path, token: &Token) -> Result<Profile> {
         None => Ok(()),
     };
     roost_client::join(token, &data.join(LOGIN_FILE), Some(public), save_key).await
+}
+
+/// Whether a join failed only because the network or the broker is not there yet.
+pub fn is_passing(error: &anyhow::Error) -> bool {
+    error.is::<Failure>() || matches!(error.downcast_ref(), Some(AskError::NoAnswer | AskError::NoFleet))
+}
+
+/// The tries at joining with a token in a file. They start afresh when the file's text changes.
+#[derive(Default)]
+pub struct FileTries {
+    text: Option<String>,
+    /// The end of the pause after the last try.
+    due: Option<Instant>,
+    pause: Duration,
+    joined: bool,
+    last_error: String,
+}
+
+impl FileTries {
+    /// Joins and removes the file, if there is one and a try is due. An error is given only once in a row.
+    pub async fn next(&mut self, data: &Path, config: &Config) -> Result<()> {
+        let Some(file) = find_file(data, config) else { return Ok(()) };
+        let text = files::read_text(&file);
+        if text.as_ref().ok() != self.text.as_ref() {
+            *self = Self { text: text.as_ref().ok().cloned(), ..Self::default() };
+        }
+        if self.joined || self.due.is_some_and(|due| Instant::now() < due) {
+            return Ok(());
+        }
+        match async { join(data, &text?.parse()?).await }.await {
+            Ok(profile) => {
+                tracing::info!("joined as `{}`", profile.name);
+                self.joined = true;
+                if let Err(error) = files::remove(&file) {
+                    tracing::warn!("remove the join token yourself: {}", report::line(&error));
+                }
+                Ok(())
+            }
+            Err(error) => {
+                self.pause = match is_passing(&error) {
+                    true => (self.pause * 2).clamp(Duration::from_secs(1), MAX_PAUSE),
+                    false => PAUSE_AFTER_REFUSAL,
+                };
+                self.due = Some(Instant::now() + self.pause);
+                let before = std::mem::replace(&mut self.last_error, report::line(&error));
+                if before == self.last_error {
+                    return Ok(());
+                }
+                Err(error).with_context(|| format!("cannot use {}", file.display()))
+            }
+        }
+    }
 }

@@ -1,24 +1,21 @@
 //! `roost-agent`.
 
-use std::{
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    process::ExitCode,
-    time::Duration,
-};
+mod home;
+mod life;
 
-use anyhow::{Context, Result, anyhow};
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use roost_agent::{Agent, Config, join};
-use roost_client::Profile;
+use roost_agent::join;
 use roost_host::{
-    files,
     manual::Page,
     report::{self, Hinted},
-    service::{self, Asked, Signals},
+    service,
 };
 use roost_proto::{Token, text};
-use tokio::time::sleep;
+
+use crate::{home::Home, life::Life};
 
 const JOIN_HINT: &str =
     "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
@@ -56,13 +53,8 @@ async fn run(cli: Cli) -> Result<()> {
         return page.print(Cli::command());
     }
     service::init_logging()?;
-    let data = cli.data.unwrap_or_else(|| files::default_data_dir("roost-agent"));
-    let load_config = || {
-        let usual =
-            [data.join("agent.toml"), "/etc/roost/agent.toml".into()].into_iter().find(|file| file.exists());
-        Config::load(cli.config.clone().or(usual).as_deref())
-    };
-    let config = load_config()?;
+    let home = Home::find(cli.data, cli.config, cli.join.is_some())?;
+    let config = home.load_config()?;
     if cli.check {
         println!(
             "the config can be used; its actions: {}",
@@ -71,92 +63,24 @@ async fn run(cli: Cli) -> Result<()> {
         return Ok(());
     }
     if let Some(drive) = cli.courier {
-        let name =
-            join::login(&data, &config)?.context("this box has not joined a broker").hint(JOIN_HINT)?.name;
-        let count = roost_agent::courier_pass(&data, name.clone(), config, &drive).await?;
+        let name = join::login(&home.data, &config)?
+            .context("this box has not joined a broker")
+            .hint(JOIN_HINT)?
+            .name;
+        let count = roost_agent::courier_pass(&home.data, name.clone(), config, &drive).await?;
         println!("the drive has the results of {count} commands for `{name}`, and can be removed");
         return Ok(());
     }
-    let mut signals = Signals::listen()?;
-    let live = async {
-        let profile = tokio::select! {
-            profile = log_in(&data, &config, cli.join.as_deref()) => profile?,
-            () = async { while signals.next().await != Asked::Stop {} } => return Ok(()),
-        };
-        if cli.join.is_some() && belongs_to_service(&data) {
-            println!(
-                "joined as `{}`. The roost-agent service takes over; if it ran under another login, restart it",
-                profile.name
-            );
-            return Ok(());
-        }
-        serve(Agent::start(&data, profile, load_config()?).await?, &mut signals, load_config).await
-    };
+    let token = cli.join.map(|token| Ok(token.parse::<Token>()?)).transpose();
+    let token = token.hint("copy the whole line that `ctl enroll` printed")?;
+    if let Some(token) = token.as_ref().filter(|_| home.is_occupied()) {
+        let name = join::join(&home.data, token).await?.name;
+        println!("joined as `{name}`. The agent that is already running here takes over");
+        return Ok(());
+    }
     tokio::select! {
         biased;
-        outcome = live => outcome,
+        outcome = Life::new(home, config)?.live(token) => outcome,
         () = service::keep_systemd_informed(async || ()) => Ok(()),
     }
-}
-
-/// Whether root is working in the data directory of a service with a user of its own, as the package sets it up.
-fn belongs_to_service(data: &Path) -> bool {
-    rustix::process::geteuid().is_root() && data.metadata().is_ok_and(|dir| dir.uid() != 0)
-}
-
-/// A token on the command line is tried once. One in a file is tried until it works, since the network may not be up yet.
-async fn log_in(data: &Path, config: &Config, token: Option<&str>) -> Result<Profile> {
-    if let Some(token) = token {
-        let token: Result<Token> = token.parse().map_err(|error| anyhow!("{error}"));
-        return join::join(data, &token.hint("copy the whole line that `ctl enroll` printed")?).await;
-    }
-    let mut last_said = String::new();
-    loop {
-        let file = join::find_file(data, config);
-        let trouble = match &file {
-            Some(file) => match join_by_file(data, file).await {
-                Ok(profile) => return Ok(profile),
-                Err(error) => error.context(format!("cannot use {}", file.display())),
-            },
-            None => anyhow!("this box has not joined a broker").hint(JOIN_HINT),
-        };
-        let (login, line) = (join::login(data, config)?, report::line(&trouble));
-        let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
-        if login.is_none() && !is_service && !trouble.is::<roost_client::Failure>() {
-            return Err(trouble);
-        } else if (login.is_none() || file.is_some()) && line != last_said {
-            service::set_status(&line);
-            tracing::warn!("{line}");
-            last_said = line;
-        }
-        match login {
-            Some(profile) => return Ok(profile),
-            None => sleep(Duration::from_secs(if file.is_some() { 3 } else { 1 })).await,
-        }
-    }
-}
-
-async fn join_by_file(data: &Path, file: &Path) -> Result<Profile> {
-    let profile = join::join(data, &files::read_text(file)?.parse()?).await?;
-    tracing::info!("joined as `{}`", profile.name);
-    files::remove(file)
-        .unwrap_or_else(|error| tracing::warn!("remove the join token yourself: {}", report::line(&error)));
-    Ok(profile)
-}
-
-async fn serve(agent: Agent, signals: &mut Signals, load_config: impl Fn() -> Result<Config>) -> Result<()> {
-    while !agent.has_died() {
-        match tokio::time::timeout(Duration::from_secs(5), signals.next()).await {
-            Ok(Asked::Stop) => break,
-            Ok(Asked::Reload) => match load_config() {
-                Ok(config) => {
-                    agent.reload(config);
-                    tracing::info!("reloaded the config");
-                }
-                Err(error) => tracing::error!("the old config stays in force: {}", report::line(&error)),
-            },
-            Err(_) => {}
-        }
-    }
-    agent.stop().await
 }

@@ -122,7 +122,7 @@ impl Service {
         let TokenInfo { invitation, uses, .. } = own.hint("make a new one with `ctl enroll`")?;
         let key = [token.to_string(), hash.to_string()];
         let (sql, lookup) = ("SELECT name, complete FROM joined WHERE token = ?1 AND hash = ?2", key.clone());
-        let earlier = self
+        let earlier: Option<(Name, bool)> = self
             .db
             .call(move |db| Ok(db.first(sql, lookup, |row| Ok((row.parsed(0)?, row.get(1)?)))?))
             .await?;
@@ -130,12 +130,17 @@ impl Service {
             let row = (key[0].clone(), key[1].clone(), name.to_string(), complete);
             self.db.commit(move |db| Ok(db.run("REPLACE INTO joined VALUES (?1, ?2, ?3, ?4)", row)?))
         };
-        let (name, complete) = match earlier {
+        let is_anothers = |name: &Name| {
+            !invitation.replace
+                && self.directory.borrow().credentials(name).is_some_and(|(_, known)| known != hash)
+        };
+        if earlier.is_none() && *uses > 0 && !invitation.reusable {
+            let error = anyhow!("another box has used this token");
+            return Err(error.hint("make one for each box, or one with --reusable"));
+        }
+        // A name that a box was about to get may have gone to somebody else while the box was away.
+        let (name, complete) = match earlier.filter(|(name, complete)| *complete || !is_anothers(name)) {
             Some(earlier) => earlier,
-            None if *uses > 0 && !invitation.reusable => {
-                return Err(anyhow!("another box has used this token")
-                    .hint("make one for each box, or one with --reusable"));
-            }
             None => {
                 let name = self.free_name(invitation, &host_name, &tokens)?;
                 note(&name, false).await.map(|_| (name, false))?

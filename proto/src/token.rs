@@ -8,6 +8,8 @@ use crate::{Digest, Encoding, Invalid, Name, Pin, Secret};
 
 const PREFIX: &str = "roost1_";
 const CHECK_LEN: usize = 6;
+/// The longest token, wrapped at twenty columns.
+const MAX_PIECES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Token {
@@ -26,6 +28,14 @@ impl Token {
         let body = BASE64URL_NOPAD.encode(&Encoding::Cbor.encode(&fields));
         format!("{PREFIX}{body}{}", &Digest::of(&body).0[..CHECK_LEN])
     }
+
+    fn decode(word: &str) -> Option<Self> {
+        let (body, check) = word.split_at(word.len().checked_sub(CHECK_LEN)?);
+        let bytes = BASE64URL_NOPAD.decode(body.as_bytes()).ok();
+        let bytes = bytes.filter(|_| Digest::of(&body).0.starts_with(check))?;
+        let (addresses, pin, login, secret) = Encoding::Cbor.decode(&bytes).ok()?;
+        Some(Self { addresses, pin, login, secret })
+    }
 }
 
 impl FromStr for Token {
@@ -36,17 +46,14 @@ impl FromStr for Token {
         let Some((_, rest)) = text.split_once(PREFIX) else {
             return Err(Invalid(format!("there is no join token here: a token starts with {PREFIX}")));
         };
-        let word: String = (rest.chars().filter(|c| !c.is_whitespace()))
-            .take_while(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
-            .collect();
-        let (body, check) = word.split_at(word.len().saturating_sub(CHECK_LEN));
-        let intact = check.len() == CHECK_LEN && Digest::of(&body).0.starts_with(check);
-        let bytes = BASE64URL_NOPAD.decode(body.as_bytes()).ok().filter(|_| intact);
-        let (addresses, pin, login, secret) =
-            bytes.and_then(|bytes| Encoding::Cbor.decode(&bytes).ok()).ok_or(Invalid(
-                "the join token is damaged: part of it is missing or changed, or text follows it".into(),
-            ))?;
-        Ok(Self { addresses, pin, login, secret })
+        // Only the check digits can tell a wrapped line from text that follows the token.
+        let mut word = String::new();
+        let pieces = rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_'));
+        let found = pieces.filter(|piece| !piece.is_empty()).take(MAX_PIECES).find_map(|piece| {
+            word += piece;
+            Self::decode(&word)
+        });
+        found.ok_or(Invalid("the join token is damaged: part of it is missing or changed".into()))
     }
 }
 
@@ -66,6 +73,7 @@ mod tests {
         for saved in [
             format!("\u{feff}{word} \r\n\r\n"),
             format!("sudo roost-agent --join '{word}'\n"),
+            format!("# for the garage\n{word}\nmade on Monday\n"),
             format!("{}\r\n{}", &word[..70], &word[70..]),
         ] {
             assert_eq!(saved.parse().as_ref(), Ok(&token), "{saved}");

@@ -40,7 +40,8 @@ pub(crate) struct Arrival {
     pub(crate) route: Route,
     /// Its `args` are an error if the message itself must be refused.
     pub(crate) request: Request,
-    pub(crate) ttl_ms: i64,
+    /// The box's uptime at its deadline. It counts from the arrival, however long the journal cannot take it.
+    pub(crate) expires: i64,
     /// `None` for a command that came by drive.
     pub(crate) caller: Option<Caller>,
 }
@@ -74,7 +75,8 @@ impl Arrival {
         Self {
             route,
             request,
-            ttl_ms: message.expiry.unwrap_or(DEFAULT_TTL).min(MAX_TTL).as_millis() as i64,
+            expires: crate::system::uptime_ms()
+                + message.expiry.unwrap_or(DEFAULT_TTL).min(MAX_TTL).as_millis() as i64,
             caller: Some(caller),
         }
     }

@@ -177,7 +177,7 @@ pub(crate) async fn watch_for_drives(
         for (drive, _) in &fresh {
             match pass(&data, &name, &journal, drive).await {
                 Ok(count) => tracing::info!(
-                    "the drive at {} has the results of {count} commands, and can be removed",
+                    "the drive at {} can be removed; results written: {count}",
                     drive.display()
                 ),
                 Err(error) => tracing::error!("the drive at {}: {}", drive.display(), report::line(&error)),

@@ -78,7 +78,9 @@ impl Dispatcher {
         let (clock, first) = (Clock::new(), config.borrow().clone());
         let (results, arrivals) = Default::default();
         Self {
-            outbox: link.as_ref().map(|link| Outbox::new(link.client.clone(), journal.clone())),
+            outbox: link
+                .as_ref()
+                .map(|link| Outbox::new(agent.clone(), link.client.clone(), journal.clone())),
             next: Step {
                 agent,
                 config: first,

@@ -6,6 +6,8 @@
 mod builtin;
 mod rows;
 mod step;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use roost_client::{Client, PublishError, Refusal};
 use roost_host::report;
-use roost_proto::{Blob, Reply};
+use roost_proto::{Blob, Name, Reply, Topic};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until},
@@ -21,6 +21,7 @@ const SHORT_PAUSE: Duration = Duration::from_secs(1);
 const LONG_PAUSE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Outbox {
+    agent: Name,
     client: Client,
     journal: Journal,
     /// Replies up to this key have been tried in this round.
@@ -33,8 +34,9 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub(crate) fn new(client: Client, journal: Journal) -> Self {
+    pub(crate) fn new(agent: Name, client: Client, journal: Journal) -> Self {
         Self {
+            agent,
             client,
             journal,
             tried: 0,
@@ -64,7 +66,14 @@ impl Outbox {
                 self.journal.due(self.tried, MAX_UNDER_WAY - self.under_way.len()).await?
             {
                 self.tried = key;
-                if !self.taken.contains(&key) {
+                if matches!(Topic::parse(&caller.topic), Some(Topic::Reply { agent, .. }) if agent != self.agent)
+                {
+                    tracing::warn!(
+                        "dropped a reply for {}: this box has joined under another name",
+                        caller.topic
+                    );
+                    self.taken.push(key);
+                } else if !self.taken.contains(&key) {
                     self.launch(key, caller, reply);
                 }
             }
@@ -82,8 +91,8 @@ impl Outbox {
             let outcome = match first_try.await {
                 // Too large for this broker, or its topic is. The outcome must still get through.
                 Err(PublishError::Refused { kind: Refusal::Invalid, .. }) => {
-                    let branch = roost_proto::Topic::parse(&caller.topic)
-                        .map_or(caller.topic.clone(), |branch| branch.to_string());
+                    let branch =
+                        Topic::parse(&caller.topic).map_or(caller.topic.clone(), |branch| branch.to_string());
                     let truncated =
                         reply.truncated || !reply.stdout.0.is_empty() || !reply.stderr.0.is_empty();
                     let bare = Reply { stdout: Blob::default(), stderr: Blob::default(), truncated, ..reply };

@@ -56,7 +56,7 @@ async fn pack(session: &Session, dir: &Path) -> Result<Exit> {
             }
         }
     }
-    // What has since finished, expired or been cancelled, or is for a box that is back, must not travel.
+    // What has finished since, or is for a box that is back, need not travel.
     for agent in &drive::agents(dir)? {
         for job in drive::jobs(dir, agent, Queue::Commands)?
             .into_iter()
@@ -147,6 +147,6 @@ async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
             }
         }
     }
-    terminal::note(format!("{count} results are now in the history"));
+    terminal::note(format!("results brought into the history: {count}"));
     Ok(exit)
 }

@@ -134,7 +134,8 @@ async fn settled(
             }
         };
         _ = timeout(left.min(POLL), last_result).await;
-        caller.client.connected().await;
+        // Once the patience has run out, a broker that is still away is an error.
+        _ = timeout(patience.saturating_sub(started.elapsed()), caller.client.connected()).await;
     }
 }
 

@@ -100,10 +100,11 @@ impl Outcome {
         let inline = why(reply)
             .or_else(|| (lines.len() == 1 && lines[0].len() <= 100).then(|| lines.remove(0).to_owned()));
         let took = took(reply).map(|span| span.to_string()).unwrap_or_default();
+        let (label, padding) = (self.label(), Status::Interrupted.as_str().len() - self.label().len());
         let head = format!(
-            "{:name_width$}  {style}{:11}{style:#}  {took:>5}  {}",
+            "{:name_width$}  {style}{label}{style:#}{:padding$}  {took:>5}  {}",
             self.agent,
-            self.label(),
+            "",
             inline.unwrap_or_default()
         );
         let below: String = lines.iter().map(|line| format!("\n    {line}")).collect();

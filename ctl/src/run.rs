@@ -17,7 +17,7 @@ use crate::{
     plan::{Call, Plan, Step},
     session::Session,
     terminal::{self, shell_word},
-    tracker::{Order, Tracker, Update, Wait},
+    tracker::{Order, Past, Tracker, Update, Wait},
 };
 
 /// Leaves room for the step in a command id.
@@ -170,7 +170,7 @@ impl Runner<'_> {
     ) -> Result<Standing> {
         let mut notes = self.notes_after_verdict(key).await?;
         let wait = self.wait.or(step.wait).map_or(Wait::WhileUp, Wait::For);
-        let order = Order { action: &call.action, args: &call.args, ttl: step.ttl, wait, resume: true };
+        let order = Order { action: &call.action, args: &call.args, ttl: step.ttl, wait, past: Past::Resume };
         let (json, name_width) = (self.session.json, boxes.iter().map(|it| it.name.len()).max().unwrap_or(0));
         let mut show = |update: Update<'_>| match update {
             Update::Settled(outcome) if json => terminal::json_lines([outcome.to_json()]),

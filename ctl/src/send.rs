@@ -17,7 +17,7 @@ use crate::{
     outcome::{self, Outcome, Reach},
     session::Session,
     terminal::{self, shell_word},
-    tracker::{Order, Tracker, Update, Wait},
+    tracker::{Order, Past, Tracker, Update, Wait},
 };
 
 /// A command to named boxes goes ahead without a fleet service that takes longer than this.
@@ -105,7 +105,7 @@ pub(crate) async fn send(
 ) -> Result<Exit> {
     let (args, terms, ttl) = (parse_args(&args)?, Term::list(&target)?, ttl.map(|ttl| ttl.0));
     check(&args, ttl)?;
-    let id = id.unwrap_or_else(CommandId::random);
+    let (id, past) = id.map_or_else(|| (CommandId::random(), Past::Fresh), |id| (id, Past::Retry));
     let only = if let [Term::Name(name)] = &terms[..] { Some(name.clone()) } else { None };
     let prepare = async {
         let mut caller = session.connect().await?;
@@ -129,7 +129,7 @@ pub(crate) async fn send(
     })?;
 
     let wait = if detach { Wait::UntilStored } else { wait.map_or(Wait::WhileUp, |wait| Wait::For(wait.0)) };
-    let order = Order { action: &action, args: &args, ttl, wait, resume: false };
+    let order = Order { action: &action, args: &args, ttl, wait, past };
     let (mut relay, name_width) = (Relay::default(), boxes.iter().map(|it| it.name.len()).max().unwrap_or(0));
     let mut show = |update: Update<'_>| match update {
         Update::Settled(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
@@ -162,7 +162,8 @@ pub(crate) async fn send(
         show(Update::Settled(&outcomes[outcomes.len() - 1]));
     }
     conclude(session, &outcomes, only.is_some(), &id);
-    Ok(Exit::worst(outcomes.iter().map(Outcome::exit).filter(|exit| !(detach && *exit == Exit::NoResultYet))))
+    let counts = |exit: &Exit| !detach || matches!(exit, Exit::Unreached | Exit::NeverRan);
+    Ok(Exit::worst(outcomes.iter().map(Outcome::exit).filter(counts)))
 }
 
 fn conclude(session: &Session, outcomes: &[Outcome], single: bool, id: &CommandId) {

@@ -1,30 +1,30 @@
 //! Sending one command to some boxes, and following it until there is nothing more to wait for.
 
+mod flight;
+
 use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
-use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
-use roost_client::{Accepted, Caller, Event, Message, PublishError};
+use futures_util::{FutureExt, StreamExt};
+use roost_client::{Caller, Event};
 use roost_proto::{
-    Args, Command, CommandId, DEFAULT_TTL, Digest, Encoding, Heartbeat, Name, Reply, Route, Status, Topic,
+    Args, CommandId, Heartbeat, Name, Reply, Status, Topic,
     verbs::{self, Addressee},
 };
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    time::{Instant, interval, sleep},
+    time::{Instant, interval},
 };
 
+use self::flight::{Flight, Track};
 use crate::{
-    outcome::{self, Outcome, Reach},
+    outcome::{Outcome, Reach},
     session::all_pages,
     terminal,
 };
 
-/// How long the broker may be gone, or give no clear answer, before `ctl` stops trying.
-const BROKER_PATIENCE: Duration = Duration::from_secs(15);
 /// How long boxes get to reconnect after `ctl` itself has had to.
 const RECONNECT_GRACE: Duration = Duration::from_secs(30);
-const RESEND_PAUSE: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +40,17 @@ pub(crate) struct Order<'a> {
     pub(crate) args: &'a Args,
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Wait,
-    /// Looks in the history first, so that a job which was cancelled or has expired meanwhile is not revived.
-    pub(crate) resume: bool,
+    pub(crate) past: Past,
+}
+
+/// Whether the id may have been sent before, in which case the history is asked first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Past {
+    Fresh,
+    /// A person sends it again. A job that never started gets another chance.
+    Retry,
+    /// The same send goes on. A job that was cancelled or has expired meanwhile is not revived.
+    Resume,
 }
 
 pub(crate) enum Update<'a> {
@@ -63,28 +72,6 @@ pub(crate) struct Tracker {
     resolved: Instant,
 }
 
-struct Track {
-    outcome: Outcome,
-    id: CommandId,
-    deadline: Instant,
-    /// A publish is under way.
-    sending: bool,
-}
-
-type Answer = (usize, Result<Accepted, PublishError>);
-
-/// One order under way.
-struct Flight<'a> {
-    order: &'a Order<'a>,
-    digest: Digest,
-    tracks: Vec<Track>,
-    by_agent: HashMap<Name, usize>,
-    answers: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
-    /// Since when the broker has been gone or unclear, and how.
-    trouble: Option<(Instant, String)>,
-    report: &'a mut dyn FnMut(Update<'_>),
-}
-
 impl Tracker {
     pub(crate) fn new(caller: Caller, has_fleet: bool) -> Result<Self> {
         let interrupt = signal(SignalKind::interrupt())?;
@@ -104,37 +91,13 @@ impl Tracker {
         boxes: &[(&Addressee, CommandId)],
         report: &mut dyn FnMut(Update<'_>),
     ) -> Vec<Outcome> {
-        let (started, digest) = (Instant::now(), Digest::of_command(order.action, order.args));
-        let track = |(addressee, id): &(&Addressee, CommandId)| {
-            let ttl = order
-                .ttl
-                .or(addressee.ttl_s.map(|seconds| Duration::from_secs(seconds.into())))
-                .unwrap_or(DEFAULT_TTL);
-            let reply = Reply::new(Status::Queued).about(Some(id), order.action, &digest);
-            self.up_until
-                .entry(addressee.name.clone())
-                .or_insert(self.resolved + Duration::from_millis(addressee.patience_ms));
-            Track {
-                outcome: Outcome { agent: addressee.name.clone(), reach: Reach::Unsent, reply, hint: None },
-                id: id.clone(),
-                deadline: started + ttl,
-                sending: false,
-            }
-        };
-        let tracks: Vec<Track> = boxes.iter().map(track).collect();
-        let by_agent =
-            tracks.iter().enumerate().map(|(index, track)| (track.outcome.agent.clone(), index)).collect();
-        let mut flight = Flight {
-            order,
-            digest,
-            tracks,
-            by_agent,
-            answers: FuturesUnordered::new(),
-            trouble: None,
-            report,
-        };
-        if order.resume {
-            self.recall(&mut flight).await;
+        for (addressee, _) in boxes {
+            let until = self.resolved + Duration::from_millis(addressee.patience_ms);
+            self.up_until.entry(addressee.name.clone()).or_insert(until);
+        }
+        let (started, mut flight) = (Instant::now(), Flight::new(order, boxes, report));
+        if order.past != Past::Fresh {
+            self.recall(&mut flight, order.past).await;
         }
         self.interrupted |= self.interrupt.recv().now_or_never().is_some();
         (0..flight.tracks.len())
@@ -156,8 +119,7 @@ impl Tracker {
                 Some((index, answer)) = flight.answers.next() => flight.on_answer(&self.caller, index, answer),
                 _ = ticks.tick() => {
                     flight.show_progress(started);
-                    let patience = if let Wait::For(wait) = order.wait { wait.saturating_sub(started.elapsed()).max(BROKER_PATIENCE) } else { BROKER_PATIENCE };
-                    ending = flight.trouble.clone().filter(|(since, _)| since.elapsed() > patience).map(|(_, how)| how);
+                    ending = flight.reason_to_give_up(&self.caller, started);
                 }
                 event = self.caller.next() => self.on_event(&mut flight, event).await,
             }
@@ -170,6 +132,9 @@ impl Tracker {
                 Some("this login may not subscribe to its replies".into())
             }
             None if self.is_up(track) => Some("there is no result yet".into()),
+            None if track.outcome.reply.status == Status::Running => {
+                Some("the box has gone down, and reports when it is back".into())
+            }
             None => Some("the box is down, and gets it when it is back".into()),
         };
         for track in flight.tracks.iter_mut().filter(|track| !track.outcome.is_final()) {
@@ -209,7 +174,7 @@ impl Tracker {
                     .values_mut()
                     .filter(|until| **until > self.resolved)
                     .for_each(|until| *until = grace.max(*until));
-                self.recall(flight).await;
+                self.recall(flight, Past::Resume).await;
                 (0..flight.tracks.len()).for_each(|index| flight.send(&self.caller, index, Duration::ZERO));
             }
             Event::Message(incoming) => match Topic::parse(&incoming.message.topic) {
@@ -226,8 +191,8 @@ impl Tracker {
         }
     }
 
-    /// Takes the final outcomes that the history has.
-    async fn recall(&mut self, flight: &mut Flight<'_>) {
+    /// Takes what the history has of earlier copies.
+    async fn recall(&mut self, flight: &mut Flight<'_>, past: Past) {
         let mut ids: Vec<_> = flight
             .tracks
             .iter()
@@ -241,142 +206,22 @@ impl Tracker {
             let request = |after| verbs::Jobs {
                 id: Some(id.to_string()),
                 agent: agent.clone(),
+                own: true,
                 after,
                 ..Default::default()
             };
             for job in all_pages(&mut self.caller, request).await.unwrap_or_default() {
-                let index = job.reply.agent.as_ref().and_then(|agent| flight.by_agent.get(agent)).copied();
-                let same = job.sender == self.caller.name
-                    && job.reply.digest.as_ref() == Some(&flight.digest)
-                    && job.reply.status.is_final();
-                if let Some(index) =
-                    index.filter(|&index| same && job.reply.id.as_ref() == Some(&flight.tracks[index].id))
-                {
-                    flight.settle(index, job.reply, None);
+                let Some(index) = flight.index_of(&job.reply) else { continue };
+                let status = job.reply.status;
+                // A box that is up answers for itself, unless it may have lost the journal that knew the id.
+                let box_cannot_say = status == Status::Interrupted || !self.is_up(&flight.tracks[index]);
+                match past {
+                    Past::Resume if status.is_final() => flight.settle(index, job.reply, None),
+                    _ if job.reply.never_started() => {}
+                    _ if status.is_final() && box_cannot_say => flight.settle(index, job.reply, None),
+                    _ => flight.tracks[index].earlier = Some(job.reply),
                 }
             }
-        }
-    }
-}
-
-impl Flight<'_> {
-    /// The same for every copy of the command, so that an agent answers them all with one reply.
-    fn correlation(&self, track: &Track) -> String {
-        format!("{} {}", self.digest.0, track.id)
-    }
-
-    /// Publishes after a pause, unless that is under way, pointless or too late.
-    fn send(&mut self, caller: &Caller, index: usize, pause: Duration) {
-        let track = &self.tracks[index];
-        let left = track.deadline.saturating_duration_since(Instant::now() + pause);
-        if track.sending || track.outcome.is_final() {
-            return;
-        } else if left.is_zero() {
-            let too_late = (Instant::now(), "its deadline passed before the broker answered".into());
-            self.trouble =
-                self.trouble.take().or((track.outcome.reach != Reach::Answered).then_some(too_late));
-            return;
-        }
-        let route = Route {
-            agent: track.outcome.agent.clone(),
-            action: self.order.action.clone(),
-            sender: caller.name.clone(),
-        };
-        let command = Command { id: Some(track.id.clone()), args: self.order.args.clone(), progress: true };
-        let message = Message {
-            response_topic: Some(route.reply_topic().to_string()),
-            correlation: Some(self.correlation(track).into()),
-            expiry: Some(left),
-            ..Message::encoded(Topic::Command(route), Encoding::Cbor, &command)
-        };
-        let client = caller.client.clone();
-        self.answers.push(match pause {
-            Duration::ZERO => client.publish(message).map(move |answer| (index, answer)).boxed_local(),
-            _ => sleep(pause)
-                .then(move |()| client.publish(message))
-                .map(move |answer| (index, answer))
-                .boxed_local(),
-        });
-        self.tracks[index].sending = true;
-    }
-
-    fn on_answer(&mut self, caller: &Caller, index: usize, answer: Result<Accepted, PublishError>) {
-        let track = &mut self.tracks[index];
-        track.sending = false;
-        let (reason, hint) = match answer {
-            Ok(Accepted::Taken) => {
-                track.outcome.reach = Reach::Answered;
-                self.trouble.take_if(|_| caller.client.is_connected() && self.answers.is_empty());
-                return;
-            }
-            Ok(Accepted::NobodyListens) => {
-                ("no such agent: the broker has no session that takes its commands".into(), None)
-            }
-            Err(PublishError::Refused { reason, hint, .. }) => (reason, hint),
-            Err(unclear) => {
-                if track.outcome.reach == Reach::Unsent && unclear != PublishError::Offline {
-                    track.outcome.reach = Reach::Unknown;
-                }
-                self.trouble.get_or_insert((Instant::now(), unclear.to_string()));
-                return self.send(caller, index, RESEND_PAUSE);
-            }
-        };
-        // The refusal of a repeat says nothing about the copy before it.
-        match track.outcome.reach {
-            Reach::Unsent => self.settle(index, Reply::because(Status::Refused, reason), hint),
-            Reach::Unknown => {
-                _ = self.trouble.get_or_insert((
-                    Instant::now(),
-                    format!("the broker's answer was lost, and it refused the repeat: {reason}"),
-                ))
-            }
-            _ => {}
-        }
-    }
-
-    fn on_reply(&mut self, from: Name, message: &Message) {
-        let Ok(reply) = message.encoding().decode::<Reply>(&message.payload) else { return };
-        // An agent speaks only for itself. The fleet service speaks for the broker, of any box.
-        let agent = reply.agent.clone().filter(|_| from.is_fleet()).unwrap_or(from);
-        let Some(&index) = self.by_agent.get(&agent) else { return };
-        let track = &self.tracks[index];
-        let is_ours = match &message.correlation {
-            Some(correlation) => *correlation == self.correlation(track),
-            None => reply.id.as_ref() == Some(&track.id) && reply.digest.as_ref() == Some(&self.digest),
-        };
-        if is_ours && reply.status.is_final() {
-            self.settle(index, reply, None);
-        } else if is_ours && !track.outcome.is_final() {
-            let outcome = &mut self.tracks[index].outcome;
-            (outcome.reach, outcome.reply.status) = (Reach::Answered, reply.status);
-            (self.report)(Update::Progress(&reply));
-        }
-    }
-
-    fn settle(&mut self, index: usize, reply: Reply, hint: Option<String>) {
-        let Track { outcome, id, .. } = &mut self.tracks[index];
-        if !outcome.is_final() {
-            (outcome.reach, outcome.reply, outcome.hint) =
-                (Reach::Answered, reply.about(Some(id), self.order.action, &self.digest), hint);
-            (self.report)(Update::Settled(outcome));
-        }
-    }
-
-    /// One box's own output is its progress.
-    fn show_progress(&self, started: Instant) {
-        if self.tracks.len() > 1 && started.elapsed() >= TICK {
-            let outcomes = || self.tracks.iter().map(|track| &track.outcome);
-            let open: Vec<_> = outcomes()
-                .filter(|outcome| !outcome.is_final())
-                .take(40)
-                .map(|outcome| &*outcome.agent)
-                .collect();
-            terminal::progress(&format!(
-                "{}s  {}; waiting for {}",
-                started.elapsed().as_secs(),
-                outcome::summary(outcomes()),
-                open.join(" ")
-            ));
         }
     }
 }

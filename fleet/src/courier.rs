@@ -11,7 +11,10 @@ use roost_proto::{
     verbs::{self, Job, Page, Parcel, State},
 };
 
-use crate::{history, service::Service};
+use crate::{
+    history::{self, Mark},
+    service::Service,
+};
 
 impl Service {
     fn courier_key(&self, agent: &Name) -> Result<Key> {
@@ -37,31 +40,39 @@ impl Service {
         let is_down = |agent: &Name| {
             self.roster().members.get(agent).is_some_and(|member| member.state(Instant::now()) != State::Up)
         };
-        let parcel = |job: Job| {
-            let agent =
-                job.reply.agent.clone().filter(|agent| is_down(agent) && job.deadline > Timestamp::now())?;
-            Some(Parcel {
-                job: job.number,
-                file: self.seal(&agent, job).map_err(|error| error.to_string()),
-                agent,
-            })
+        // One past its deadline goes too: if it was packed before, only the box can say whether it ran.
+        let checked = |job: Job| {
+            let agent = job.reply.agent.clone().filter(is_down)?;
+            Some((job.number, self.packable(&agent, job).map_err(|error| error.to_string()), agent))
         };
-        let parcels: Vec<_> = items.into_iter().filter_map(parcel).collect();
-        // One that the broker has dropped meanwhile has been reported as never run, and so must not leave.
-        let mark = move |db: &rusqlite::Connection| {
-            let mut still_open = Vec::new();
-            for parcel in parcels {
-                if history::by_number(db, parcel.job)?.1.finished.is_none() {
-                    parcel.file.iter().try_for_each(|_| history::mark_packed(db, parcel.job))?;
-                    still_open.push(parcel);
+        let jobs: Vec<_> = items.into_iter().filter_map(checked).collect();
+        let seal = move |db: &rusqlite::Connection| {
+            let mut parcels = Vec::new();
+            for (job, packable, agent) in jobs {
+                // One that the broker has dropped meanwhile has been reported as never run, and so must not leave.
+                if history::by_number(db, job)?.1.finished.is_some() {
+                    continue;
                 }
+                let file = match packable {
+                    Ok((key, command)) => {
+                        let command =
+                            PackedCommand { cancelled: history::mark(db, job, Mark::Packed)?, ..command };
+                        Ok(Blob(key.seal(Slot { agent: &agent, queue: Queue::Commands, job }, &command)?))
+                    }
+                    Err(why) => Err(why),
+                };
+                parcels.push(Parcel { agent, job, file });
             }
-            Ok(still_open)
+            Ok(parcels)
         };
-        Ok(Page { items: self.db.commit(mark).await?, next })
+        Ok(Page { items: self.db.commit(seal).await?, next })
     }
 
-    fn seal(&self, agent: &Name, Job { number, sender, args, deadline, reply, .. }: Job) -> Result<Blob> {
+    fn packable(
+        &self,
+        agent: &Name,
+        Job { sender, args, deadline, reply, .. }: Job,
+    ) -> Result<(Key, PackedCommand)> {
         let Reply { id, action, digest, .. } = reply;
         let (id, action) = id.zip(action).context("it has no id, so it could run twice")?;
         anyhow::ensure!(
@@ -77,10 +88,9 @@ impl Service {
             .role_of(&sender)
             .is_some_and(|role| role.allows(Operation::Publish, &sender, &topic));
         anyhow::ensure!(granted, "`{sender}` may no longer send it");
-        let command = PackedCommand { sender, action, id, args, deadline, packed: Timestamp::now() };
-        Ok(Blob(
-            self.courier_key(agent)?.seal(Slot { agent, queue: Queue::Commands, job: number }, &command)?,
-        ))
+        let command =
+            PackedCommand { sender, action, id, args, deadline, packed: Timestamp::now(), cancelled: false };
+        Ok((self.courier_key(agent)?, command))
     }
 
     pub(crate) async fn unpack(

@@ -3,6 +3,7 @@
 //! A job is one command to one box. A retry is another copy of the same job. The history says that a job never ran only
 //! when the broker has given up every copy unsent.
 
+mod prune;
 mod query;
 
 use anyhow::Result;
@@ -13,11 +14,14 @@ use roost_proto::{
 use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::query::{Search, by_number, last_number, open_after, open_counts, resolve_id, search};
-use crate::Retention;
+pub(crate) use self::{
+    prune::prune,
+    query::{Search, by_number, last_number, open_after, open_counts, resolve_id, search},
+};
 
 /// Stands for a copy whose fate the broker will never tell: one on a drive, or in another broker's queue.
 const UNTRACKED: &str = "untracked";
+const CANCELLED: &str = "cancelled";
 /// Past this many tracked copies, further ones are untracked.
 const MAX_COPIES: usize = 64;
 const OPEN: &str = "status != 'ok' AND status IN ('queued', 'running')";
@@ -191,9 +195,21 @@ fn set_copies(db: &Connection, number: u64, copies: &[impl Serialize]) -> Result
         .map(drop)?)
 }
 
-/// From now on the job may have reached its box by drive.
-pub(crate) fn mark_packed(db: &Connection, number: u64) -> Result<()> {
-    set_copies(db, number, &[UNTRACKED])
+/// Something that leaves a job's outcome to its box alone. It is kept among the copies, as one that is never given up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Mark {
+    /// It may reach its box by drive.
+    Packed,
+    /// It could not be withdrawn, and its box has been asked to cancel it.
+    Cancelled,
+}
+
+/// Adds a mark, and says whether the job has been marked as cancelled.
+pub(crate) fn mark(db: &Connection, number: u64, mark: Mark) -> Result<bool> {
+    let copies =
+        db.first("SELECT copies FROM job WHERE number = ?1", [number], |row| row.cbor::<Vec<String>>(0))?;
+    let cancelled = matches!(mark, Mark::Cancelled) || copies.iter().flatten().any(|copy| copy == CANCELLED);
+    set_copies(db, number, &[if cancelled { CANCELLED } else { UNTRACKED }]).map(|()| cancelled)
 }
 
 fn on_reply(db: &Connection, sender: &Name, agent: &Name, reply: &Reply) -> Result<Option<Change>> {
@@ -202,7 +218,12 @@ fn on_reply(db: &Connection, sender: &Name, agent: &Name, reply: &Reply) -> Resu
     else {
         return Ok(None);
     };
-    if reply.status.is_final() {
+    // Only a box that has lost its journal says that it never started what it may have run.
+    if reply.never_started() && matches!(job.status, Status::Running | Status::Interrupted) {
+        let unknown =
+            Reply::because(Status::Interrupted, "it had started, and the box no longer knows of that");
+        return (job.status == Status::Running).then(|| finish(db, job.number, &unknown, false)).transpose();
+    } else if reply.status.is_final() {
         let opened = if job.status.is_final() { 0 } else { -1 };
         return finish(db, job.number, reply, true).map(|change| Some(Change { opened, ..change }));
     }
@@ -273,38 +294,4 @@ pub(crate) fn interrupt(
 pub(crate) fn orphan(db: &Connection, name: &Name) -> Result<()> {
     db.run("UPDATE job SET orphaned = orphaned | 1 WHERE sender = ?1", [&**name])?;
     Ok(db.run("UPDATE job SET orphaned = orphaned | 2 WHERE agent = ?1", [&**name]).map(drop)?)
-}
-
-/// Deletes some of the oldest jobs if they are past the age or the store is past its size. Gives the boxes of the open
-/// ones among them, which go only when their deadline is that old; `None` if nothing was deleted.
-pub(crate) fn prune(db: &Connection, retention: Retention) -> Result<Option<Vec<Name>>> {
-    const AT_ONCE: usize = 200;
-    let oldest_kept = now_ms() - retention.max_age.0.as_millis() as i64;
-    let too_large = db::used_bytes(db)? > retention.max_bytes;
-    let mut statement =
-        db.prepare_cached("SELECT number, sent, deadline, finished, agent FROM job ORDER BY number")?;
-    let mut rows = statement.query([])?;
-    let (mut doomed, mut open) = (Vec::<u64>::new(), Vec::new());
-    while doomed.len() < AT_ONCE
-        && let Some(row) = rows.next()?
-        && (too_large || row.get::<_, i64>(1)? < oldest_kept)
-    {
-        match row.get::<_, Option<i64>>(3)? {
-            Some(finished) if too_large || finished < oldest_kept => doomed.push(row.get(0)?),
-            None if row.get::<_, i64>(2)? < oldest_kept => {
-                doomed.push(row.get(0)?);
-                open.push(row.parsed(4)?);
-            }
-            _ => {}
-        }
-    }
-    drop(rows);
-    if !doomed.is_empty() {
-        db::transact(db, |db| {
-            Ok(doomed
-                .iter()
-                .try_for_each(|number| db.run("DELETE FROM job WHERE number = ?1", [number]).map(drop))?)
-        })?;
-    }
-    Ok((!doomed.is_empty()).then_some(open))
 }

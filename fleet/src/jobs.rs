@@ -7,7 +7,7 @@ use roost_proto::{
 };
 
 use crate::{
-    history::{self, Search},
+    history::{self, Mark, Search},
     service::Service,
 };
 
@@ -26,7 +26,8 @@ impl Service {
         if filter.after.is_none() {
             self.sync().await;
         }
-        let search = Search { sender: self.view_of(login), filter };
+        let search =
+            Search { sender: if filter.own { Some(login.clone()) } else { self.view_of(login) }, filter };
         self.db.call(move |db| history::search(db, &search)).await
     }
 
@@ -46,19 +47,28 @@ impl Service {
             }
         }
         // What is still open may have reached its agent, and only that can say what became of it.
-        let requests = self.open_jobs(login, filter).await?.into_iter().map(
-            |(agent, Job { sender, reply: Reply { action, digest, .. }, .. })| {
+        let open = self.open_jobs(login, filter).await?;
+        let numbers: Vec<_> = open.iter().map(|(_, job)| job.number).collect();
+        self.db
+            .commit(move |db| {
+                numbers.iter().try_for_each(|&number| history::mark(db, number, Mark::Cancelled).map(drop))
+            })
+            .await?;
+        let journal_of =
+            |agent: &Name| Some(self.roster().members.get(agent)?.record.info.as_ref()?.journal.clone());
+        let requests =
+            open.into_iter().map(|(agent, Job { sender, reply: Reply { action, digest, .. }, .. })| {
                 let args = [
                     ("id", Some(id.to_string())),
                     ("sender", Some(sender.to_string())),
                     ("action", action.map(|it| it.to_string())),
                     ("digest", digest.map(|it| it.0)),
+                    ("journal", journal_of(&agent)),
                 ];
                 let args =
                     Args(args.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect());
                 self.command(agent, builtin::CANCEL, CommandId::random(), args, MAX_TTL)
-            },
-        );
+            });
         futures_util::future::try_join_all(requests).await.map(|_| id)
     }
 

@@ -60,6 +60,9 @@ pub struct PackedCommand {
     pub deadline: Timestamp,
     /// The box knows that it is at least this late.
     pub packed: Timestamp,
+    /// It travels only to fetch its outcome: a box that has not taken it yet never runs it.
+    #[serde(default)]
+    pub cancelled: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

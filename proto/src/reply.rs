@@ -128,6 +128,11 @@ impl Reply {
         Self { started: Some(false), ..Self::because(Status::Cancelled, reason) }
     }
 
+    /// Whether it says that the action never ran, and will not.
+    pub fn never_started(&self) -> bool {
+        matches!(self.status, Status::Refused | Status::Expired) || self.started == Some(false)
+    }
+
     /// Names the command that this answers.
     pub fn about(self, id: Option<&CommandId>, action: &Name, digest: &Digest) -> Self {
         Self { id: id.cloned(), action: Some(action.clone()), digest: Some(digest.clone()), ..self }

@@ -72,6 +72,9 @@ verbs! {
         pub limit: Option<usize>,
         #[serde(default)]
         pub without_output: bool,
+        /// Only the asker's own, to boxes that have not been removed since.
+        #[serde(default)]
+        pub own: bool,
         pub after: Option<u64>,
     } -> Page<Job, u64>;
 

@@ -35,7 +35,7 @@ impl Turn<'_> {
     pub(super) fn run_builtin(&mut self, entry: &Entry) -> Result<Reply> {
         // Only the fleet service may see or cancel other senders' commands. It checks who has asked it to.
         let allowed: &[&str] = match (&*entry.action, entry.sender.is_fleet()) {
-            (builtin::CANCEL, true) => &["id", "sender", "action", "digest"],
+            (builtin::CANCEL, true) => &["id", "sender", "action", "digest", "journal"],
             (builtin::CANCEL, false) => &["id"],
             (builtin::INFO, true) => &["open"],
             _ => &[],
@@ -90,6 +90,9 @@ impl Turn<'_> {
         let Some(known) = rows::known(self.db, sender, &id)? else {
             // It may yet come, by a drive say. The fleet service tells enough of it to answer for it now.
             let args = &request.pending.args;
+            if args.get("journal").is_some_and(|known| known != self.journal_id) {
+                return failed("this box has lost the journal that may have had that command");
+            }
             let (Ok(Some(action)), Some(digest)) = (parsed(args, "action"), args.get("digest")) else {
                 return failed("this box has no command with that id from this sender");
             };
@@ -101,7 +104,7 @@ impl Turn<'_> {
                 args: Ok(Args::default()),
             };
             let caller = Some(Caller::plain(sender, &route.agent));
-            self.answer(self.entry(&Arrival { route, request, ttl_ms: 0, caller }), true, withdrawn)?;
+            self.answer(self.entry(&Arrival { route, request, expires: 0, caller }), true, withdrawn)?;
             return Ok(printed("cancelled before it arrived"));
         };
         match Entry::open_by_seq(self.db, known.seq)? {

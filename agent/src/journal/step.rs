@@ -168,10 +168,10 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn entry(&self, Arrival { route, request, ttl_ms, caller }: &Arrival) -> Entry {
+    pub(super) fn entry(&self, Arrival { route, request, expires, caller }: &Arrival) -> Entry {
         let pending = Pending {
             args: request.args.clone().unwrap_or_default(),
-            deadline: Deadline::after(*ttl_ms, self.step.now),
+            deadline: Deadline::after(expires - self.step.now.uptime, self.step.now),
             callers: caller.iter().cloned().collect(),
             starts: 0,
             after_crash: AfterCrash::Interrupted,
@@ -216,7 +216,7 @@ impl Turn<'_> {
         }
         let reply = match &arrival.request.args {
             Err(error) => Reply::because(Status::Refused, &error.0),
-            Ok(_) if arrival.ttl_ms <= 0 => expired(),
+            Ok(_) if arrival.expires <= self.step.now.uptime => expired(),
             Ok(_) if builtin::ALL.contains(&&*entry.action) => self.run_builtin(&entry)?,
             Ok(_) => match self.invocation(&entry) {
                 Ok(invocation) => return entry.insert(self.db, true, invocation.action.parallel),
@@ -230,7 +230,7 @@ impl Turn<'_> {
     fn take_submissions(&mut self) -> Result<()> {
         let submitted: Vec<PackedCommand> =
             self.db.rows("SELECT command FROM inbox ORDER BY key", [], |row| row.cbor(0))?;
-        for PackedCommand { sender, action, id, args, deadline, packed } in submitted {
+        for PackedCommand { sender, action, id, args, deadline, packed, cancelled } in submitted {
             let sql = "UPDATE journal SET epoch = max(epoch, ?1 - ?2) RETURNING epoch + ?2";
             let at_least: i64 =
                 self.db.first(sql, [packed.as_millisecond(), self.age], |row| row.get(0))?.unwrap_or(0);
@@ -243,10 +243,21 @@ impl Turn<'_> {
                 args: Ok(args),
             };
             let route = Route { agent: self.step.agent.clone(), action, sender };
-            let arrival = Arrival { route, request, ttl_ms: deadline.as_millisecond() - now, caller: None };
+            let arrival = Arrival {
+                route,
+                request,
+                expires: self.step.now.uptime + deadline.as_millisecond() - now,
+                caller: None,
+            };
             if is_new && self.age > ID_KEPT_MS && now - packed.as_millisecond() > ID_KEPT_MS {
                 let reason = "the drive is older than the box's memory of ids, so it was not run now, and may have been long ago";
                 self.answer(self.entry(&arrival), true, Reply::because(Status::Interrupted, reason))?;
+            } else if is_new && cancelled {
+                self.answer(
+                    self.entry(&arrival),
+                    true,
+                    Reply::withdrawn("it was cancelled before it reached the box"),
+                )?;
             } else {
                 self.take(&arrival)?;
             }

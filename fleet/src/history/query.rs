@@ -20,7 +20,7 @@ pub(super) const MAX_OUTPUT_BYTES: usize = 256 * 1024;
 /// With one more job of the largest size, a page still fits a packet.
 const PAGE_BYTES: usize = 768 * 1024;
 /// About what a job takes beside its arguments and output.
-const JOB_BYTES: usize = 400;
+pub(super) const JOB_BYTES: usize = 400;
 const COLUMNS: &str =
     "number, id, sender, agent, action, digest, sent, deadline, status, finished, args, outcome";
 
@@ -125,7 +125,8 @@ pub(crate) fn search(db: &Connection, Search { sender, filter }: &Search) -> Res
     let before = filter.after.map_or(i64::MAX, |after| after as i64);
     let params: Vec<&dyn ToSql> =
         applying.iter().map(|(value, ..)| value as &dyn ToSql).chain([&before as &dyn ToSql]).collect();
-    let tests: String = applying.iter().map(|(_, test, _)| format!("{test} AND ")).collect();
+    let tests = applying.iter().map(|(_, test, _)| *test).chain(filter.own.then_some("orphaned = 0"));
+    let tests: String = tests.map(|test| format!("{test} AND ")).collect();
     let (index, output) = (
         applying.first().map_or("", |(.., index)| index),
         if filter.without_output { "" } else { ", stdout, stderr" },

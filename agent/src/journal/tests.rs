@@ -1,0 +1,73 @@
+//! What takes too long to show on a running agent: the journal's bounds, on a clock that the test owns.
+
+use std::sync::Arc;
+
+use roost_client::Message;
+use roost_proto::{Blob, Name, Reply, Route, Status};
+use rusqlite::Connection;
+
+use super::{FORMAT, Step, rows};
+use crate::{Config, arrival::Arrival, clock::Clock};
+
+const DAY: i64 = 86_400_000;
+
+fn journal() -> (Connection, Step) {
+    let db = Connection::open_in_memory().unwrap();
+    FORMAT.migrations.iter().for_each(|sql| db.execute_batch(sql).unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "actions.work.run = ['true']").unwrap();
+    let config = Arc::new(Config::load(Some(file.path())).unwrap());
+    let (agent, now, (results, arrivals)) = (Name::known("pi1"), Clock::new().now(), Default::default());
+    (db, Step { agent, config, now, recover: false, anchor: false, may_start: true, results, arrivals })
+}
+
+fn arrival(id: &str) -> Arrival {
+    let [agent, action, sender] = ["pi1", "work", "ana"].map(Name::known);
+    Arrival::read(Route { agent, action, sender }, &Message::new("", format!(r#"{{"id":"{id}"}}"#)))
+}
+
+/// Takes a command in at an age of the journal, and gives its place if that has started it.
+fn run(db: &Connection, idle: &Step, id: &str, age: i64, output: usize) -> Option<rows::Seq> {
+    let seq =
+        Step { arrivals: vec![arrival(id)], ..idle.clone() }.run(db, "", age).unwrap().starts.pop()?.seq;
+    let reply = Reply { stdout: Blob(vec![0; output]), ..Reply::new(Status::Ok) };
+    Step { results: vec![(seq, reply)], ..idle.clone() }.run(db, "", age).unwrap();
+    Some(seq)
+}
+
+fn deliver_replies(db: &Connection) {
+    db.execute("DELETE FROM outbox", []).unwrap();
+}
+
+#[test]
+fn an_id_is_kept_for_31_days_of_running_and_until_its_reply_is_delivered() {
+    let (db, idle) = journal();
+    run(&db, &idle, "delivered", 0, 0).unwrap();
+    deliver_replies(&db);
+    run(&db, &idle, "owed", 0, 0).unwrap();
+    let is_known = |id: &str| rows::known(&db, &Name::known("ana"), &id.parse().unwrap()).unwrap().is_some();
+    run(&db, &idle, "a", 31 * DAY, 0).unwrap();
+    assert!(is_known("delivered"));
+    run(&db, &idle, "b", 32 * DAY, 0).unwrap();
+    assert!(!is_known("delivered") && is_known("owed"));
+}
+
+#[test]
+fn old_outputs_make_room_and_their_ids_and_statuses_stay() {
+    let (db, idle) = journal();
+    let finish = |n: u32| run(&db, &idle, &n.to_string(), 0, 1 << 20).inspect(|_| deliver_replies(&db));
+    let seqs: Vec<_> = (0..40).filter_map(finish).collect();
+    let [oldest, newest] = [seqs[0], seqs[39]].map(|seq| rows::reply(&db, seq).unwrap());
+    assert_eq!((oldest.status, oldest.truncated, oldest.stdout.0.len()), (Status::Ok, true, 0));
+    assert_eq!((newest.truncated, newest.stdout.0.len()), (false, 1 << 20));
+    assert!(roost_host::db::used_bytes(&db).unwrap() < 34 << 20);
+    assert_eq!(finish(0), None);
+}
+
+#[test]
+fn the_time_that_a_command_waits_for_a_failing_journal_counts_against_its_deadline() {
+    let (db, mut later) = journal();
+    later.now.uptime += 2 * DAY;
+    assert_eq!(run(&db, &later, "late", 0, 0), None);
+    assert_eq!(rows::reply(&db, 1).unwrap().status, Status::Expired);
+}

@@ -7,8 +7,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
-use roost_host::{files, settings};
+use anyhow::{Context, Result, ensure};
+use roost_client::Address;
+use roost_host::{files, report::Hinted, settings};
 use roost_proto::{text, time::Span};
 use serde::Deserialize;
 
@@ -103,6 +104,29 @@ impl Config {
         Self { data: data.into(), listen: free, listen_tls: free, web: free, ..Self::default() }
     }
 
+    /// Finds what would stop a start, without touching the data directory or a port.
+    pub fn check(&self) -> Result<()> {
+        self.limits.check()?;
+        self.plain_address()?;
+        if let Some(address) = self.listen_tls.0 {
+            self.advertised(address.port())?;
+            self.certificate.as_ref().map(Certificate::read).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn plain_address(&self) -> Result<SocketAddr> {
+        (self.listen.0.context("the plain listener cannot be off: the fleet service connects to it"))
+            .hint("keep it on 127.0.0.1, where no other machine reaches it")
+    }
+
+    pub(crate) fn advertised(&self, default_port: u16) -> Result<Vec<Address>> {
+        let parse = |text: &String| {
+            Address::parse(text, default_port).with_context(|| format!("cannot advertise `{text}`"))
+        };
+        self.advertise.iter().map(parse).collect()
+    }
+
     pub fn rules_path(&self) -> PathBuf {
         self.rules.clone().unwrap_or_else(|| self.data.join("rules.toml"))
     }
@@ -152,7 +176,7 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub(crate) fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         ensure!(
             (1_024..=268_435_455).contains(&self.packet_bytes),
             "limits.packet_bytes must be from 1024 to 268435455"

@@ -51,6 +51,7 @@ type SessionId = usize;
 pub(crate) struct Hub {
     limits: Limits,
     now: Now,
+    last_tick: i64,
     pub(crate) directory: watch::Sender<Directory>,
     pub(crate) connections: Slab<Connection>,
     sessions: Slab<Session>,
@@ -139,6 +140,7 @@ impl Hub {
 
     /// Names and values for Prometheus.
     pub(crate) fn metrics(&self) -> Vec<(&'static str, u64)> {
+        let unlogged_drops: u64 = self.sessions.iter().map(|(_, session)| session.dropped).sum();
         vec![
             ("connections", self.counts.connections as u64),
             ("sessions", self.sessions.len() as u64),
@@ -149,7 +151,7 @@ impl Hub {
             ("store_failing", self.store.failing().is_some().into()),
             ("messages_received_total", self.counts.received),
             ("messages_delivered_total", self.counts.delivered),
-            ("messages_dropped_total", self.counts.dropped),
+            ("messages_dropped_total", self.counts.dropped + unlogged_drops),
             ("denials_total", self.denials.total),
             ("commits_total", self.store.settled()),
         ]
@@ -160,6 +162,7 @@ impl Hub {
         for id in self.connections.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.close(id, Some(Fault::new(Code::ShuttingDown, "the broker is stopping")));
         }
+        self.session_ids(|_| true).into_iter().for_each(|id| self.log_drops(id));
         self.flush().map_err(|fault| anyhow::anyhow!(fault.reason))
     }
 }
@@ -181,6 +184,7 @@ impl Shared {
         let mut hub = Hub {
             limits,
             now,
+            last_tick: now.monotonic,
             directory: watch::Sender::new(Directory { rules, logins: BTreeMap::new() }),
             connections: Slab::new(),
             sessions: Slab::new(),

@@ -72,6 +72,7 @@ async fn run(cli: Cli) -> Result<()> {
     match cli.task {
         None => serve(config).await,
         Some(Task::Check) => {
+            config.check()?;
             if config.rules.is_some() || config.rules_path().exists() {
                 roost_fleet::load_rules(&config.rules_path())?;
             }

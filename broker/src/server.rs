@@ -63,17 +63,12 @@ struct Parts {
 impl Broker {
     /// Returns once clients are served. The first start fills the data directory.
     pub async fn start(config: Config) -> Result<Self> {
-        config.limits.check()?;
+        config.check()?;
         let lock = Lock::take(&config.data, "broker")?;
         let rules = data_dir::load_rules(&config)?;
         tls::provide_ca(&config.data)?;
 
-        let plain =
-            config.listen.0.context("the plain listener cannot be off: the fleet service connects to it");
-        let plain = service::bind(
-            plain.hint("keep it on 127.0.0.1, where no other machine reaches it")?,
-            "--listen",
-        )?;
+        let plain = service::bind(config.plain_address()?, "--listen")?;
         let secure = config.listen_tls.0.map(|address| service::bind(address, "--listen-tls")).transpose()?;
         let web = config.web.0.map(|address| service::bind(address, "--web")).transpose()?;
         let address_of = |listener: &Option<std::net::TcpListener>| {

@@ -5,7 +5,7 @@ mod encode;
 
 use std::borrow::Cow;
 
-pub(crate) use decode::{Decoder, is_clean_text};
+pub(crate) use decode::{Decoder, MAX_CONNECT_BYTES, is_clean_text};
 pub(crate) use encode::{Dialect, Numbered, put_variable};
 
 /// The reason codes that the broker refuses with. MQTT 5 gives each the same number in every packet that can carry it.

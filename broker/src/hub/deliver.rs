@@ -117,10 +117,8 @@ impl Hub {
     /// Drops the oldest messages until a new one fits. False if the new one has to go instead.
     fn make_room(&mut self, id: SessionId, size: u32) -> bool {
         loop {
+            let store_full = self.is_store_full(&self.sessions[id], size as usize);
             let session = &mut self.sessions[id];
-            // Those who drop leave a quarter of the store to those who refuse.
-            let store_full = session.key.is_some()
-                && self.store.queued_bytes + u64::from(size) > self.limits.store_bytes / 4 * 3;
             if !store_full && !session.queue.is_full(size as usize, &self.limits) {
                 return true;
             }

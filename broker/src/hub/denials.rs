@@ -13,8 +13,8 @@ use crate::{
 
 const MAX_KINDS: usize = 1_000;
 const MAX_TOPIC_CHARS: usize = 200;
-/// How long the same denial is only counted after it was logged.
-const QUIET_MS: i64 = 60_000;
+/// How long the same denial, or the drops from one queue, are only counted after they were logged.
+pub(super) const QUIET_MS: i64 = 60_000;
 
 /// Lets a burst through, then so many a second.
 #[derive(Debug)]

@@ -69,7 +69,7 @@ impl Hub {
         Ok(())
     }
 
-    fn session_ids(&self, of: impl Fn(&Name) -> bool) -> Vec<SessionId> {
+    pub(super) fn session_ids(&self, of: impl Fn(&Name) -> bool) -> Vec<SessionId> {
         self.sessions.iter().filter(|(_, session)| of(&session.login)).map(|(id, _)| id).collect()
     }
 

@@ -141,10 +141,7 @@ impl Hub {
                 )
                 .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"));
             }
-            if refuses
-                && session.key.is_some()
-                && self.store.queued_bytes + size as u64 > self.limits.store_bytes
-            {
+            if refuses && self.is_store_full(session, size) {
                 return Err(Fault::new(
                     Code::QuotaExceeded,
                     "the broker's store is full (limits.store_bytes)",
@@ -158,6 +155,18 @@ impl Hub {
             }
         }
         Ok(())
+    }
+
+    /// Whether the store has no room for this session's next message. Backlogs that can be dropped leave room for those
+    /// that cannot, and both leave room for clients that keep up: it takes the fleet service and `ctl` to clear a backlog.
+    pub(super) fn is_store_full(&self, session: &Session, size: usize) -> bool {
+        let eighths = || match session.role.when_full {
+            _ if session.connection.is_some() && session.queue.is_clear() => 8,
+            WhenFull::Refuse => 7,
+            WhenFull::DropOldest => 6,
+        };
+        session.key.is_some()
+            && self.store.queued_bytes + size as u64 > self.limits.store_bytes / 8 * eighths()
     }
 
     fn fan_out(

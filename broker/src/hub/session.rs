@@ -39,6 +39,8 @@ pub(super) struct Session {
     pub(super) delayed_will: Option<Box<(Deadline, Publication)>>,
     /// Messages dropped from its full queue since that was last logged.
     pub(super) dropped: u64,
+    /// The monotonic time before which further drops are only counted.
+    pub(super) quiet_until: i64,
     /// Whether the hub has it on its list of stalled sessions.
     pub(super) stalled: bool,
     /// Its place among the targets of the message that is being routed, if it is one.
@@ -81,6 +83,7 @@ impl Hub {
             received: HashMap::default(),
             delayed_will: None,
             dropped: 0,
+            quiet_until: 0,
             stalled: false,
             target: 0,
         };

@@ -4,19 +4,25 @@ use std::time::Duration;
 
 use roost_proto::{Dropped, text::quoted};
 
-use super::{Hub, SessionId, queue::Body};
+use super::{Hub, SessionId, denials::QUIET_MS, queue::Body};
 use crate::wire::{Code, Fault};
 
 /// Keep-alives, wills and expiry are this precise.
 pub(crate) const TICK: Duration = Duration::from_millis(200);
 const TICKS_PER_SECOND: u64 = 5;
+/// A longer gap between two ticks could use up the grace of the shortest keep-alive.
+const HELD_UP_MS: i64 = 500;
 
 impl Hub {
     pub(crate) fn tick(&mut self) {
         self.counts.ticks += 1;
         let (now, each_second) = (self.now, self.counts.ticks.is_multiple_of(TICKS_PER_SECOND));
+        // While the broker was held up, by a slow disk or a paused VM, it was not the clients who were silent.
+        let gap = now.monotonic - std::mem::replace(&mut self.last_tick, now.monotonic);
+        let deaf_ms = if gap > HELD_UP_MS { gap } else { 0 };
         let mut silent = Vec::new();
         for (id, connection) in &mut self.connections {
+            connection.last_heard = now.monotonic.min(connection.last_heard + deaf_ms);
             connection.outbox.shrink();
             if connection.patience_ms > 0 && now.monotonic - connection.last_heard > connection.patience_ms {
                 silent.push(id);
@@ -36,7 +42,7 @@ impl Hub {
             ended.extend(session.ends.has_passed(now).then_some(id));
             if each_second {
                 session.queue.shrink();
-                dropping.extend((session.dropped > 0).then_some(id));
+                dropping.extend((session.dropped > 0 && session.quiet_until <= now.monotonic).then_some(id));
             }
         }
         expired.iter().for_each(|waiting| self.discard(waiting, Dropped::Expired));
@@ -54,16 +60,18 @@ impl Hub {
         }
     }
 
+    /// Not paced like a complaint: no stranger's noise may hide a loss.
     pub(super) fn log_drops(&mut self, id: SessionId) {
         let session = &mut self.sessions[id];
-        let (dropped, login, client) =
-            (std::mem::take(&mut session.dropped), session.login.clone(), session.client_id.clone());
+        let dropped = std::mem::take(&mut session.dropped);
         if dropped > 0 {
             self.counts.dropped += dropped;
-            self.complain(format_args!(
-                "the queue of login {login}, client {}, is full: dropped its {dropped} oldest messages",
-                quoted(&client)
-            ));
+            session.quiet_until = self.now.monotonic + QUIET_MS;
+            tracing::warn!(
+                "the queue of login {}, client {}, is full: dropped its {dropped} oldest messages",
+                session.login,
+                quoted(&session.client_id)
+            );
         }
     }
 }

@@ -94,6 +94,7 @@ async fn try_perform(
     };
     match connected {
         Ok(id) => {
+            websocket::trust(&mut *stream);
             let pump = Pump::new(net, id, stream, decoder);
             pump.hand_over(&mut packets, fed);
             Ok(Some(pump))

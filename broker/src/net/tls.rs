@@ -69,16 +69,31 @@ pub(crate) fn provide_ca(data: &Path) -> Result<()> {
     Ok(())
 }
 
+impl Certificate {
+    pub(crate) fn read(&self) -> Result<Arc<CertifiedKey>> {
+        let Self { chain, key } = self;
+        let read = || {
+            let chain = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
+            anyhow::Ok(Arc::new(CertifiedKey::from_der(
+                chain,
+                PrivateKeyDer::from_pem_file(key)?,
+                &provider(),
+            )?))
+        };
+        (read().with_context(|| {
+            format!("cannot use the certificate {} with the key {}", chain.display(), key.display())
+        }))
+        .hint("both must be PEM files that the broker's user can read, and belong together")
+    }
+}
+
 impl Tls {
     pub(crate) fn load(config: &Config, bound: SocketAddr) -> Result<Arc<Self>> {
-        let advertise = config.advertise.iter().map(|text| {
-            Address::parse(text, bound.port()).with_context(|| format!("cannot advertise `{text}`"))
-        });
         let (data, owners) = (config.data.clone(), config.certificate.clone());
         let tls = Self {
             data,
             bound,
-            advertise: advertise.collect::<Result<_>>()?,
+            advertise: config.advertised(bound.port())?,
             owners,
             current: RwLock::new(None),
         };
@@ -100,20 +115,7 @@ impl Tls {
             .issue()
             .with_context(|| format!("cannot use the CA in {}", self.data.display())))
         .hint("put back ca.pem and ca.key from a backup; or remove both, and enrol every box again")?;
-        let owners = self.owners.as_ref().map(|Certificate { chain, key }| {
-            let read = || {
-                let chain = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
-                anyhow::Ok(Arc::new(CertifiedKey::from_der(
-                    chain,
-                    PrivateKeyDer::from_pem_file(key)?,
-                    &provider(),
-                )?))
-            };
-            (read().with_context(|| {
-                format!("cannot use the certificate {} with the key {}", chain.display(), key.display())
-            }))
-            .hint("both must be PEM files that the broker's user can read, and belong together")
-        });
+        let owners = self.owners.as_ref().map(Certificate::read);
         *self.current.write().expect("not poisoned") =
             Some(Certificates { pin, ours, owners: owners.transpose()? });
         Ok(())

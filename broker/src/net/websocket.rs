@@ -1,6 +1,7 @@
 //! MQTT over WebSocket, on the same ports: an HTTP request starts with `G`, and no MQTT connection does.
 
 use std::{
+    any::Any,
     io::{self, Cursor},
     pin::Pin,
     task::{Context, Poll, ready},
@@ -9,7 +10,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Chain, Join, ReadBuf, ReadHalf, Take, WriteHalf};
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{
@@ -21,6 +22,9 @@ use tokio_tungstenite::{
 };
 
 use super::{READ_BYTES, Stream};
+use crate::wire::MAX_CONNECT_BYTES;
+
+type Socket = Join<Take<Chain<Cursor<Vec<u8>>, ReadHalf<Box<dyn Stream>>>>, WriteHalf<Box<dyn Stream>>>;
 
 /// Answers the HTTP request whose first bytes have been read.
 pub(super) async fn accept(
@@ -29,7 +33,8 @@ pub(super) async fn accept(
     packet_bytes: u32,
 ) -> Result<Box<dyn Stream>> {
     let (reader, writer) = tokio::io::split(stream);
-    let stream = tokio::io::join(Cursor::new(first).chain(reader), writer);
+    // A message is buffered whole before MQTT sees any of it, so a stranger's bytes are rationed here.
+    let stream = tokio::io::join(Cursor::new(first).chain(reader).take(2 * MAX_CONNECT_BYTES as u64), writer);
     // A message may hold more than one packet.
     let limit = Some(2 * packet_bytes as usize);
     let config = WebSocketConfig::default()
@@ -54,13 +59,20 @@ pub(super) async fn accept(
     }))
 }
 
+/// Ends the ration of a client that has logged in, if it came by WebSocket.
+pub(super) fn trust(stream: &mut dyn Stream) {
+    if let Some(Binary { socket, .. }) = (stream as &mut dyn Any).downcast_mut() {
+        socket.get_mut().reader_mut().set_limit(u64::MAX);
+    }
+}
+
 /// The bytes of a WebSocket's binary messages, as one stream.
-struct Binary<S> {
-    socket: WebSocketStream<S>,
+struct Binary {
+    socket: WebSocketStream<Socket>,
     unread: Bytes,
 }
 
-impl<S: Stream> AsyncRead for Binary<S> {
+impl AsyncRead for Binary {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -90,7 +102,7 @@ impl<S: Stream> AsyncRead for Binary<S> {
     }
 }
 
-impl<S: Stream> AsyncWrite for Binary<S> {
+impl AsyncWrite for Binary {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         ready!(self.socket.poll_ready_unpin(cx)).map_err(io::Error::other)?;
         let length = bytes.len().min(READ_BYTES);

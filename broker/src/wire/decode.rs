@@ -13,7 +13,7 @@ use tokio_util::codec::Decoder as _;
 use super::{Code, Fault};
 
 /// A CONNECT with a will of 64 KiB fits. Nobody who has not logged in can make the broker hold more.
-const MAX_CONNECT_BYTES: usize = 128 * 1024;
+pub(crate) const MAX_CONNECT_BYTES: usize = 128 * 1024;
 
 #[derive(Debug)]
 pub(crate) struct Decoder {
@@ -100,7 +100,9 @@ impl Decoder {
                 Fault::new(Code::ProtocolError, error.to_string())
             }
             DecodeError::InvalidClientId => Fault::new(Code::BadClientId, "a session needs a client id"),
-            _ => Fault::malformed(format!("malformed packet of type {}: {error}", frame[0] >> 4)),
+            _ => (v5.then(|| forbidden_zero(frame)).flatten()).unwrap_or_else(|| {
+                Fault::malformed(format!("malformed packet of type {}: {error}", frame[0] >> 4))
+            }),
         })?;
         check_strictly(&packet, frame, v5).map(|()| packet)
     }
@@ -115,8 +117,7 @@ fn decode_v5(bytes: &mut BytesMut) -> Result<Packet, DecodeError> {
 #[cold]
 fn legal_after_all(frame: &[u8]) -> Option<Packet> {
     let at_least_a_second = |expiry: &mut Option<u32>| *expiry == Some(0) && expiry.replace(1).is_some();
-    let mut packet =
-        matches!(frame[0] >> 4, 1 | 3).then(|| lenient::Packet::read(&mut frame.into(), None).ok())??;
+    let mut packet = read_leniently(frame)?;
     let changed = match &mut packet {
         lenient::Packet::Publish(publish) => {
             at_least_a_second(&mut publish.properties.as_mut()?.message_expiry_interval)
@@ -134,6 +135,28 @@ fn legal_after_all(frame: &[u8]) -> Option<Packet> {
     decode_v5(&mut rewritten).ok()
 }
 
+/// The codec calls a packet malformed for a property of 0, where MQTT 5 names another reason code.
+#[cold]
+fn forbidden_zero(frame: &[u8]) -> Option<Fault> {
+    match read_leniently(frame)? {
+        lenient::Packet::Publish(publish) => (publish.properties?.topic_alias == Some(0))
+            .then(|| Fault::new(Code::BadAlias, "a topic alias is 0")),
+        lenient::Packet::Subscribe(subscribe) => {
+            (subscribe.properties?.id == Some(0)).then(|| Fault::protocol("a subscription identifier is 0"))
+        }
+        lenient::Packet::Connect(lenient::Connect { properties: Some(it), .. }, ..) => {
+            (it.receive_maximum == Some(0) || it.max_packet_size == Some(0))
+                .then(|| Fault::protocol("Receive Maximum or Maximum Packet Size is 0"))
+        }
+        _ => None,
+    }
+}
+
+/// A CONNECT, PUBLISH or SUBSCRIBE, by rumqttc's codec.
+fn read_leniently(frame: &[u8]) -> Option<lenient::Packet> {
+    matches!(frame[0] >> 4, 1 | 3 | 8).then(|| lenient::Packet::read(&mut frame.into(), None).ok())?
+}
+
 /// What MQTT forbids and the codec lets pass.
 fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> {
     // The bytes after the fixed header.
@@ -144,7 +167,11 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
         Packet::Connect(connect) => {
             let flags = body()[usize::from(body()[1]) + 3];
             let will_flags_without_will = flags & 0x04 == 0 && flags & 0x38 != 0;
-            will_flags_without_will || (!v5 && connect.password.is_some() && connect.username.is_none())
+            // The password is the last field, and nobody gets in without one.
+            let bytes_left_over = connect.password.as_ref().is_some_and(|last| !frame.ends_with(last));
+            will_flags_without_will
+                || bytes_left_over
+                || (!v5 && connect.password.is_some() && connect.username.is_none())
         }
         Packet::Subscribe(subscribe) if !v5 => {
             let mut options_at = 1;

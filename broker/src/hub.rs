@@ -1,7 +1,10 @@
 //! All of the broker's state, on one thread. Packets and the time go in; bytes for each connection come out.
 //!
-//! Each file adds one job's methods to [`Hub`]. A message passes through `publish`, `route`, `deliver` and `commit`.
+//! Each file adds one job's methods to [`Hub`]. A message passes through `publish`, `route`, `deliver`, `commit` and
+//! `send`, and its publisher hears from `answer`.
 
+mod answer;
+mod close;
 mod commit;
 mod connect;
 mod deliver;
@@ -12,6 +15,7 @@ mod publish;
 mod queue;
 mod retained;
 mod route;
+mod send;
 mod session;
 mod subscribe;
 mod tick;

@@ -8,6 +8,9 @@ use std::borrow::Cow;
 pub(crate) use decode::{Decoder, MAX_CONNECT_BYTES, is_clean_text};
 pub(crate) use encode::{Dialect, Numbered, put_variable};
 
+pub(crate) const NO_MATCHING_SUBSCRIBERS: u8 = 0x10;
+pub(crate) const PACKET_ID_NOT_FOUND: u8 = 0x92;
+
 /// The reason codes that the broker refuses with. MQTT 5 gives each the same number in every packet that can carry it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Code {

@@ -2,24 +2,20 @@
 
 use std::rc::Rc;
 
-use rmqtt_codec::{types::QoS, v5};
+use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
-use roost_proto::{Dropped, Topic, text::quoted, topic};
+use roost_proto::{Dropped, Topic, topic};
 
 use super::{
-    ConnectionId, Hub, SessionId,
+    Hub, SessionId,
     outbox::Held,
     publish::Origin,
     queue::{Body, InFlight, Stage, Waiting},
 };
 use crate::{
-    deadline::Deadline,
     message::{Manner, Message, Parcel},
-    store::{Change, Row, RowId},
-    wire::{Fault, Numbered},
+    store::{Row, RowId},
 };
-
-const PACKET_ID_NOT_FOUND: u8 = 0x92;
 
 /// One message on its way to its receivers.
 pub(super) struct Delivery<'a> {
@@ -130,202 +126,6 @@ impl Hub {
                 None => return !store_full,
             }
         }
-    }
-
-    #[expect(clippy::too_many_arguments, reason = "they are the parts of one PUBLISH")]
-    fn transmit(
-        &mut self,
-        id: ConnectionId,
-        commit: u64,
-        held: Held,
-        message: &Message,
-        manner: &Manner,
-        packet_id: u16,
-        dup: bool,
-    ) {
-        let (now, connection) = (self.now, &mut self.connections[id]);
-        let dialect = connection.dialect;
-        self.counts.delivered += 1;
-        if connection.session.is_some_and(|session| self.sessions[session].key.is_none()) {
-            connection.outbox.send(|out| dialect.publish(out, message, manner, packet_id, dup, now));
-        } else {
-            self.send_after(id, commit, held, |_, out| {
-                dialect.publish(out, message, manner, packet_id, dup, now)
-            });
-        }
-    }
-
-    pub(crate) fn has_backlog(&self, id: ConnectionId) -> bool {
-        self.connections[id]
-            .session
-            .map(|session| &self.sessions[session].queue)
-            .is_some_and(|queue| queue.has_live() || !queue.is_clear())
-    }
-
-    /// Sends more to a connection that has read or acknowledged some.
-    pub(crate) fn refill(&mut self, id: ConnectionId) {
-        self.connections[id].session.into_iter().for_each(|session| self.pump(session));
-    }
-
-    /// Sends what waits, as far as the socket and the client's Receive Maximum allow.
-    pub(super) fn pump(&mut self, id: SessionId) {
-        let Some(connection) = self.sessions[id].connection else { return };
-        while !self.connections[connection].outbox.is_congested() {
-            let queue = &mut self.sessions[id].queue;
-            if let Some(parcel) = queue.pop_live() {
-                if !parcel.message.expires.has_passed(self.now) && self.fits(id, connection, &parcel) {
-                    let connection = &mut self.connections[connection];
-                    let dialect = connection.dialect;
-                    connection.outbox.send(|out| {
-                        dialect.publish(out, &parcel.message, &parcel.manner, 0, false, self.now)
-                    });
-                    self.counts.delivered += 1;
-                }
-            } else if queue.on_wire >= self.connections[connection].window || queue.is_clear() {
-                return;
-            } else if let Some(sent) = queue.unconfirmed() {
-                if !self.send_again(id, connection, sent) {
-                    return self.stall(id);
-                }
-            } else if !self.send_next(id, connection) {
-                return self.stall(id);
-            }
-        }
-    }
-
-    fn fits(&mut self, id: SessionId, connection: ConnectionId, Parcel { message, manner }: &Parcel) -> bool {
-        let fits = self.connections[connection].dialect.fits(message, manner);
-        if !fits {
-            let (login, topic) = (self.sessions[id].login.clone(), quoted(&message.topic));
-            self.counts.dropped += 1;
-            self.complain(format_args!(
-                "skipped a message on {topic} for login {login}: it is larger than its Maximum Packet Size"
-            ));
-        }
-        fits
-    }
-
-    /// `None` if it cannot be had yet. Nothing stored is sent while the store cannot record that it was.
-    fn load(&mut self, row: RowId, expires: Deadline) -> Option<Parcel> {
-        let ready = self.store.is_readable(row) && self.store.failing().is_none();
-        ready
-            .then(|| self.store.read(row, expires))?
-            .map_err(|error| self.complain(format_args!("cannot read the store: {error:#}")))
-            .ok()
-    }
-
-    /// False if the message cannot be had yet.
-    fn send_next(&mut self, id: SessionId, connection: ConnectionId) -> bool {
-        let (parcel, row) = match self.sessions[id].queue.front() {
-            Some(Waiting { body: Body::Held(parcel), .. }) => (Some(parcel.clone()), None),
-            Some(&Waiting { body: Body::Stored(row), expires, .. }) => {
-                (self.load(row, expires).map(Rc::new), Some(row))
-            }
-            None => (None, None),
-        };
-        let Some(parcel) = parcel else { return false };
-        let Some(waiting) = self.sessions[id].queue.pop() else { return false };
-        if waiting.expires.has_passed(self.now) {
-            self.discard(&waiting, Dropped::Expired);
-        } else if !self.fits(id, connection, &parcel) {
-            self.discard(&waiting, Dropped::Refused);
-        } else {
-            let queue = &mut self.sessions[id].queue;
-            let (packet_id, stage) = (queue.next_packet_id(), Stage::first(parcel.manner.qos));
-            queue.launch(InFlight { packet_id, stage, row, size: waiting.size, expires: waiting.expires });
-            // The store must know that it may have been sent before it is.
-            let commit = row.map_or(0, |row| self.mark_sent(id, row, packet_id, false));
-            self.transmit(
-                connection,
-                commit,
-                Held::Promise,
-                &parcel.message,
-                &parcel.manner,
-                packet_id,
-                false,
-            );
-        }
-        true
-    }
-
-    fn mark_sent(&mut self, id: SessionId, row: RowId, packet_id: u16, released: bool) -> u64 {
-        self.save(id, |_| Change::Sent { row, packet_id, released });
-        self.sessions[id].saved_by
-    }
-
-    /// Repeats what an earlier connection left unconfirmed, expired or not: only the receiver knows whether it arrived.
-    fn send_again(&mut self, id: SessionId, connection: ConnectionId, sent: InFlight) -> bool {
-        let Some(parcel) = sent.row.and_then(|row| self.load(row, sent.expires)) else { return false };
-        self.sessions[id].queue.on_wire += 1;
-        let commit = self.store.until_saved(self.sessions[id].saved_by);
-        if sent.stage == Stage::PubComp {
-            self.send_after(connection, commit, Held::Promise, |dialect, out| {
-                dialect.numbered(out, Numbered::PubRel, sent.packet_id, 0)
-            });
-        } else if self.fits(id, connection, &parcel) {
-            self.transmit(
-                connection,
-                commit,
-                Held::Promise,
-                &parcel.message,
-                &parcel.manner,
-                sent.packet_id,
-                true,
-            );
-        } else {
-            self.finish(id, |other| other.packet_id == sent.packet_id);
-        }
-        true
-    }
-
-    /// Removes a message in flight. False if there was none to pick.
-    fn finish(&mut self, id: SessionId, pick: impl Fn(&InFlight) -> bool) -> bool {
-        let sent = self.sessions[id].queue.land(pick);
-        if let Some(InFlight { row: Some(row), size, .. }) = sent {
-            self.store.remove(row, size);
-        }
-        sent.is_some()
-    }
-
-    /// An unknown packet id is no fault: its message may have been revoked meanwhile.
-    pub(super) fn on_ack(&mut self, id: SessionId, packet_id: u16, stage: Stage) -> Result<(), Fault> {
-        if self.finish(id, |sent| sent.packet_id == packet_id && sent.stage == stage)
-            || stage == Stage::PubComp
-        {
-            return Ok(());
-        }
-        match self.sessions[id].queue.in_flight(packet_id) {
-            Some(_) => Err(Fault::protocol("an acknowledgement is of the wrong kind for its QoS")),
-            None => Ok(()),
-        }
-    }
-
-    pub(super) fn on_received(
-        &mut self,
-        connection: ConnectionId,
-        id: SessionId,
-        ack: &v5::PublishAck,
-    ) -> Result<(), Fault> {
-        let packet_id = ack.packet_id.get();
-        if u8::from(ack.reason_code) >= 0x80 {
-            return self.on_ack(id, packet_id, Stage::PubRec);
-        }
-        let (code, row) = match self.sessions[id].queue.in_flight(packet_id) {
-            Some(InFlight { stage: Stage::PubAck, .. }) => {
-                return Err(Fault::protocol("a PUBREC answers a message of QoS 1"));
-            }
-            Some(sent) => {
-                sent.stage = Stage::PubComp;
-                (0, sent.row)
-            }
-            None => (PACKET_ID_NOT_FOUND, None),
-        };
-        // After PUBREL the client forgets the id, so the PUBLISH must never be sent again.
-        let commit = row.map_or(0, |row| self.mark_sent(id, row, packet_id, true));
-        self.send_after(connection, commit, Held::Promise, |dialect, out| {
-            dialect.numbered(out, Numbered::PubRel, packet_id, code)
-        });
-        Ok(())
     }
 
     /// Forgets a message that was never sent. If it is a command, the fleet service is told that it will never run.

@@ -1,14 +1,14 @@
 //! Home Assistant's device discovery. Only names go into it: no text that a box chose reaches a template.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use roost_acl::{Directory, Operation};
+use roost_acl::{Operation, Role};
 use roost_proto::{DEFAULT_TTL, Name, Route, Topic, builtin};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::{
     presence::{fact, status_topic},
-    roster::Record,
+    roster::Member,
 };
 
 /// A heartbeat field, its entity's name, and its unit.
@@ -18,6 +18,8 @@ const MEASURES: [(&str, &str, Option<&str>); 4] = [
     ("disk_used_pct", "Disk", Some("%")),
     ("temp_c", "Temperature", Some("°C")),
 ];
+/// Starts a button's key, so that no action's name collides with a sensor's.
+const BUTTON: &str = "run_";
 
 /// True in a template if the payload is a JSON object. A will is one; an empty or foreign payload is not.
 const IS_OBJECT: &str = "value_json is defined and value_json is mapping";
@@ -25,114 +27,119 @@ const IS_OBJECT: &str = "value_json is defined and value_json is mapping";
 /// Home Assistant sends a press again after a lost PUBACK. With an id of its own, that runs once.
 const PRESS: &str = r#"{"id":"ha-{{ utcnow().strftime('%Y%m%d%H%M%S%f') }}-{{ range(10000) | random }}"}"#;
 
-fn command_topic(agent: &Name, action: &Name, sender: &Name) -> String {
-    Topic::Command(Route { agent: agent.clone(), action: action.clone(), sender: sender.clone() }).to_string()
-}
+/// The configs of a box's entities, by key.
+pub(crate) type Entities = BTreeMap<String, Value>;
 
-/// The box's actions that need no arguments and that Home Assistant's login is granted.
-pub(crate) fn granted_buttons(
-    name: &Name,
-    record: &Record,
-    presser: Option<&Name>,
-    directory: &Directory,
-) -> BTreeSet<Name> {
-    let (Some(presser), Some(info)) = (presser, &record.info) else { return BTreeSet::new() };
-    let plain =
-        info.actions.iter().filter(|(_, action)| !action.needs_arguments()).map(|(action, _)| action.clone());
-    let granted = |action: &Name| {
-        directory.role_of(presser).is_some_and(|role| {
-            role.allows(Operation::Publish, presser, &command_topic(name, action, presser))
-        })
+/// `presser` is Home Assistant's login and its role.
+pub(crate) fn entities(name: &Name, member: &Member, presser: Option<(&Name, &Role)>) -> Entities {
+    let record = &member.record;
+    let patience_s = record.patience_s.unwrap_or(roost_proto::patience(None).as_secs());
+    // `off_delay`, not `expire_after`: with that, a dead box comes back lit when Home Assistant restarts.
+    let online = json!({
+        "name": "Online",
+        "state_topic": status_topic(name, fact::ONLINE),
+        "value_template": "{{ value }}",
+        "device_class": "connectivity",
+        "off_delay": patience_s,
+    });
+    let mut entities = Entities::from([(fact::ONLINE.into(), online)]);
+    for (key, title, unit) in MEASURES.into_iter().filter(|(key, ..)| record.measures.contains(*key)) {
+        entities.insert(key.into(), measure(name, key, title, unit, patience_s));
+    }
+    let mut status = |fact: &'static str, mut config: Value, value: &str| {
+        config["state_topic"] = status_topic(name, fact).into();
+        config["value_template"] = format!("{{{{ {value} }}}}").into();
+        entities.insert(fact.into(), config);
     };
-    plain.chain([builtin::PING, builtin::INFO].map(Name::known)).filter(granted).collect()
-}
-
-pub(crate) struct Discovery<'a> {
-    pub(crate) name: &'a Name,
-    pub(crate) record: &'a Record,
-    pub(crate) presser: Option<&'a Name>,
-    pub(crate) takes_commands: bool,
-    /// Lists the retired buttons as if they were there.
-    pub(crate) revive: bool,
-}
-
-impl<'a> Discovery<'a> {
-    /// All that Home Assistant may remember of the box. It removes only what it has discovered since it started.
-    pub(crate) fn ghost(name: &'a Name, record: &'a Record) -> Self {
-        Self { name, record, presser: None, takes_commands: true, revive: true }
+    if record.boot.is_some() {
+        status(fact::BOOT, json!({ "name": "Boot time", "device_class": "timestamp" }), "value or none");
     }
-
-    pub(crate) fn payload(&self) -> String {
-        let Self { name, record, .. } = *self;
-        let patience_s = record.patience_s.unwrap_or(roost_proto::patience(None).as_secs());
-        let mut components = Map::new();
-        let mut add = |key: &str, platform: &str, title: &str, mut config: Value| {
-            (config["platform"], config["name"]) = (platform.into(), title.into());
-            config["unique_id"] = format!("roost:{name}:{key}").into();
-            components.insert(key.into(), config);
-        };
-        // `off_delay`, not `expire_after`: with that, a dead box comes back lit when Home Assistant restarts.
-        let state_topic = status_topic(name, fact::ONLINE);
-        let online = json!({ "state_topic": state_topic, "value_template": "{{ value }}", "device_class": "connectivity", "off_delay": patience_s });
-        add("online", "binary_sensor", "Online", online);
-        for (key, title, unit) in MEASURES.into_iter().filter(|(key, ..)| record.measures.contains(*key)) {
-            add(key, "sensor", title, self.measure(key, unit, patience_s));
-        }
-        let status = |fact, template: &str| json!({ "state_topic": status_topic(name, fact), "value_template": template });
-        if record.boot.is_some() || self.revive {
-            let mut boot = status(fact::BOOT, "{{ value or none }}");
-            boot["device_class"] = "timestamp".into();
-            add("boot", "sensor", "Boot time", boot);
-        }
-        if self.takes_commands {
-            let mut queued = status(fact::QUEUED, "{{ value or none }}");
-            queued["state_class"] = "measurement".into();
-            add("queued", "sensor", "Queued commands", queued);
-            let mut last = status(
-                fact::LAST,
-                &format!("{{{{ value_json.action ~ ': ' ~ value_json.status if {IS_OBJECT} else none }}}}"),
-            );
-            (last["json_attributes_topic"], last["json_attributes_template"]) =
-                (last["state_topic"].clone(), "{{ value or '{}' }}".into());
-            add("last", "sensor", "Last result", last);
-        }
-        for action in record.buttons.iter().chain(record.retired_buttons.iter().filter(|_| self.revive)) {
-            add(&format!("run_{action}"), "button", action, self.button(action));
-        }
-        // Leaving a button out does not remove it. Naming it with nothing but its platform does.
-        for action in record.retired_buttons.iter().filter(|_| !self.revive) {
-            components.insert(format!("run_{action}"), json!({ "platform": "button" }));
-        }
-        let device =
-            json!({ "identifiers": [format!("roost:{name}")], "name": name, "manufacturer": "Roost" });
-        json!({ "device": device, "origin": { "name": "Roost" }, "components": components }).to_string()
-    }
-
-    fn measure(&self, key: &str, unit: Option<&str>, patience_s: u64) -> Value {
-        let heartbeat = Topic::Heartbeat(self.name.clone()).to_string();
-        let mut config = json!({
-            "state_topic": heartbeat,
-            "value_template": format!("{{{{ value_json.{key} if {IS_OBJECT} and value_json.get('{key}') is number else none }}}}"),
-            "availability_topic": heartbeat,
-            "availability_template": format!("{{{{ 'online' if {IS_OBJECT} and value_json.get('status') == 'up' else 'offline' }}}}"),
-            "expire_after": patience_s,
-            "state_class": "measurement",
+    if member.takes_commands {
+        let queued = json!({ "name": "Queued commands", "state_class": "measurement" });
+        status(fact::QUEUED, queued, "value or none");
+        let last = json!({
+            "name": "Last result",
+            "json_attributes_topic": status_topic(name, fact::LAST),
+            "json_attributes_template": "{{ value or '{}' }}",
         });
-        unit.into_iter().for_each(|unit| config["unit_of_measurement"] = unit.into());
-        if key == "temp_c" {
-            config["device_class"] = "temperature".into();
-        }
-        config
+        status(
+            fact::LAST,
+            last,
+            &format!("value_json.action ~ ': ' ~ value_json.status if {IS_OBJECT} else none"),
+        );
+        entities.extend(presser.into_iter().flat_map(|presser| buttons(name, member, presser)));
     }
+    entities
+}
 
-    /// A button has no availability, or a press could not queue for a box that is away.
-    fn button(&self, action: &Name) -> Value {
-        let own_ttl = self.record.info.as_ref().and_then(|info| info.actions.get(action)?.ttl_s);
-        json!({
-            "command_topic": command_topic(self.name, action, self.presser.unwrap_or(&Name::known("homeassistant"))),
+fn measure(name: &Name, key: &str, title: &str, unit: Option<&str>, patience_s: u64) -> Value {
+    let heartbeat = Topic::Heartbeat(name.clone()).to_string();
+    // `float`, because a template counts `true` as a number and a sensor does not.
+    let value =
+        format!("value_json.{key} | float if {IS_OBJECT} and value_json.get('{key}') is number else none");
+    let available = format!("'online' if {IS_OBJECT} and value_json.get('status') == 'up' else 'offline'");
+    let mut config = json!({
+        "name": title,
+        "state_topic": heartbeat,
+        "value_template": format!("{{{{ {value} }}}}"),
+        "availability_topic": heartbeat,
+        "availability_template": format!("{{{{ {available} }}}}"),
+        "expire_after": patience_s,
+        "state_class": "measurement",
+    });
+    unit.into_iter().for_each(|unit| config["unit_of_measurement"] = unit.into());
+    if key == "temp_c" {
+        config["device_class"] = "temperature".into();
+    }
+    config
+}
+
+/// One for each action that needs no arguments and that Home Assistant's login is granted.
+fn buttons(name: &Name, member: &Member, (presser, role): (&Name, &Role)) -> Entities {
+    let Some(info) = &member.record.info else { return Entities::new() };
+    let plain = info.actions.iter().filter(|(_, action)| !action.needs_arguments());
+    let built_in = [builtin::PING, builtin::INFO].map(|action| (Name::known(action), None));
+    let button = |(action, ttl_s): (Name, Option<u32>)| {
+        let route = Route { agent: name.clone(), action: action.clone(), sender: presser.clone() };
+        let topic = Topic::Command(route).to_string();
+        // It has no availability, or a press could not queue for a box that is away.
+        let config = json!({
+            "name": action,
+            "command_topic": topic,
             "command_template": PRESS,
             "qos": 1,
-            "message_expiry_interval": own_ttl.unwrap_or(DEFAULT_TTL.as_secs() as u32),
-        })
+            "message_expiry_interval": ttl_s.map_or(DEFAULT_TTL.as_secs(), u64::from),
+        });
+        role.allows(Operation::Publish, presser, &topic).then(|| (format!("{BUTTON}{action}"), config))
+    };
+    plain.map(|(action, info)| (action.clone(), info.ttl_s)).chain(built_in).filter_map(button).collect()
+}
+
+/// Stand-ins for entities that are gone. Home Assistant removes only what it has discovered since it started.
+pub(crate) fn ghosts(name: &Name, retired: &BTreeSet<String>) -> Entities {
+    // Nobody publishes there, and Home Assistant may not.
+    let nowhere = status_topic(name, "gone");
+    let ghost = |key: &String| {
+        let topic = if key.starts_with(BUTTON) { "command_topic" } else { "state_topic" };
+        (key.clone(), json!({ "name": key, topic: nowhere }))
+    };
+    retired.iter().map(ghost).collect()
+}
+
+/// A device's config. Leaving an entity out does not remove it. Naming it with nothing but its platform does.
+pub(crate) fn config(name: &Name, mut entities: Entities, retired: &BTreeSet<String>) -> String {
+    for (key, config) in &mut entities {
+        config["unique_id"] = format!("roost:{name}:{key}").into();
     }
+    entities.extend(retired.iter().map(|key| (key.clone(), json!({}))));
+    for (key, config) in &mut entities {
+        config["platform"] = match &**key {
+            fact::ONLINE => "binary_sensor",
+            _ if key.starts_with(BUTTON) => "button",
+            _ => "sensor",
+        }
+        .into();
+    }
+    let device = json!({ "identifiers": [format!("roost:{name}")], "name": name, "manufacturer": "Roost" });
+    json!({ "device": device, "origin": { "name": "Roost" }, "components": entities }).to_string()
 }

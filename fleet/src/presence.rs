@@ -1,5 +1,7 @@
 //! Following heartbeats, and telling dashboards and boxes what follows from them.
 
+mod announce;
+
 use std::{
     collections::BTreeMap,
     sync::Arc,
@@ -12,16 +14,9 @@ use roost_client::Message;
 use roost_host::db::{self, Cached};
 use roost_proto::{
     Args, Clock, Command, CommandId, Digest, Encoding, Heartbeat, Info, Name, Reply, Route, Topic, builtin,
-    time::now_ms,
 };
-use serde_json::json;
 
-use crate::{
-    discovery::{self, Discovery},
-    history,
-    roster::{Due, Member, Roster},
-    service::Service,
-};
+use crate::{history, roster::Member, service::Service};
 
 const TICK: Duration = Duration::from_millis(200);
 /// 2,500 boxes a second, so that a large fleet's start does not crowd out commands.
@@ -30,8 +25,6 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(30);
 /// A box that has just come up wants the time. Every box gets it, so it is not sent more often than this.
 const CLOCK_PAUSE: Duration = Duration::from_secs(1);
 const INFO_PATIENCE: Duration = Duration::from_secs(30);
-/// A Home Assistant that stays away for longer keeps a removed box.
-const REMOVED_KEPT_MS: i64 = 90 * 86_400_000;
 
 /// The facts under `roost/status/<name>/`.
 pub(crate) mod fact {
@@ -47,20 +40,15 @@ pub(crate) fn status_topic(name: &Name, fact: &'static str) -> String {
 }
 
 impl Service {
-    fn retain(&self, topic: impl ToString, payload: impl Into<bytes::Bytes>) {
-        self.client.announce(Message { retain: true, ..Message::new(topic, payload) });
-    }
-
     pub(crate) fn on_heartbeat(self: &Arc<Self>, name: &Name, message: &Message) {
         let Some(beat) = Heartbeat::decode(&message.payload).filter(|_| !message.retain) else { return };
         let (now, mut roster) = (Instant::now(), self.roster());
         let Some((was_up, is_up)) = roster.hear(name, beat, now) else { return };
-        let online = status_topic(name, fact::ONLINE);
         if was_up != is_up {
-            self.retain(&online, if is_up { "" } else { "OFF" });
+            self.retain(name, fact::ONLINE, if is_up { "" } else { "OFF" });
         }
         let Some(member) = roster.members.get_mut(name).filter(|_| is_up) else { return };
-        self.client.announce(Message::new(online, "ON"));
+        self.client.announce(Message::new(status_topic(name, fact::ONLINE), "ON"));
 
         let Some(Heartbeat { journal: Some(journal), actions, version, .. }) = &member.beat else { return };
         let known = member.record.info.as_ref();
@@ -163,6 +151,8 @@ impl Service {
         let watch = async {
             loop {
                 let now = Instant::now();
+                // Also without a connection, or the status page would stay lit.
+                self.roster().expire(now);
                 if self.client.is_connected() {
                     let mut roster = self.roster();
                     let pause = if roster.clock_wanted { CLOCK_PAUSE } else { CLOCK_INTERVAL };
@@ -172,7 +162,6 @@ impl Service {
                             Message::encoded(Topic::Clock, Encoding::Json, &Clock { time: Timestamp::now() });
                         self.client.announce(Message { expiry: Some(CLOCK_PAUSE), ..clock });
                     }
-                    roster.expire(now);
                     for _ in 0..ANNOUNCED_PER_TICK {
                         let Some((name, due)) = roster.due.pop_first() else { break };
                         self.announce(&mut roster, &name, due, now);
@@ -189,64 +178,6 @@ impl Service {
             }
         };
         tokio::join!(watch, save);
-    }
-
-    /// Everything here is sent at QoS 0, which keeps it in order, and is sent again with each new connection.
-    fn announce(&self, roster: &mut Roster, name: &Name, due: Due, now: Instant) {
-        let discovery_topic = Topic::Discovery(name.clone());
-        if let Some(record) = roster.removed.get(name) {
-            if due.ghosts {
-                self.client
-                    .announce(Message::new(&discovery_topic, Discovery::ghost(name, record).payload()));
-            }
-            self.retain(discovery_topic, "");
-            [fact::ONLINE, fact::BOOT, fact::QUEUED, fact::LAST]
-                .into_iter()
-                .for_each(|fact| self.retain(status_topic(name, fact), ""));
-            if due.ghosts || record.removed.is_some_and(|removed| removed + REMOVED_KEPT_MS < now_ms()) {
-                roster.removed.remove(name);
-                roster.unsaved.insert(name.clone());
-            }
-            return;
-        }
-        let Some(member) = roster.members.get_mut(name) else { return };
-        if due.everything {
-            let (record, presser) = (&mut member.record, roster.home_assistant.as_ref());
-            let buttons = discovery::granted_buttons(name, record, presser, &self.directory.borrow());
-            let before = (record.buttons.clone(), record.retired_buttons.clone());
-            record.retired_buttons = &(&record.retired_buttons | &record.buttons) - &buttons;
-            record.buttons = buttons;
-            if due.ghosts {
-                self.client
-                    .announce(Message::new(&discovery_topic, Discovery::ghost(name, record).payload()));
-            }
-            self.retain(
-                discovery_topic,
-                Discovery { name, record, presser, takes_commands: member.takes_commands, revive: false }
-                    .payload(),
-            );
-            if due.ghosts {
-                record.retired_buttons.clear();
-            }
-            if before != (record.buttons.clone(), record.retired_buttons.clone()) {
-                roster.unsaved.insert(name.clone());
-            }
-            Roster::boot_of(record)
-                .into_iter()
-                .for_each(|boot| self.retain(status_topic(name, fact::BOOT), boot.to_string()));
-            // A box that is only expected back may have a retained OFF or none; neither is changed until it is known.
-            if member.patience(now).is_zero() {
-                self.retain(status_topic(name, fact::ONLINE), "OFF");
-            }
-        }
-        if member.takes_commands {
-            self.retain(status_topic(name, fact::QUEUED), member.queued.to_string());
-        }
-        if let Some(job) = member.last_job.take() {
-            let Reply { id, action, status, reason, .. } = job.reply;
-            let last = json!({ "id": id, "action": action, "status": status, "reason": reason, "finished": job.finished });
-            self.retain(status_topic(name, fact::LAST), last.to_string());
-        }
     }
 
     /// Stores the records that have changed.

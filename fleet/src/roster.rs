@@ -1,176 +1,31 @@
-//! What is known of each box. Nothing here does I/O but the loading.
+//! The boxes, and what must still be stored and announced of them. Nothing here does I/O but the loading.
+
+mod member;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use jiff::Timestamp;
 use roost_acl::{Directory, Operation};
 use roost_host::db::{Cached, Columns};
-use roost_proto::{
-    Blob, Digest, Heartbeat, Info, Name, Topic, Vital,
-    courier::Key,
-    time::{from_ms, now_ms},
-    verbs::{Agent, Job, State},
-};
+use roost_proto::{Digest, Heartbeat, Name, Topic, Vital, time::now_ms, verbs::Job};
 use rusqlite::Connection;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-/// Ten minutes at the default interval.
-const LOADS_KEPT: usize = 60;
-/// Longer than the two clones' longest turns.
-const USED_TWICE_FOR: Duration = Duration::from_secs(600);
+pub(crate) use self::member::{Courier, Member, Record};
+
 /// How long an agent may take to reconnect after an outage.
 const RECONNECT_GRACE: Duration = Duration::from_secs(30);
 /// Where no list of logins limits the names, this does.
 const MAX_UNLISTED: usize = 100_000;
 
-/// What is stored of a box. It changes when the box comes or goes, never with a mere heartbeat.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Record {
-    pub(crate) tags: BTreeSet<Name>,
-    pub(crate) seen: bool,
-    /// Whether it was up when this was written.
-    was_up: bool,
-    /// `None` while it is up.
-    last_heard: Option<i64>,
-    pub(crate) boot: Option<i64>,
-    pub(crate) patience_s: Option<u64>,
-    /// The heartbeat fields that it has ever sent.
-    pub(crate) measures: BTreeSet<String>,
-    /// Its last answer to `info`, and the digest of its actions at the time.
-    pub(crate) info: Option<Info>,
-    pub(crate) actions: Option<Digest>,
-    pub(crate) courier: Option<Courier>,
-    /// The actions that Home Assistant has buttons for, and those for which it may have them still.
-    pub(crate) buttons: BTreeSet<Name>,
-    pub(crate) retired_buttons: BTreeSet<Name>,
-    /// When its login was removed. The record stays until Home Assistant has been told.
-    pub(crate) removed: Option<i64>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Courier {
-    pub(crate) key: Key,
-    /// The two public halves, for a join that is repeated.
-    pub(crate) offers: (Blob, Blob),
-    /// Set by the box's first heartbeat. From then on no repeated join changes the key.
-    pub(crate) settled: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct Member {
-    pub(crate) record: Record,
-    pub(crate) takes_commands: bool,
-    pub(crate) queued: u64,
-    pub(crate) beat: Option<Heartbeat>,
-    pub(crate) loads: VecDeque<f32>,
-    /// The last finished job, until it has been announced.
-    pub(crate) last_job: Option<Box<Job>>,
-    pub(crate) asked_for_info: Option<Instant>,
-    /// The roster's version at its last change.
-    pub(crate) version: u64,
-    up_until: Option<Instant>,
-    /// It was up when this service stopped, so it is given time to reconnect before anybody is told that it is down.
-    expected_until: Option<Instant>,
-    heard: Option<i64>,
-    skew_s: Option<i64>,
-    earlier_instance: Option<String>,
-    used_twice_until: Option<Instant>,
-}
-
-impl Member {
-    pub(crate) fn state(&self, now: Instant) -> State {
-        match self.up_until {
-            Some(until) if until > now => State::Up,
-            _ if self.record.seen => State::Down,
-            _ => State::Never,
-        }
-    }
-
-    /// How much longer it may be silent before it is known to be down.
-    pub(crate) fn patience(&self, now: Instant) -> Duration {
-        self.up_until
-            .or(self.expected_until)
-            .map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
-    }
-
-    pub(crate) fn describe(&self, name: &Name, now: Instant) -> Agent {
-        let twice = self
-            .used_twice_until
-            .is_some_and(|until| until > now)
-            .then(|| "its login is used twice: is a card cloned?".into());
-        let state = self.state(now);
-        Agent {
-            name: name.clone(),
-            state,
-            takes_commands: self.takes_commands,
-            last_heard: self.heard.or(self.record.last_heard).map(from_ms),
-            skew_s: self.skew_s,
-            tags: self.record.tags.clone(),
-            queued: self.queued,
-            warning: twice.or_else(|| self.beat.as_ref()?.problem.clone()),
-            heartbeat: self.beat.clone().filter(|_| state == State::Up),
-        }
-    }
-
-    fn go_down(&mut self) {
-        (self.up_until, self.expected_until) = (None, None);
-        (self.record.was_up, self.record.last_heard) = (false, self.heard.or(self.record.last_heard));
-    }
-
-    /// Notes an `up` heartbeat. True if the agent has started or come back.
-    fn go_up(&mut self, beat: Heartbeat, now: Instant) -> bool {
-        let (wall, record) = (now_ms(), &mut self.record);
-        let old_instance = self.beat.as_ref().and_then(|old| old.instance.clone());
-        let arrived = self.up_until.is_none() || old_instance != beat.instance;
-        if old_instance != beat.instance {
-            if beat.instance.is_some() && self.earlier_instance == beat.instance {
-                self.used_twice_until = Some(now + USED_TWICE_FOR);
-            }
-            self.earlier_instance = old_instance;
-        }
-        (self.up_until, self.expected_until) = (Some(now + beat.patience()), None);
-        self.skew_s = beat.time.map(|time| (time.as_millisecond() - wall) / 1_000);
-        (record.seen, record.was_up, record.last_heard) = (true, true, None);
-        record.patience_s = Some(beat.patience().as_secs_f64().ceil() as u64);
-        record.courier.iter_mut().for_each(|courier| courier.settled = true);
-        // Each heartbeat gives a slightly different boot time, and Home Assistant would record them all.
-        let boot = beat.uptime_s.map(|uptime| {
-            wall.saturating_sub(i64::try_from(uptime).unwrap_or(0).saturating_mul(1_000)).max(0)
-        });
-        if boot.is_some_and(|boot| record.boot.is_none_or(|known| known.abs_diff(boot) > 15_000)) {
-            record.boot = boot;
-        }
-        let measures = [
-            ("load1", beat.load1),
-            ("mem_used_pct", beat.mem_used_pct),
-            ("disk_used_pct", beat.disk_used_pct),
-            ("temp_c", beat.temp_c),
-        ];
-        for (key, _) in measures.into_iter().filter(|(_, value)| value.is_some()) {
-            if !record.measures.contains(key) {
-                record.measures.insert(key.into());
-            }
-        }
-        self.loads.extend(beat.load1.map(|load| load as f32));
-        self.loads.drain(..self.loads.len().saturating_sub(LOADS_KEPT));
-        self.beat = Some(beat);
-        arrived
-    }
-}
-
-/// What must still be done for a box.
+/// What must still be published for a box, beside its queue and its last outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Due {
     /// Publish its discovery config and its status topics.
     pub(crate) everything: bool,
-    /// Publish its queue and its last outcome.
-    pub(crate) jobs: bool,
     /// First show Home Assistant what was removed while it was away, since it removes only what it has discovered.
     pub(crate) ghosts: bool,
 }
@@ -214,10 +69,7 @@ impl Roster {
                 let expected_until = record
                     .was_up
                     .then(|| now + RECONNECT_GRACE.max(Duration::from_secs(record.patience_s.unwrap_or(0))));
-                members.insert(
-                    name,
-                    Member { record, expected_until, takes_commands: true, ..Member::default() },
-                );
+                members.entry(name).or_insert(Member::new(record, true)).expected_until = expected_until;
             }
         }
         for (name, queued) in crate::history::open_counts(db)? {
@@ -280,24 +132,20 @@ impl Roster {
     }
 
     fn admit(&mut self, name: &Name, takes_commands: bool) {
-        // A new box under an old name inherits only the duty to remove the old one's buttons.
-        let retired_buttons =
-            self.removed.remove(name).map(|old| &old.buttons | &old.retired_buttons).unwrap_or_default();
-        let record = Record { retired_buttons, ..Record::default() };
-        self.members.insert(name.clone(), Member { record, takes_commands, ..Member::default() });
+        // A new box under an old name inherits only the duty to remove the old one's entities.
+        let retired = self.removed.remove(name).map(|old| old.retired).unwrap_or_default();
+        let record = Record { retired, ..Record::default() };
+        self.members.insert(name.clone(), Member::new(record, takes_commands));
         self.edit(name, |_| ());
         self.unsaved.insert(name.clone());
         self.due.entry(name.clone()).or_default().everything = true;
     }
 
     pub(crate) fn remove(&mut self, name: &Name) {
-        if let Some(Member { record: Record { buttons, retired_buttons, measures, .. }, .. }) =
-            self.members.remove(name)
-        {
-            self.removed.insert(
-                name.clone(),
-                Record { buttons, retired_buttons, measures, removed: Some(now_ms()), ..Record::default() },
-            );
+        if let Some(Member { record, .. }) = self.members.remove(name) {
+            let retired = &record.entities | &record.retired;
+            self.removed
+                .insert(name.clone(), Record { retired, removed: Some(now_ms()), ..Record::default() });
             self.unsaved.insert(name.clone());
             self.due.entry(name.clone()).or_default().everything = true;
         }
@@ -323,7 +171,7 @@ impl Roster {
             self.version += 1;
             (member.queued, member.version) = (member.queued.saturating_add_signed(opened), self.version);
             member.last_job = finished.map(Box::new).or(member.last_job.take());
-            self.due.entry(name.clone()).or_default().jobs = true;
+            self.due.entry(name.clone()).or_default();
         }
     }
 
@@ -374,13 +222,10 @@ impl Roster {
 
     /// Home Assistant has started.
     pub(crate) fn revisit_ghosts(&mut self) {
-        let haunted = self
-            .members
-            .iter()
-            .filter(|(_, member)| !member.record.retired_buttons.is_empty())
-            .map(|(name, _)| name);
+        let haunted =
+            self.members.iter().filter(|(_, member)| !member.record.retired.is_empty()).map(|(name, _)| name);
         for name in haunted.chain(self.removed.keys()) {
-            self.due.insert(name.clone(), Due { everything: true, jobs: false, ghosts: true });
+            self.due.insert(name.clone(), Due { everything: true, ghosts: true });
         }
     }
 
@@ -390,9 +235,5 @@ impl Roster {
             member.record.last_heard = member.heard;
             self.unsaved.insert(name.clone());
         }
-    }
-
-    pub(crate) fn boot_of(record: &Record) -> Option<Timestamp> {
-        record.boot.map(|boot| from_ms(boot / 1_000 * 1_000))
     }
 }

@@ -47,6 +47,7 @@ struct Tile {
     state: State,
     last_heard: Option<jiff::Timestamp>,
     loads: Vec<f32>,
+    load1: Option<f64>,
     mem_used_pct: Option<f64>,
     disk_used_pct: Option<f64>,
     temp_c: Option<f64>,
@@ -77,6 +78,7 @@ impl Viewer {
             state: agent.state,
             last_heard: agent.last_heard,
             loads: member.loads.iter().copied().collect(),
+            load1: beat.load1,
             mem_used_pct: beat.mem_used_pct,
             disk_used_pct: beat.disk_used_pct,
             temp_c: beat.temp_c,
@@ -153,12 +155,7 @@ impl Viewer {
         let gauges: [(&str, Gauge); 6] = [
             ("up", |tile| Some(f64::from(tile.state == State::Up))),
             ("queued_commands", |tile| tile.queued.map(|queued| queued as f64)),
-            ("load1", |tile| {
-                tile.loads
-                    .last()
-                    .filter(|_| tile.state == State::Up)
-                    .map(|load| (f64::from(*load) * 100.0).round() / 100.0)
-            }),
+            ("load1", |tile| tile.load1),
             ("memory_used_percent", |tile| tile.mem_used_pct),
             ("disk_used_percent", |tile| tile.disk_used_pct),
             ("temperature_celsius", |tile| tile.temp_c),

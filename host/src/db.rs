@@ -6,13 +6,16 @@ mod thread;
 use std::{fs, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rusqlite::{Connection, OpenFlags};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 pub use self::{
     query::{Cached, Columns, cbor},
     thread::{Db, transact},
 };
 use crate::{files, report::Hinted};
+
+const SMALLEST_PAGE: u64 = 512;
 
 /// The format of one store.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +36,11 @@ pub fn open(path: &Path, format: Format) -> Result<Connection> {
         }
         let version = check(path, format)?;
         let mut db = connect(path)?;
+        // A copy made by another tool may be in another mode.
+        db.execute_batch("PRAGMA journal_mode = WAL; SELECT * FROM pragma_user_version")?;
+        // A killed process may have left its last commit in the page cache, and this one is about to act on it.
+        // SQLite holds no lock on the log's file.
+        fs::File::open(format!("{}-wal", db.path().context("the path is not UTF-8")?))?.sync_all()?;
         migrate(&mut db, format, version)?;
         anyhow::Ok(db)
     };
@@ -79,11 +87,8 @@ fn create(path: &Path, format: Format) -> Result<()> {
 
 /// Reads the header without writing, and gives the file's format version.
 fn check(path: &Path, format: Format) -> Result<usize> {
-    // SQLite would take a file without its header for a new store, and delete the log beside it.
-    let mut magic = [0; 16];
-    if std::io::Read::read_exact(&mut fs::File::open(path)?, &mut magic).is_err()
-        || &magic != b"SQLite format 3\0"
-    {
+    // SQLite would take an empty file for a new store and delete the log beside it, or take a lost header from that log.
+    if fs::metadata(path)?.len() < SMALLEST_PAGE || lacks_header(path)? {
         return Err(
             anyhow!("the file is damaged: it does not start as a database does").hint(format.recovery)
         );
@@ -104,11 +109,22 @@ fn check(path: &Path, format: Format) -> Result<usize> {
     Ok(version)
 }
 
+/// Looks at the file alone, without its log. SQLite has to do the looking: closing a descriptor of one's own would
+/// drop the POSIX locks of this process's other connections, and another process could then delete their log.
+fn lacks_header(path: &Path) -> Result<bool> {
+    let uri =
+        format!("file:{}?immutable=1", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
+    let db = Connection::open_with_flags(uri, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI)?;
+    let read = db.query_row("PRAGMA application_id", [], |_| Ok(()));
+    Ok(read.is_err_and(|error| error.sqlite_error_code() == Some(ErrorCode::NotADatabase)))
+}
+
 /// Adds the way back to an error that means damage.
 pub fn explain(error: anyhow::Error, format: Format) -> anyhow::Error {
-    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
     match error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code) {
-        Some(DatabaseCorrupt | NotADatabase) => error.context("the file is damaged").hint(format.recovery),
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+            error.context("the file is damaged").hint(format.recovery)
+        }
         _ => error,
     }
 }
@@ -140,4 +156,49 @@ pub fn back_up(path: &Path, copy: &Path) -> Result<()> {
 pub fn used_bytes(db: &Connection) -> rusqlite::Result<u64> {
     let pragma = |sql| db.prepare_cached(sql)?.query_row([], |row| row.get::<_, u64>(0));
     Ok((pragma("PRAGMA page_count")? - pragma("PRAGMA freelist_count")?) * pragma("PRAGMA page_size")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    const FORMAT: Format =
+        Format { application: *b"Test", migrations: &["CREATE TABLE a (n)"], recovery: "mend it" };
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn opening_a_store_again_keeps_the_lock_of_the_first_connection() {
+        let dir = tempfile::Builder::new().prefix("odd ?#% ").tempdir().unwrap();
+        let path = dir.path().join("a.db");
+        let first = open(&path, FORMAT).unwrap();
+        first.execute_batch("INSERT INTO a VALUES (1)").unwrap();
+        drop(open(&path, FORMAT).unwrap());
+        let inode = format!(":{} ", fs::metadata(&path).unwrap().ino());
+        let mut descriptors = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+        assert!(descriptors.any(|it| fs::read_to_string(it.path()).is_ok_and(|info| info.contains(&inode))));
+    }
+
+    #[test]
+    fn a_store_that_has_lost_its_header_is_refused_and_keeps_its_log() {
+        let dir = tempfile::tempdir().unwrap();
+        let live = open(&dir.path().join("live.db"), FORMAT).unwrap();
+        live.execute_batch("CREATE TABLE b (n)").unwrap();
+        let (log, path) = (fs::read(dir.path().join("live.db-wal")).unwrap(), dir.path().join("a.db"));
+        for zeros in [0, 1, 8_192] {
+            fs::write(&path, vec![0; zeros]).and(fs::write(path.with_extension("db-wal"), &log)).unwrap();
+            assert!(format!("{:#}", open(&path, FORMAT).unwrap_err()).contains("is damaged"));
+            assert!(fs::read(path.with_extension("db-wal")).unwrap() == log);
+        }
+    }
+
+    #[test]
+    fn a_migration_that_fails_leaves_the_old_format_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a.db");
+        open(&path, FORMAT).unwrap();
+        open(&path, Format { migrations: &["", "DROP TABLE a; nonsense"], ..FORMAT }).unwrap_err();
+        open(&path, FORMAT).unwrap().execute_batch("INSERT INTO a VALUES (1)").unwrap();
+    }
 }

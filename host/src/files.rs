@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::report::Hinted;
 
-/// Far above a rules file with a thousand roles.
-const MAX_TEXT_BYTES: u64 = 8 * 1024 * 1024;
+/// Room for 10,000 roles or logins. Parsing takes many times a file's size in memory.
+const MAX_TEXT_BYTES: u64 = 2 * 1024 * 1024;
 
 /// Where a service keeps its data if nobody says: `/var/lib/<name>` for root, else under the user's home.
 pub fn default_data_dir(name: &str) -> PathBuf {
@@ -110,7 +110,8 @@ pub fn read_text(path: &Path) -> Result<String> {
             anyhow::anyhow!("line {line} is not UTF-8").context(format!("cannot read {}", path.display()));
         return Err(error.hint("save the file as UTF-8"));
     }
-    Ok(text.into_owned())
+    // TOML would keep the carriage returns of a multi-line string, and a shell takes them for part of a word.
+    Ok(text.replace("\r\n", "\n"))
 }
 
 /// Sole use of a data directory. The kernel ends it with the process, however that ends.

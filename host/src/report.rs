@@ -2,13 +2,15 @@
 
 use std::{fmt, process::ExitCode};
 
-use roost_proto::text::{printable, printable_lines};
+use roost_proto::text::{clipped, printable, printable_lines};
 
 /// What to try. It rides along as a layer of `anyhow` context.
 #[derive(Debug)]
 struct Hint(String);
 
 const HINT_MARK: &str = "hint: ";
+/// A parser quotes the line that it cannot read, however long that is.
+const MAX_LINE_CHARS: usize = 600;
 
 impl fmt::Display for Hint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -41,13 +43,15 @@ pub fn hint_of(error: &anyhow::Error) -> Option<&str> {
 pub fn layers(error: &anyhow::Error) -> Vec<String> {
     let hint = error.downcast_ref::<Hint>().map(Hint::to_string);
     let mut layers: Vec<String> = Vec::new();
+    let shorten =
+        |text: &str| text.lines().map(|line| clipped(line, MAX_LINE_CHARS)).collect::<Vec<_>>().join("\n");
     for layer in error.chain().map(|layer| layer.to_string().trim_end().to_owned()) {
         // Some libraries repeat their source's text in their own.
         if Some(&layer) != hint.as_ref() && !layers.last().is_some_and(|outer| outer.ends_with(&layer)) {
             layers.push(layer);
         }
     }
-    layers
+    layers.iter().map(|layer| shorten(layer)).collect()
 }
 
 /// The error as `error:`, `cause:` and `hint:` lines.

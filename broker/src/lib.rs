@@ -23,6 +23,8 @@ mod admin;
 mod config;
 mod data_dir;
 mod deadline;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod hub;
 mod message;
 mod net;

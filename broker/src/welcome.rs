@@ -3,6 +3,7 @@
 use std::{io::Write, net::SocketAddr};
 
 use roost_broker::{Addresses, Config};
+use roost_host::files;
 
 pub(crate) fn print(config: &Config, Addresses { plain, tls, web }: Addresses, first_start: bool) {
     let or_off = |address: Option<SocketAddr>| address.map_or("off".into(), |address| address.to_string());
@@ -11,8 +12,14 @@ pub(crate) fn print(config: &Config, Addresses { plain, tls, web }: Addresses, f
         return;
     }
     let (data, rules, port) = (config.data.display(), config.rules_path(), plain.port());
-    let found_alone = config.data == Config::default().data;
-    let ctl = if found_alone { "ctl".into() } else { format!("ctl --profile {data}/admin.toml") };
+    let ctl = if config.data == Config::default().data {
+        "ctl".into()
+    } else if config.data == files::system_data_dir("roost") {
+        // A service with a user of its own: nobody else can read its profile.
+        "sudo ctl".into()
+    } else {
+        format!("ctl --profile {data}/admin.toml")
+    };
     let mut text = format!(
         "\nRoost is running, with its data in {data}. Next:\n\n  \
          Add a box:           {ctl} enroll pi1\n  \

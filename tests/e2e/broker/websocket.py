@@ -7,7 +7,7 @@ import sys
 import paho.mqtt.client as mqtt
 
 version, host, port, name, password, *ca = sys.argv[1:]
-events = queue.Queue()  # type: ignore[var-annotated]
+events: queue.Queue[object] = queue.Queue()
 
 client = mqtt.Client(protocol=int(version), transport="websockets")
 client.username_pw_set(name, password)

@@ -124,3 +124,28 @@ fn broken_or_missing_rules_leave_the_old_ones_in_force_and_stop_the_next_start()
     lab.start_broker();
     assert_eq!(rest(&mut Mqtt::connect_with(&lamp, resume("reader")), &lamp), ["secret", "open"]);
 }
+
+#[test]
+fn a_role_that_may_no_longer_keep_sessions_loses_them() {
+    let (mut lab, lamp) = with_a_queue();
+    let (mut lasting, mut passing) = (Mqtt::connect_with(&lamp, resume("lasting")), Mqtt::connect(&lamp));
+    lab.edit_rules(|rules| rules.replace(STRICT, &STRICT.replace("persistent = true", "")));
+    assert_eq!(lasting.ended_with(), Some(0x87));
+    passing.ping();
+    assert!(!Mqtt::try_connect(&lamp, resume("reader"), None).1.session_present);
+}
+
+#[test]
+fn unsent_commands_go_with_their_senders_login_or_grant() {
+    let mut lab = Lab::start();
+    let pi1 = lab.login("pi1", "agent");
+    for (name, role) in [("ana", "operator"), ("home", "homeassistant"), ("bo", "operator")] {
+        Mqtt::connect(&lab.login(name, role)).put(message(&format!("roost/cmd/pi1/ping/{name}"), ""));
+    }
+    lab.ctl("user remove ana").ok();
+    lab.edit_rules(|rules| rules.replace(r#""roost/cmd/+/ping/{id}","#, ""));
+    let mut agent = Mqtt::connect_with(&pi1, resume("pi1"));
+    let first_ping =
+        std::iter::repeat_with(|| text(&agent.take().topic)).find(|topic| topic.contains("/ping/"));
+    assert_eq!(first_ping.unwrap(), "roost/cmd/pi1/ping/bo");
+}

@@ -1,6 +1,10 @@
 //! The agent's main loop. It gathers what has happened, commits one step of the journal, and only then acts.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
@@ -64,7 +68,8 @@ pub(crate) struct Dispatcher {
     running: HashMap<Seq, Running>,
     /// Bounded by the actions' output limits.
     news: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
-    last_failure: Option<Failure>,
+    /// The latest kinds of failure in this outage, which have been logged.
+    failures: VecDeque<Failure>,
 }
 
 impl Dispatcher {
@@ -101,7 +106,7 @@ impl Dispatcher {
             waiting: false,
             running: HashMap::new(),
             news: mpsc::unbounded_channel(),
-            last_failure: None,
+            failures: VecDeque::new(),
         }
     }
 
@@ -146,7 +151,7 @@ impl Dispatcher {
         match event {
             Event::Message(incoming) => self.on_message(incoming),
             Event::Connected(connected) => {
-                self.last_failure = None;
+                self.failures.clear();
                 connected.log();
                 let deaf = connected
                     .refused
@@ -163,14 +168,14 @@ impl Dispatcher {
                 // What has not been journaled has not been acknowledged, and comes again.
                 self.next.arrivals.clear();
                 self.receipts.clear();
-                if let Some(link) = self
-                    .link
-                    .as_ref()
-                    .filter(|_| self.last_failure.replace(failure.clone()).as_ref() != Some(&failure))
-                {
-                    let line = report::line(&failure.explain(&link.profile));
+                if let Some(link) = &self.link {
+                    let line = report::line(&failure.clone().explain(&link.profile));
                     roost_host::service::set_status(&line);
-                    tracing::warn!("{line}; trying again until it works");
+                    if !self.failures.contains(&failure) {
+                        tracing::warn!("{line}; trying again until it works");
+                        self.failures.push_front(failure);
+                        self.failures.truncate(8);
+                    }
                 }
             }
         }

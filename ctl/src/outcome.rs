@@ -97,16 +97,15 @@ impl Outcome {
             (&self.reply, if self.exit() == Exit::Unreached { BAD } else { style_of(self.reply.status) });
         let outputs = [&reply.stdout.0, &reply.stderr.0].map(|output| terminal::harmless(output));
         let mut lines: Vec<_> = outputs.iter().flat_map(|output| output.lines()).collect();
-        let inline = why(reply)
-            .or_else(|| (lines.len() == 1 && lines[0].len() <= 100).then(|| lines.remove(0).to_owned()));
         let took = took(reply).map(|span| span.to_string()).unwrap_or_default();
         let (label, padding) = (self.label(), Status::Interrupted.as_str().len() - self.label().len());
-        let head = format!(
-            "{:name_width$}  {style}{label}{style:#}{:padding$}  {took:>5}  {}",
-            self.agent,
-            "",
-            inline.unwrap_or_default()
-        );
+        let head = |style: Style| {
+            format!("{:name_width$}  {style}{label}{style:#}{:padding$}  {took:>5}  ", self.agent, "")
+        };
+        let room = terminal::size().0.saturating_sub(head(Style::new()).len()).min(100);
+        let fits = matches!(lines[..], [only] if terminal::width_of(only) <= room);
+        let head =
+            head(style) + &why(reply).or_else(|| fits.then(|| lines.remove(0).into())).unwrap_or_default();
         let below: String = lines.iter().map(|line| format!("\n    {line}")).collect();
         terminal::progress("");
         terminal::say(head.trim_end().to_owned() + &below);
@@ -163,7 +162,7 @@ pub(crate) fn retry_hint(id: &str) -> String {
 }
 
 pub(crate) fn follow_hint(id: &str) -> String {
-    format!("follow it with `ctl job {id} --wait`, or end it with `ctl cancel {id}`")
+    format!("follow it with `ctl job {id} --wait`,\nor end it with `ctl cancel {id}`")
 }
 
 /// Such as `3 ok, 1 failed`.

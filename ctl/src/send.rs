@@ -81,21 +81,32 @@ async fn resolve(
 /// Prints one box's output as it comes, and each byte once.
 #[derive(Default)]
 pub(crate) struct Relay {
-    printed: [usize; 2],
+    /// Bounded by the output that an agent keeps.
+    printed: [Vec<u8>; 2],
 }
 
 impl Relay {
     pub(crate) fn print(&mut self, reply: &Reply) {
         let (offsets, outputs) = (reply.offsets.unwrap_or_default(), [&reply.stdout.0, &reply.stderr.0]);
+        let differs = |stream: usize| {
+            offsets[stream] == 0
+                && std::iter::zip(&self.printed[stream], outputs[stream]).any(|(old, new)| old != new)
+        };
+        if differs(0) || differs(1) {
+            terminal::note("note: the action has started again, and so does its output");
+            *self = Self::default();
+        }
         // After a piece that went missing, the final reply has the rest.
         let [stdout, stderr] = [0, 1].map(|stream| {
             self.printed[stream]
+                .len()
                 .checked_sub(offsets[stream])
                 .and_then(|known| outputs[stream].get(known..))
                 .unwrap_or_default()
         });
         terminal::relay(stdout, stderr);
-        self.printed = [self.printed[0] + stdout.len(), self.printed[1] + stderr.len()];
+        self.printed[0].extend(stdout);
+        self.printed[1].extend(stderr);
     }
 }
 

@@ -118,7 +118,7 @@ impl Tracker {
                 _ = self.interrupt.recv() => self.interrupted = true,
                 Some((index, answer)) = flight.answers.next() => flight.on_answer(&self.caller, index, answer),
                 _ = ticks.tick() => {
-                    flight.show_progress(started);
+                    flight.show_progress(started, |track| self.is_done(order.wait, track, started));
                     ending = flight.reason_to_give_up(&self.caller, started);
                 }
                 event = self.caller.next() => self.on_event(&mut flight, event).await,

@@ -7,6 +7,7 @@ mod history;
 mod journal;
 mod output;
 mod plans;
+mod protocol;
 mod send;
 mod stories;
 

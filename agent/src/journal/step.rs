@@ -56,7 +56,7 @@ pub(crate) struct Effects {
     pub(crate) kills: Vec<Seq>,
     /// New callers of running commands that asked for progress.
     pub(crate) watchers: Vec<(Seq, Caller)>,
-    /// Something waits for the broker's clock or for room, so another step is due soon.
+    /// Something waits for its turn, for the broker's clock or for room, so another step is due soon.
     pub(crate) waiting: bool,
 }
 
@@ -104,6 +104,7 @@ impl Step {
             turn.start(false, 1)?;
             turn.start(true, MAX_PARALLEL)?;
         }
+        turn.expire_waiting()?;
         // A step with nothing to do writes nothing.
         if db.total_changes() != changes {
             db.run("UPDATE journal SET age = ?1, epoch = ifnull(?2 - ?1, epoch)", (age, self.now.broker))?;
@@ -276,6 +277,19 @@ impl Turn<'_> {
         action.invoke(&entry.pending.args)
     }
 
+    /// Tells the next few commands in the queue of their deadline without making them wait for their turn. A step
+    /// that has other work looks at just one, so a busy agent pays little for it.
+    fn expire_waiting(&mut self) -> Result<()> {
+        let is_idle = self.step.arrivals.is_empty() && self.step.results.is_empty();
+        for entry in Entry::open_where(self.db, "state = 0 LIMIT ?1", [if is_idle { 32 } else { 1 }])? {
+            self.effects.waiting = true;
+            if entry.pending.deadline.has_passed(self.step.now) == Some(true) {
+                self.finish(&entry, expired())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Marks the next commands of one lane as started, up to `limit` at a time.
     fn start(&mut self, parallel: bool, limit: usize) -> Result<()> {
         let sql = "SELECT count(*) FROM command WHERE state < 2 AND state = 1 AND parallel = ?1";
@@ -286,10 +300,7 @@ impl Turn<'_> {
                     .pop()
         {
             match (entry.pending.deadline.has_passed(self.step.now), self.invocation(&entry)) {
-                (None, _) => {
-                    self.effects.waiting = true;
-                    break;
-                }
+                (None, _) => break,
                 (Some(true), _) => self.finish(&entry, expired())?,
                 (_, Err(refusal)) => self.finish(&entry, Reply::because(Status::Refused, refusal))?,
                 (_, Ok(invocation)) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use roost_client::Message;
-use roost_proto::{Blob, Name, Reply, Route, Status};
+use roost_proto::{Args, Blob, Name, Reply, Route, Status, courier::PackedCommand, time::from_ms};
 use rusqlite::Connection;
 
 use super::{FORMAT, Step, rows};
@@ -70,4 +70,22 @@ fn the_time_that_a_command_waits_for_a_failing_journal_counts_against_its_deadli
     later.now.uptime += 2 * DAY;
     assert_eq!(run(&db, &later, "late", 0, 0), None);
     assert_eq!(rows::reply(&db, 1).unwrap().status, Status::Expired);
+}
+
+#[test]
+fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970() {
+    let (db, mut idle) = journal();
+    idle.now.own = 0;
+    let mut plug_in = |age: i64| {
+        let [sender, action] = ["ana", "work"].map(Name::known);
+        let (id, args, packed, deadline) =
+            ("old".parse().unwrap(), Args::default(), from_ms(20_000 * DAY), from_ms(20_030 * DAY));
+        let command = PackedCommand { sender, action, id, args, deadline, packed, cancelled: false };
+        db.execute("INSERT INTO inbox (command) VALUES (?1)", [roost_host::db::cbor(&command)]).unwrap();
+        let started: Vec<_> = idle.run(&db, "", age).unwrap().starts.iter().map(|start| start.seq).collect();
+        idle.results = started.iter().map(|&seq| (seq, Reply::new(Status::Ok))).collect();
+        started.len()
+    };
+    assert_eq!([0, 1, 40 * DAY, 41 * DAY].map(&mut plug_in), [1, 0, 0, 0]);
+    assert_eq!(rows::reply(&db, 1).unwrap().status, Status::Interrupted);
 }

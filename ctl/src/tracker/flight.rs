@@ -22,7 +22,9 @@ const RESEND_PAUSE: Duration = Duration::from_millis(250);
 pub(super) struct Track {
     pub(super) outcome: Outcome,
     pub(super) id: CommandId,
-    deadline: Instant,
+    ttl: Duration,
+    /// The deadline counts from the first copy, so that no repeat extends it.
+    first_sent: Option<Instant>,
     /// A publish is under way.
     pub(super) sending: bool,
     /// What the history has of an earlier copy that has run, or still may.
@@ -56,7 +58,8 @@ impl<'a> Flight<'a> {
             Track {
                 outcome: Outcome { agent: addressee.name.clone(), reach: Reach::Unsent, reply, hint: None },
                 id: id.clone(),
-                deadline: Instant::now() + order.ttl.or(own_ttl).unwrap_or(DEFAULT_TTL),
+                ttl: order.ttl.or(own_ttl).unwrap_or(DEFAULT_TTL),
+                first_sent: None,
                 sending: false,
                 earlier: None,
             }
@@ -73,8 +76,9 @@ impl<'a> Flight<'a> {
 
     /// Publishes after a pause, unless that is under way, pointless or too late.
     pub(super) fn send(&mut self, caller: &Caller, index: usize, pause: Duration) {
+        let first_sent = *self.tracks[index].first_sent.get_or_insert_with(Instant::now);
         let track = &self.tracks[index];
-        let left = track.deadline.saturating_duration_since(Instant::now() + pause);
+        let left = track.ttl.saturating_sub(first_sent.elapsed() + pause);
         if track.sending || track.outcome.is_final() {
             return;
         } else if left.is_zero() {
@@ -199,18 +203,19 @@ impl<'a> Flight<'a> {
     }
 
     /// One box's own output is its progress.
-    pub(super) fn show_progress(&self, started: Instant) {
+    pub(super) fn show_progress(&self, started: Instant, is_done: impl Fn(&Track) -> bool) {
         if self.tracks.len() > 1 && started.elapsed() >= TICK {
-            let outcomes = || self.tracks.iter().map(|track| &track.outcome);
-            let open: Vec<_> = outcomes()
-                .filter(|outcome| !outcome.is_final())
+            let open: Vec<_> = self
+                .tracks
+                .iter()
+                .filter(|track| !is_done(track))
                 .take(40)
-                .map(|outcome| &*outcome.agent)
+                .map(|track| &*track.outcome.agent)
                 .collect();
             terminal::progress(&format!(
                 "{}s  {}; waiting for {}",
                 started.elapsed().as_secs(),
-                outcome::summary(outcomes()),
+                outcome::summary(self.tracks.iter().map(|track| &track.outcome)),
                 open.join(" ")
             ));
         }

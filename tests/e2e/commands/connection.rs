@@ -72,9 +72,9 @@ fn neither_heartbeats_nor_an_outage_write_to_the_disk_and_the_outage_is_logged_b
         counter.fetch_add(has(piece, "MQTT").into(), Ordering::Relaxed);
         Some((0, false))
     });
-    eventually("it has tried seven times", || (attempts.load(Ordering::Relaxed) >= 7).then_some(()));
+    eventually("it has tried eight times", || (attempts.load(Ordering::Relaxed) >= 8).then_some(()));
     let log = pi1.process().log();
-    assert!(stored() == before && log.lines().count() <= lines + 3, "{log}");
+    assert!(stored() == before && log.lines().count() <= lines + 5, "{log}");
 }
 
 #[test]

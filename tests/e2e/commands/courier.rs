@@ -191,3 +191,21 @@ fn packing_needs_a_grant_a_key_and_a_drive_that_can_be_written() {
     lab.ctl("courier unpack stick").ok();
     assert_eq!((effects(&wall), &job(&lab, "a")["status"]), ("a".into(), &"ok".into()));
 }
+
+#[test]
+fn a_drive_that_fills_up_in_mid_write_is_an_error_and_keeps_no_half_file() {
+    let lab = Lab::start();
+    let wall = joined(&lab, "wall");
+    queue(&lab, "wall", &["small"]);
+    lab.ctl(&format!("send wall note n={} --id large", "x".repeat(20_000))).exits(4);
+    // Past this limit a write fails as it does on a full drive.
+    let mut pack = std::process::Command::new("sh");
+    pack.args(["-c", r#"trap '' XFSZ; ulimit -f 8; exec "$0" courier pack "$1""#]);
+    pack.arg(roost_rig::binary("ctl")).arg(lab.path("stick")).env("ROOST_URL", lab.admin().url());
+    run(&mut pack).exits(1).says("writable and not full");
+    plug_in(&lab, &wall).ok();
+    assert_eq!(effects(&wall), "small");
+    lab.ctl("courier pack stick").ok();
+    plug_in(&lab, &wall).ok();
+    assert_eq!(column(&lab.ctl("--json courier unpack stick").ok().json(), "id"), "small large");
+}

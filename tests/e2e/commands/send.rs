@@ -124,3 +124,18 @@ fn watch_shows_each_change_even_to_a_dashboard() {
     pi1.start();
     watchers.iter().for_each(|watcher| _ = watcher.wait_for_nth("pi1 up", 2));
 }
+
+#[test]
+fn the_outputs_of_two_runs_of_a_repeatable_action_are_not_spliced() {
+    let lab = Lab::start();
+    let config = "[actions.show]\nrun = ['sh', '-c', 'cat word; sh ../hold.sh a >/dev/null']\ndir = '$DIR'\nrepeatable = true";
+    let mut pi1 = box_with(&lab, "pi1", config);
+    lab.write("pi1/word", "first\n");
+    let mut send = lab.spawn_ctl("send pi1 show --wait 60s");
+    send.wait_for("first");
+    pi1.kill();
+    lab.write("pi1/word", "the second\n");
+    release(&pi1, "a");
+    pi1.start();
+    assert_eq!(send.wait().ok().says("started again").stdout, "first\nthe second\n");
+}

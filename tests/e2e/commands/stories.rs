@@ -14,7 +14,8 @@ fn a_command_for_a_box_that_is_away_is_queued_and_runs_once_when_it_is_back() {
     let mut impatient = lab.spawn_ctl("send pi1 note n=a --id away --wait 60s");
     pi1.start();
     assert_eq!(impatient.wait().ok().stdout, "a\n");
-    lab.ctl("send pi1 note n=last").ok();
+    lab.ctl("send pi1 note n=last --id last").ok();
+    wait_for_status(&lab, "last", "ok");
     assert_eq!((effects(&pi1), &lab.describe("pi1")["queued"]), ("a last".into(), &0.into()));
 }
 
@@ -95,14 +96,12 @@ fn a_command_that_is_cancelled_or_expires_while_it_waits_on_the_box_never_runs()
     lab.ctl("send pi1 ping").ok();
     lab.ctl("cancel regret");
     lab.ctl("job regret --wait").exits(1).says("cancelled on the box before it started");
-    lab.ctl("send pi1 note n=b --id late --ttl 1s --detach");
-    // A later command with a longer deadline expires in the broker, which shows that the time has passed.
-    lab.login("away", "agent");
-    lab.ctl("send pi1 ping").ok();
-    lab.ctl("send away ping --ttl 2s --wait 60s").exits(3);
+    lab.ctl("send pi1 note n=last --id last --detach").ok();
+    lab.ctl("send pi1 note n=b --ttl 2s").exits(3).says("expired, and has not run");
     release(&pi1, "first");
-    lab.ctl("job late --wait").exits(3).says("expired");
-    assert_eq!(effects(&pi1), "first");
+    lab.ctl("job last --wait").ok();
+    lab.ctl("send pi1 note n=sentinel").ok();
+    assert_eq!(effects(&pi1), "first last sentinel");
 }
 
 #[test]

@@ -12,12 +12,17 @@ use roost_proto::{
 };
 use tokio::time::timeout;
 
-use crate::{Accepted, Client, Connected, Event, Events, Incoming, Message, Options, Profile, PublishError};
+use crate::{
+    Accepted, Client, Connected, Event, Events, Failure, Incoming, Message, Options, Profile, PublishError,
+};
 
 /// Several slow fsyncs and a reconnect.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// What is kept of other messages while an answer is awaited. Ten thousand boxes beat less often than this.
 const MAX_SET_ASIDE: usize = 65_536;
+
+/// How often the first connection may be cut short: by a sick node, or by another `ctl` that is given the same client id.
+const FALSE_STARTS: usize = 8;
 
 /// What kept a request from being carried out. It rides as a layer in the `anyhow` error of [`Caller::ask`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,7 +49,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Tries each address once. The error has a [`crate::Failure`] among its layers.
+    /// Gives up when no address lets it in. The error has a [`Failure`] among its layers.
     pub async fn connect(component: Component, profile: &Profile) -> Result<Self> {
         let options = Options {
             keep_alive: Duration::from_secs(5),
@@ -52,6 +57,7 @@ impl Caller {
             ..Options::of(component, profile.clone())
         };
         let (client, mut events) = Client::start(options)?;
+        let mut false_starts = 0;
         loop {
             match events.next().await {
                 Some(Event::Connected(connected)) => {
@@ -62,6 +68,11 @@ impl Caller {
                         events,
                         set_aside: VecDeque::new(),
                     });
+                }
+                Some(Event::Disconnected(Failure::CutShort(_) | Failure::TakenOver))
+                    if false_starts < FALSE_STARTS =>
+                {
+                    false_starts += 1
                 }
                 Some(Event::Disconnected(failure)) => return Err(failure.explain(profile)),
                 Some(Event::Message(_)) => {}
@@ -116,7 +127,7 @@ impl Caller {
         };
         let answer = timeout(patience, self.exchange(request)).await;
         let answer = answer
-            .map_err(|_| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again"))??;
+            .map_err(|_| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs"))??;
         match answer.encoding().decode(&answer.payload)? {
             Answer::Ok(answer) => Ok(answer),
             Answer::Error { cause, hint: None } => Err(anyhow!(AskError::Declined(cause))),

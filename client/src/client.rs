@@ -146,6 +146,13 @@ impl Client {
         self.0.wait_for(true).await;
     }
 
+    /// Ends a subscription until the next connection. It does not wait for the broker's answer.
+    pub fn unsubscribe(&self, filter: &str) {
+        if let Some(window) = &*self.0.window() {
+            _ = window.connection.try_unsubscribe(filter);
+        }
+    }
+
     /// Ends this connection without firing the will, and makes another.
     pub fn reconnect(&self) {
         if let Some(window) = &*self.0.window() {

@@ -10,14 +10,13 @@ use std::{
     time::Duration,
 };
 
-use roost_proto::needs::Interest;
 use rumqttc::{
     NetworkOptions, Outgoing, TlsConfiguration, Transport,
     v5::{
         AsyncClient, Event as Polled, EventLoop, MqttOptions,
         mqttbytes::{
             QoS,
-            v5::{ConnAck, Filter, Packet, RetainForwardRule, SubAck, SubscribeReasonCode},
+            v5::{Filter, Packet, RetainForwardRule, SubAck},
         },
     },
 };
@@ -27,16 +26,18 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Address, Connected, Event, Failure, Incoming, Options, backoff::Backoff, window::Window};
+use crate::{
+    Address, Connected, Event, Failure, Incoming, Options, backoff::Backoff, terms::Terms, window::Window,
+};
 
 /// Four times the broker's default limit, so that the broker never has to skip a message.
 const MAX_INCOMING_BYTES: u32 = 8 * 1024 * 1024;
-/// Room for the largest message that an agent sends: two full outputs in CBOR.
-const NEEDED_PACKET_BYTES: u32 = 300 * 1024;
 /// rumqttc's queue of requests. It allocates only what is used.
 const REQUEST_BACKLOG: usize = 65_536;
 /// Enough for a login that the broker is slowing down.
 const CONNECT_TIMEOUT_S: u64 = 8;
+/// Where a broker gives each login one client id, passing clients of a login evict each other. They take turns this long.
+const LONGEST_TURN: Duration = Duration::from_millis(1_500);
 
 #[derive(Debug, Default)]
 pub(crate) struct Shared {
@@ -72,12 +73,13 @@ pub(crate) struct Dialler {
     tls: Option<Arc<ClientConfig>>,
     shared: Arc<Shared>,
     events: mpsc::Sender<Event>,
+    has_subscribed: bool,
 }
 
 struct Opened {
     client: AsyncClient,
     event_loop: EventLoop,
-    ack: ConnAck,
+    terms: Terms,
     will_refused: bool,
 }
 
@@ -95,7 +97,7 @@ impl Dialler {
         } else {
             format!("{name}.{}", roost_proto::random_id())
         };
-        Self { options, client_id, tls, shared, events }
+        Self { options, client_id, tls, shared, events, has_subscribed: false }
     }
 
     pub(crate) async fn run(mut self) {
@@ -110,18 +112,29 @@ impl Dialler {
     async fn keep_connected(&mut self) {
         let mut backoff = Backoff::new();
         while !self.shared.stopped.load(Ordering::Relaxed) {
-            let (failure, lasted) = match self.open_any().await {
+            let (failure, pause) = match self.open_any().await {
                 Ok(opened) => {
                     let since = Instant::now();
-                    (self.converse(opened).await, since.elapsed())
+                    let Some(failure) = self.converse(opened).await else {
+                        self.shared.set_window(None);
+                        continue;
+                    };
+                    let pause = backoff.pause_after(since.elapsed());
+                    let turn = LONGEST_TURN.mul_f64(0.5 + fastrand::f64() / 2.0);
+                    let pause = if self.options.persistent { pause } else { pause.min(turn) };
+                    if self.shared.window().is_some() {
+                        (failure, pause)
+                    } else {
+                        // A cluster's node that is cut off from the others may let clients in and serve none.
+                        self.options.profile.addresses.rotate_left(1);
+                        (failure.before_subscribing(), pause)
+                    }
                 }
-                Err(failure) => (Some(failure), Duration::ZERO),
+                Err(failure) => (failure, backoff.pause_after(Duration::ZERO)),
             };
             self.shared.set_window(None);
-            if let Some(failure) = failure {
-                _ = self.events.send(Event::Disconnected(failure)).await;
-                sleep(backoff.pause_after(lasted)).await;
-            }
+            _ = self.events.send(Event::Disconnected(failure)).await;
+            sleep(pause).await;
         }
     }
 
@@ -145,6 +158,7 @@ impl Dialler {
 
     async fn open(&self, address: &Address, without_will: bool) -> Result<Opened, Failure> {
         let Options { profile, persistent, will, window, keep_alive, .. } = &self.options;
+        let keep_alive = Duration::from_secs(5).max(*keep_alive);
         let mut network = NetworkOptions::new();
         network.set_tcp_nodelay(true);
         let mut options = MqttOptions::new(&self.client_id, &address.host, address.port);
@@ -152,7 +166,7 @@ impl Dialler {
             .set_credentials(profile.name.to_string(), &profile.password.0)
             .set_clean_start(!persistent)
             .set_session_expiry_interval(persistent.then_some(u32::MAX))
-            .set_keep_alive(*keep_alive.max(&Duration::from_secs(5)))
+            .set_keep_alive(keep_alive)
             .set_connection_timeout(CONNECT_TIMEOUT_S)
             .set_max_packet_size(Some(MAX_INCOMING_BYTES))
             .set_receive_maximum(Some(*window))
@@ -168,22 +182,25 @@ impl Dialler {
         let (client, mut event_loop) = AsyncClient::new(options, REQUEST_BACKLOG);
         match event_loop.poll().await.map_err(Failure::of)? {
             Polled::Incoming(Packet::ConnAck(ack)) => {
-                Ok(Opened { client, event_loop, ack, will_refused: without_will })
+                // rumqttc would take a Server Keep Alive of 0, which means none, for an interval.
+                if event_loop.options.keep_alive().is_zero() {
+                    event_loop.options.set_keep_alive(keep_alive);
+                }
+                Ok(Opened { client, event_loop, terms: Terms(ack), will_refused: without_will })
             }
             _ => Err(Failure::Lost("the broker sent no CONNACK".into())),
         }
     }
 
     /// Subscribes, then carries messages until the connection ends. `None` if this side ended it.
-    async fn converse(&self, mut opened: Opened) -> Option<Failure> {
+    async fn converse(&mut self, mut opened: Opened) -> Option<Failure> {
         // With the retain flag preserved, a reader can tell a retained command even when it arrives live.
-        let filters =
-            self.options.subscriptions.iter().map(|Interest { filter, confirmed, no_local }| Filter {
-                nolocal: *no_local,
-                preserve_retain: true,
-                retain_forward_rule: RetainForwardRule::Never,
-                ..Filter::new(filter, if *confirmed { QoS::AtLeastOnce } else { QoS::AtMostOnce })
-            });
+        let filters = self.options.subscriptions.iter().map(|interest| Filter {
+            nolocal: interest.no_local,
+            preserve_retain: true,
+            retain_forward_rule: RetainForwardRule::Never,
+            ..Filter::new(&interest.filter, opened.terms.qos(&self.options, interest))
+        });
         if self.options.subscriptions.is_empty() {
             self.go_online(&opened, None);
         } else if opened.client.try_subscribe_many(filters).is_err() {
@@ -191,6 +208,7 @@ impl Dialler {
         }
         // rumqttc pings at each keep-alive, so it is this silent only when a write has stalled.
         let patience = opened.event_loop.options.keep_alive() * 5 / 2;
+        let subscribe_by = Instant::now() + patience.max(Duration::from_secs(CONNECT_TIMEOUT_S));
         loop {
             let event = match timeout(patience, opened.event_loop.poll()).await {
                 Ok(Ok(event)) => event,
@@ -212,6 +230,11 @@ impl Dialler {
                     self.with_window(|window| window.numbered(id))
                 }
                 Polled::Outgoing(Outgoing::Disconnect) => return None,
+                Polled::Incoming(Packet::PingResp(_))
+                    if Instant::now() > subscribe_by && self.shared.window().is_none() =>
+                {
+                    return Some(Failure::Lost("the broker does not answer the subscriptions".into()));
+                }
                 _ => {}
             }
         }
@@ -231,49 +254,11 @@ impl Dialler {
         self.shared.window().as_mut().map(work);
     }
 
-    fn go_online(&self, opened: &Opened, sub_ack: Option<SubAck>) {
-        let granted = opened.ack.properties.as_ref();
-        let max_packet = granted.and_then(|granted| granted.max_packet_size).unwrap_or(u32::MAX);
-        let limit =
-            granted.and_then(|granted| granted.receive_max).unwrap_or(u16::MAX).min(self.options.window);
-        let mut connected = Connected { will_refused: opened.will_refused, ..Connected::default() };
-        if let Some(seconds) = granted.and_then(|granted| granted.session_expiry_interval)
-            && self.options.persistent
-            && seconds != u32::MAX
-        {
-            connected.warnings.push(format!(
-                "the broker keeps this session for only {seconds} s; what is queued for longer is lost"
-            ));
-        }
-        if max_packet < NEEDED_PACKET_BYTES {
-            connected.warnings.push(format!(
-                "the broker takes packets of only {max_packet} bytes; long output will be left out"
-            ));
-        }
-        if granted.is_some_and(|granted| granted.max_qos == Some(0)) {
-            connected
-                .warnings
-                .push("the broker has no QoS 1, so it can neither queue nor confirm a command".into());
-        }
-        if let Some(SubAck { return_codes, properties, .. }) = sub_ack {
-            let reason = properties.and_then(|properties| properties.reason_string);
-            for (Interest { filter, confirmed, .. }, code) in
-                self.options.subscriptions.iter().zip(return_codes)
-            {
-                match code {
-                    SubscribeReasonCode::Success(QoS::AtMostOnce) if *confirmed => {
-                        connected.warnings.push(format!(
-                            "the broker delivers {filter} at QoS 0 only, so messages can be lost"
-                        ));
-                    }
-                    SubscribeReasonCode::Success(_) => {}
-                    code => connected
-                        .refused
-                        .push((filter.clone(), reason.clone().unwrap_or(format!("{code:?}")))),
-                }
-            }
-        }
-        self.shared.set_window(Some(Window::new(opened.client.clone(), limit, max_packet as usize)));
+    fn go_online(&mut self, Opened { client, terms, will_refused, .. }: &Opened, sub_ack: Option<SubAck>) {
+        let had_session = std::mem::replace(&mut self.has_subscribed, true);
+        let connected =
+            Connected { will_refused: *will_refused, ..terms.judge(&self.options, had_session, sub_ack) };
+        self.shared.set_window(Some(Window::new(client.clone(), self.options.window, terms)));
         _ = self.events.try_send(Event::Connected(connected));
     }
 }

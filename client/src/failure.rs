@@ -19,6 +19,9 @@ pub enum Failure {
     Unreachable(String),
     #[error("{0}")]
     Lost(String),
+    /// The broker let the client in, and the connection ended before the subscriptions were answered.
+    #[error("{0}")]
+    CutShort(String),
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("another client has connected under the same login and client id")]
@@ -60,6 +63,13 @@ impl Failure {
         }
     }
 
+    pub(crate) fn before_subscribing(self) -> Self {
+        match self {
+            Self::Lost(how) | Self::Unreachable(how) => Self::CutShort(how),
+            other => other,
+        }
+    }
+
     /// Whether the broker answered, and will give the same answer until somebody changes the login.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::BadLogin | Self::NotAuthorized)
@@ -75,6 +85,7 @@ impl Failure {
             Self::Lost(_) => {
                 "see the broker's log, and check that the URL has mqtts:// for a TLS port and mqtt:// for a plain one"
             }
+            Self::CutShort(_) => "see the broker's log",
             Self::Tls(_) => {
                 "check that this is the broker's TLS port, and that the URL has the right ?pin= or ?ca="
             }

@@ -23,6 +23,7 @@ mod failure;
 mod join;
 mod message;
 mod profile;
+mod terms;
 pub mod tls;
 mod window;
 

@@ -8,7 +8,7 @@ use rumqttc::v5::{
 };
 use tokio::sync::oneshot;
 
-use crate::{Accepted, PublishError, Refusal, message::outcome_of};
+use crate::{Accepted, PublishError, Refusal, message::outcome_of, terms::Terms};
 
 pub(crate) type Answer = oneshot::Sender<Result<Accepted, PublishError>>;
 
@@ -23,13 +23,16 @@ pub(crate) struct Window {
     /// Each has a publisher that waits for it, which bounds this queue.
     waiting: VecDeque<(Publish, Answer)>,
     max_packet: usize,
+    /// Otherwise a retain flag would end the connection.
+    retains: bool,
 }
 
 impl Window {
-    pub(crate) fn new(connection: AsyncClient, inflight_limit: u16, max_packet: usize) -> Self {
+    pub(crate) fn new(connection: AsyncClient, inflight_limit: u16, terms: &Terms) -> Self {
         // One below the limit, since at the limit rumqttc holds back acknowledgements too.
-        let size = usize::from(inflight_limit.saturating_sub(1).max(1));
-        Self { connection, sent: VecDeque::new(), size, waiting: VecDeque::new(), max_packet }
+        let size = usize::from(inflight_limit.min(terms.receive_max()).saturating_sub(1).max(1));
+        let (max_packet, retains) = (terms.max_packet() as usize, terms.retains());
+        Self { connection, sent: VecDeque::new(), size, waiting: VecDeque::new(), max_packet, retains }
     }
 
     pub(crate) fn push(&mut self, publish: Publish, answer: Answer) {
@@ -48,7 +51,13 @@ impl Window {
         let Publish { topic, qos, retain, payload, properties, .. } = publish;
         let topic = String::from_utf8_lossy(&topic);
         self.connection
-            .try_publish_with_properties(topic, qos, retain, payload, properties.unwrap_or_default())
+            .try_publish_with_properties(
+                topic,
+                qos,
+                retain && self.retains,
+                payload,
+                properties.unwrap_or_default(),
+            )
             .is_ok()
     }
 

@@ -17,7 +17,7 @@ use roost_host::{
     report::{self, Hinted},
 };
 use roost_proto::{
-    Topic,
+    Name, Topic,
     needs::{self, Component},
     topic, verbs,
 };
@@ -70,6 +70,7 @@ pub(crate) struct Service {
 pub struct Fleet {
     service: Arc<Service>,
     tasks: tokio::sync::Mutex<JoinSet<()>>,
+    started: usize,
 }
 
 impl Fleet {
@@ -105,7 +106,7 @@ impl Fleet {
         tasks.spawn(service.clone().watch_boxes());
         tasks.spawn(service.clone().tidy());
         web.into_iter().for_each(|listener| _ = tasks.spawn(web::serve(service.clone(), listener)));
-        Ok(Self { service, tasks: tasks.into() })
+        Ok(Self { service, started: tasks.len(), tasks: tasks.into() })
     }
 
     /// Returns once the service is connected and subscribed.
@@ -121,7 +122,15 @@ impl Fleet {
     /// Stores when each box was last heard, and disconnects.
     pub async fn stop(self) -> Result<()> {
         let mut tasks = self.tasks.into_inner();
-        let whole = tasks.len() >= 4;
+        let whole = tasks.len() == self.started;
+        // Another broker would go on accepting requests for this session, and their askers would wait in vain.
+        if self.service.broker.is_none() {
+            let interests = Component::Fleet.subscriptions(&Name::fleet());
+            interests
+                .iter()
+                .filter(|it| !it.confirmed)
+                .for_each(|it| self.service.client.unsubscribe(&it.filter));
+        }
         self.service.client.disconnect().await;
         tasks.shutdown().await;
         anyhow::ensure!(whole, "the fleet service has hit a bug");

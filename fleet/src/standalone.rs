@@ -77,7 +77,10 @@ impl Standalone {
         let obey = async {
             while signals.next().await == Asked::Reload {
                 match read_directory() {
-                    Ok(read) => _ = directory.send_replace(read),
+                    Ok(read) => {
+                        directory.send_replace(read);
+                        tracing::info!("reloaded the rules and the logins");
+                    }
                     Err(error) => tracing::error!("cannot reload: {}", report::line(&error)),
                 }
             }

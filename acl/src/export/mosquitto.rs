@@ -13,8 +13,9 @@ use_username_as_clientid true
 # Mosquitto acknowledges before it saves. This keeps what a crash can lose to about a second.
 persistence true
 autosave_interval 1
-# Past either limit it drops a command that it has acknowledged.
-max_queued_messages 0
+# Past either limit it drops a command that it has acknowledged. 0 would mean no limit, but with
+# `max_queued_messages 0` Debian's 2.0.11 closes the connection after every refusal.
+max_queued_messages 1000000
 max_queued_bytes 0
 max_inflight_messages 100
 set_tcp_nodelay true

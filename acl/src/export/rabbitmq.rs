@@ -16,6 +16,8 @@ mqtt.max_session_expiry_interval_seconds = infinity
 # The default closes the socket without saying why.
 mqtt.disconnect_on_unauthorized = false
 mqtt.prefetch = 64
+# ctl takes its replies at QoS 0 here, and the default drops those for a client that is slow to read.
+mqtt.mailbox_soft_limit = 0
 ";
 
 /// Any one level, but not the `#` of a filter.

@@ -130,6 +130,8 @@ impl Fleet {
                 .iter()
                 .filter(|it| !it.confirmed)
                 .for_each(|it| self.service.client.unsubscribe(&it.filter));
+            // A broker works through a connection in order, so this returns after they have taken effect.
+            self.service.sync().await;
         }
         self.service.client.disconnect().await;
         tasks.shutdown().await;
@@ -194,7 +196,12 @@ impl Service {
                     false
                 }
                 None if message.topic == topic::HOME_ASSISTANT_STATUS && message.payload == "online" => {
-                    self.roster().revisit_ghosts();
+                    let mut roster = self.roster();
+                    // On RabbitMQ, a subscription with a wildcard gets no retained message.
+                    if self.broker.is_none() {
+                        roster.announce_all();
+                    }
+                    roster.revisit_ghosts();
                     false
                 }
                 other => other.is_some(),

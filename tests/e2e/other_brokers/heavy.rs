@@ -146,7 +146,12 @@ fn one_agent_can_neither_read_anothers_commands_nor_take_its_session() {
         assert_eq!(ack.return_codes, [SubscribeReasonCode::NotAuthorized], "{filter}");
     }
     let (mut fleet, _) = site.fleet(&cluster.login("fleet", 0));
-    take_on(&mut ha, "homeassistant/device/roost/pi1/config");
+    take_on(&mut ha, "homeassistant/device/roost/porch/config");
+    site.wait_until(&admin, "pi1", "up");
+    let mut restarted = Mqtt::connect(&cluster.login("ha", 1));
+    restarted.subscribe("homeassistant/device/+/porch/config");
+    Mqtt::connect(&cluster.login("ha", 1)).publish(message("homeassistant/status", "online"));
+    restarted.take();
     ["pi2", "porch"].iter().for_each(|name| assert_one_control_topic(&cluster.login(name, 0), false));
     fleet.end(Signal::TERM).ok();
     site.ctl(&admin, "agents").exits(3).says("no fleet service is running");

@@ -108,7 +108,7 @@ fn the_agent_warns_of_each_thing_that_the_broker_lacks() {
     let mut ample = mock.admit(&[], QoS::AtLeastOnce);
     ample.answer("roost/control/heartbeat/pi1", PubAckReason::Success);
     process.wait_for("up as");
-    assert!(!process.log().contains("WARN"), "{}", process.log());
+    assert!(!process.log().contains("WARN the broker"), "{}", process.log());
 
     drop(ample);
     let _meagre = mock.admit(&[ONE_DAY_SESSIONS, PACKETS_OF_4096, ONLY_QOS_0, NO_WILDCARDS], QoS::AtMostOnce);

@@ -44,7 +44,9 @@ impl Browser {
         // It reads calls from descriptor 3, and answers on 4.
         command.args(["-c", r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&0 </dev/null"#, "sh"]).args(FLAGS);
         command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        command.arg(format!("--user-data-dir={}", home.path().display())).env("HOME", home.path());
+        command
+            .arg(format!("--user-data-dir={}", home.path().display()))
+            .envs(["HOME", "TMPDIR"].map(|key| (key, home.path())));
         let process = Process::spawn_with_input(&mut command, OwnedFd::from(theirs).into());
         // It holds a copy of the pipe's other end, which would hide Chromium's exit.
         drop(command);

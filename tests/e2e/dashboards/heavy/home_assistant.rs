@@ -149,6 +149,22 @@ fn a_box_goes_on_and_off_with_its_measures_and_a_dead_one_is_never_lit() {
 
 #[test]
 #[ignore = "needs Python 3.14"]
+fn a_box_that_dies_while_the_broker_is_away_is_off_when_the_broker_is_back() {
+    let mut lab = Lab::start();
+    let mut garage = lab.agent("garage", GARAGE);
+    let ha = HomeAssistant::start(&lab, &lab.login("ha", "homeassistant"));
+    ha.wait_for(ONLINE, "on");
+    lab.broker.end(Signal::KILL);
+    garage.kill();
+    ha.wait_for(ONLINE, "unavailable");
+    let before = ha.history().len();
+    lab.start_broker();
+    ha.wait_for(ONLINE, "off");
+    assert!(ha.history()[before..].iter().all(|shown| shown["states"][ONLINE] != "on"));
+}
+
+#[test]
+#[ignore = "needs Python 3.14"]
 fn a_press_runs_once_or_shows_that_it_expired_or_was_refused() {
     let mut lab = Lab::with(Setup { config: "[limits]\nqueue_messages = 20", ..Setup::default() });
     grant_buttons(&mut lab);

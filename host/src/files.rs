@@ -5,6 +5,7 @@ use std::{
     io::{Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -141,13 +142,32 @@ impl Lock {
             .hint("check that its disk is writable and that this user owns it, or name another with --data")
     }
 
+    /// Waits a little first: a process that was killed while it started a child leaves the lock with that child, until
+    /// the child has loaded its own program.
     pub fn take(dir: &Path, program: &str) -> Result<Self> {
-        let busy = || {
-            anyhow::anyhow!("another {program} is using it")
-                .context(format!("cannot use {} for data", dir.display()))
-        };
-        Self::try_take(dir)?
-            .ok_or_else(busy)
-            .hint("stop the other one, or name another directory with --data")
+        for _ in 0..150 {
+            if let Some(lock) = Self::try_take(dir)? {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Err(anyhow::anyhow!("another {program} is using it")
+            .context(format!("cannot use {} for data", dir.display()))
+            .hint("stop the other one, or name another directory with --data"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_a_child_still_shares_is_waited_for_and_a_held_one_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let Lock { _file } = Lock::take(dir.path(), "agent").unwrap();
+        let mut child = std::process::Command::new("sleep").arg("0.2").stdin(_file).spawn().unwrap();
+        let _lock = Lock::take(dir.path(), "agent").unwrap();
+        child.wait().unwrap();
+        assert!(format!("{:#}", Lock::take(dir.path(), "agent").unwrap_err()).contains("another agent"));
     }
 }

@@ -1,6 +1,7 @@
 //! The promises under faults: kills, cut connections, power loss, failing disks and hostile input.
 
 mod disks;
+mod fixtures;
 mod hostile_input;
 mod journal_steps;
 mod power_loss;

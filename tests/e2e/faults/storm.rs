@@ -155,6 +155,10 @@ impl Storm {
             self.tend_senders();
             (self.senders.is_empty() && self.cancels.is_empty()).then_some(())
         });
+        assert!(
+            self.boxes.iter_mut().all(|agent| !agent.process().has_ended()),
+            "an agent has died by itself"
+        );
         let with = |status| self.lab.ctl(&format!("--json jobs --status {status}")).ok().json();
         let open = || [with("queued"), with("running")].concat();
         let mut left = open();

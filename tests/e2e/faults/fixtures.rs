@@ -1,0 +1,121 @@
+//! Stores of each released format, which every later version must open whole. See tests/fixtures/README.md.
+
+use std::{fs, path::Path};
+
+use roost_client::Profile;
+use roost_proto::{Name, Secret};
+use roost_rig::{
+    Agent, Lab, Process, Signal, eventually,
+    mqtt::{Mqtt, Publish, PublishProperties, message, resume},
+};
+use rusqlite::Connection;
+
+use super::{ACTIONS, Mailbox};
+
+const STORES: [(&str, &str); 3] = [("broker", "broker.db"), ("broker", "fleet.db"), ("pi1", "journal.db")];
+const PASSWORD: &str = "the password of a fixture";
+const HOLD: &str =
+    "[actions.hold]\nrun = ['sh', '-c', 'touch held; until [ -e free ]; do sleep 0.1; done']\ndir = '$DIR'";
+
+fn login(lab: &Lab, name: &str) -> Profile {
+    Profile { name: name.parse::<Name>().unwrap(), password: Secret(PASSWORD.into()), ..lab.admin() }
+}
+
+fn make(into: &Path) {
+    let mut lab = Lab::start();
+    for (name, role) in [("pi1", "agent"), ("house", "device")] {
+        let mut add =
+            lab.ctl_command(&lab.admin(), &format!("user add {name} --role {role} --password-stdin"));
+        let typed = fs::File::open(lab.write("password", PASSWORD)).unwrap();
+        Process::spawn_with_input(&mut add, typed.into()).wait().ok();
+    }
+    let mut house = Mqtt::connect_with(&login(&lab, "house"), resume("mailbox"));
+    house.publish(Publish { retain: true, ..message("lamp", "on") });
+    house.subscribe("home/#");
+    house.leave();
+    Mailbox { login: login(&lab, "house") }.post("queued");
+
+    let mut pi1 = Agent::new(lab.path("pi1"), Some(login(&lab, "pi1")), &format!("{ACTIONS}{HOLD}"));
+    pi1.start();
+    for arguments in [
+        "tag add pi1 shed",
+        "enroll later",
+        "send pi1 once n=1 --id done --wait 60s",
+        "send pi1 hold --detach",
+        "send pi1 once n=2 --id on-the-box --ttl 30d --detach",
+        "send pi1 ping",
+    ] {
+        lab.ctl(arguments).ok();
+    }
+    eventually("the box is busy", || pi1.dir.join("held").exists().then_some(()));
+    // It stops after `hold`, or gives that up. Either way, what was behind it stays queued.
+    pi1.process().signal(Signal::TERM);
+    lab.write("pi1/free", "");
+    pi1.process().wait().ok();
+    lab.ctl("send pi1 once n=3 --id in-the-broker --detach").ok();
+    lab.ctl("jobs").ok();
+    lab.broker.end(Signal::TERM).ok();
+
+    // Two hundred years on, so that nothing expires or is pruned.
+    let later = [
+        "UPDATE message SET expires = expires + LATER",
+        "UPDATE job SET sent = sent + LATER, deadline = deadline + LATER, finished = finished + LATER;
+         UPDATE token SET expires = expires + LATER",
+        "",
+    ];
+    fs::create_dir_all(into).unwrap();
+    for ((dir, store), sql) in STORES.into_iter().zip(later) {
+        let (path, sql) = (lab.path(dir).join(store), sql.replace("LATER", "6311390400000"));
+        Connection::open(&path).unwrap().execute_batch(&format!("{sql}; VACUUM")).unwrap();
+        fs::copy(path, into.join(store)).unwrap();
+    }
+}
+
+fn assert_whole(fixtures: &Path) {
+    let mut lab = Lab::start();
+    let mut pi1 = Agent::new(lab.path("pi1"), Some(login(&lab, "pi1")), ACTIONS);
+    lab.broker.end(Signal::TERM).ok();
+    fs::remove_dir_all(lab.path("broker")).unwrap();
+    lab.write("broker/rules.toml", roost_acl::SHIPPED);
+    for (dir, store) in STORES {
+        lab.write(&format!("{dir}/{store}"), fs::read(fixtures.join(store)).unwrap());
+    }
+    lab.start_broker();
+
+    let mailbox = Mailbox { login: login(&lab, "house") };
+    assert_eq!(mailbox.empty(), ["queued"]);
+    let mut house = Mqtt::connect(&mailbox.login);
+    house.subscribe("lamp");
+    assert_eq!(house.take().payload, "on");
+    assert_eq!(lab.describe("pi1")["tags"][0], "shed");
+    lab.ctl("token list").ok().says("later");
+    assert_eq!(lab.ctl("job done").ok().stdout, "did-1\n");
+
+    pi1.start();
+    assert_eq!(lab.ctl("job in-the-broker --wait").ok().stdout, "did-3\n");
+    // Its deadline is on the box's own clocks, so the date decides. Either answer takes reading it.
+    let waited = lab.ctl("--json job on-the-box --wait").json().remove(0);
+    assert!(waited["stdout"] == "did-2\n" || waited["status"] == "expired", "{waited}");
+    let mut admin = Mqtt::connect(&lab.admin());
+    admin.subscribe("roost/reply/admin/pi1/again");
+    let properties = PublishProperties {
+        response_topic: Some("roost/reply/admin/pi1/again".into()),
+        ..Default::default()
+    };
+    let retry = message("roost/cmd/pi1/once/admin", r#"{"id":"done","args":{"n":1}}"#);
+    Mqtt::connect(&lab.admin()).publish(Publish { properties: Some(properties), ..retry });
+    assert!(String::from_utf8_lossy(&admin.take().payload).contains("did-1"));
+    assert!(!pi1.lines("effects").contains(&"1".into()));
+}
+
+#[test]
+fn the_stores_of_format_1_open_whole() {
+    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")));
+}
+
+#[test]
+fn fixtures_made_by_this_version_open_whole() {
+    let fresh = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixtures");
+    make(&fresh);
+    assert_whole(&fresh);
+}

@@ -1,7 +1,7 @@
 //! The fleet service as a process of its own, on Mosquitto.
 
 use std::{
-    io::{Read, Write},
+    io::{self, BufRead, BufReader, Write},
     net::{SocketAddr, TcpStream},
 };
 
@@ -11,14 +11,23 @@ use serde_json::Value;
 
 use super::{Mosquitto, Site, take_on, vacant};
 
-/// The whole response.
-fn get(web: SocketAddr, path: &str, login: &str) -> String {
-    let (mut socket, mut response) = (TcpStream::connect(web).unwrap(), String::new());
-    let login = data_encoding::BASE64.encode(login.as_bytes());
+fn request(web: SocketAddr, path: &str, login: &str) -> TcpStream {
+    let (mut socket, login) =
+        (TcpStream::connect(web).unwrap(), data_encoding::BASE64.encode(login.as_bytes()));
     write!(socket, "GET {path} HTTP/1.0\r\nHost: {web}\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
     socket.set_read_timeout(Some(roost_rig::PATIENCE)).unwrap();
-    socket.read_to_string(&mut response).unwrap();
-    response
+    socket
+}
+
+/// The whole response.
+fn get(web: SocketAddr, path: &str, login: &str) -> String {
+    io::read_to_string(request(web, path, login)).unwrap()
+}
+
+/// With the password `secret`.
+fn let_admin_see_the_page(site: &Site) {
+    let hash = SecretHash::of_generated(b"secret");
+    site.edit("logins.toml", |logins| format!("{logins}admin.page_password_hash = \"{hash}\"\n"));
 }
 
 #[test]
@@ -35,8 +44,7 @@ fn the_history_has_what_ran_while_the_service_was_dead_and_the_status_page_shows
 
     assert!(get(web, "/health", "").ends_with("ok\n"));
     assert!(get(web, "/api/state", "admin:secret").starts_with("HTTP/1.0 401"));
-    let hash = SecretHash::of_generated(b"secret");
-    broker.site.edit("logins.toml", |logins| format!("{logins}admin.page_password_hash = \"{hash}\"\n"));
+    let_admin_see_the_page(&broker.site);
     fleet.signal(Signal::HUP);
     fleet.wait_for("reloaded");
     let state = get(web, "/api/state", "admin:secret");
@@ -119,4 +127,21 @@ fn a_queued_command_is_never_called_withdrawn_or_expired_on_the_brokers_behalf()
     let regret = broker.ctl("--json job regret --wait 50s").json().remove(0);
     let ran = pi1.lines("notes").contains(&"2".into());
     assert!(regret["status"] == "cancelled" || (regret["status"] == "ok" && ran), "{regret}");
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn an_open_status_page_goes_dark_when_the_service_loses_its_broker() {
+    let mut broker = Mosquitto::start();
+    let_admin_see_the_page(&broker.site);
+    let ((_fleet, web), _pi1) = (broker.fleet(), broker.agent("pi1"));
+    let mut lines = BufReader::new(request(web, "/api/stream", "admin:secret")).lines().take(240);
+    let mut shows =
+        |state| lines.any(|line| line.unwrap().contains(&format!(r#""name":"pi1","state":"{state}""#)));
+    assert!(shows("up"));
+    broker.process.end(Signal::KILL);
+    assert!(shows("down"));
+    eventually("its health says why", || {
+        get(web, "/health", "").ends_with("the fleet service is not connected\n").then_some(())
+    });
 }

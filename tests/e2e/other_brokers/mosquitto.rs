@@ -27,9 +27,8 @@ fn twenty_commands_for_a_stopped_agent_outlast_a_restart_and_run_once_each_in_or
     }
     broker.restart(|_| ());
     pi1.start();
-    roost_rig::eventually("the fleet service has the result", || {
-        (broker.ctl("job job19").code == Some(0)).then_some(())
-    });
+    broker.process.wait_for(" as fleet (p5");
+    broker.ctl("job job19 --wait 50s").ok();
     assert_eq!(pi1.lines("notes"), (0..20).map(|n| n.to_string()).collect::<Vec<_>>());
     assert_eq!(broker.ctl("--json jobs --status ok").ok().json().len(), 22);
 }

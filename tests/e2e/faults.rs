@@ -1,5 +1,6 @@
 //! The promises under faults: kills, cut connections, power loss, failing disks and hostile input.
 
+mod dialling;
 mod disks;
 mod fixtures;
 mod hostile_input;

@@ -37,6 +37,11 @@ struct Trace {
 const SEND: &[&str] = &["sendto", "writev"];
 const SYNC: &[&str] = &["fsync", "fdatasync"];
 
+/// As strace prints them.
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect()
+}
+
 impl Trace {
     fn read(dir: &Path, log: &'static str) -> Self {
         Self { lines: fs::read_to_string(dir.join("trace")).unwrap().lines().map(Into::into).collect(), log }
@@ -44,8 +49,7 @@ impl Trace {
 
     /// The first of these calls, from a position on, that has all these bytes in its path or its data.
     fn find(&self, from: usize, calls: &[&str], needles: &[&[u8]]) -> Option<usize> {
-        let hex = |needle: &&[u8]| needle.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>();
-        let needles: Vec<_> = needles.iter().map(hex).collect();
+        let needles: Vec<_> = needles.iter().map(|needle| hex(needle)).collect();
         (from..self.lines.len()).find(|&at| {
             let line = &self.lines[at];
             calls.iter().any(|call| line.contains(&format!("{call}(")))
@@ -128,6 +132,9 @@ fn promises_of_the_agent(preload: fn(&Lab) -> String) -> Vec<(String, bool)> {
 
     let trace = Trace::read(&pi1.dir, "journal.db-wal");
     let arrived = trace.find(0, &["recvfrom"], &[b"first-job"]).unwrap();
+    // A PUBLISH has its packet id right after its topic.
+    let (_, rest) = trace.lines[arrived].split_once(&hex(b"roost/cmd/pi1/once/admin")).unwrap();
+    let [high, low] = [&rest[2..4], &rest[6..8]].map(|digits| u8::from_str_radix(digits, 16).unwrap());
     let spawn = |n: &[u8]| trace.find(0, &["execve"], &[n]);
     // The killed agent's last commit may be in the page cache only, and the new one acts on it.
     let inherited = trace
@@ -135,7 +142,7 @@ fn promises_of_the_agent(preload: fn(&Lab) -> String) -> Vec<(String, bool)> {
         .is_some_and(|at| Some(at) < trace.find(0, SEND, &[b"MQTT"]));
     let steps = [
         ("the first packet after a crash", inherited),
-        ("the PUBACK", trace.is_durable("first-job", trace.find(arrived, SEND, &[b"\x40\x02"]))),
+        ("the PUBACK", trace.is_durable("first-job", trace.find(arrived, SEND, &[&[0x40, 2, high, low]]))),
         ("the spawn", trace.is_durable("first-job", spawn(b"echo 71"))),
         ("the reply", trace.is_durable("did-71\n", trace.find(0, SEND, &[b"did-71"]))),
         // It is marked as started in the commit that has the result before it.

@@ -176,7 +176,7 @@ impl Storm {
 #[test]
 fn in_a_storm_of_faults_each_command_ends_in_a_true_status_takes_effect_once_and_keeps_its_order() {
     let (commands, faults, seed) =
-        (setting("COMMANDS", 300), setting("FAULTS", 25), setting("SEED", 1) as u64);
+        (setting("COMMANDS", 300), setting("FAULTS", 25), setting("SEED", 2) as u64);
     let (mut storm, mut for_commands, mut for_faults) =
         (Storm::new(), Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut sent, mut last_sent, mut next_fault) = (0, Instant::now(), Instant::now());

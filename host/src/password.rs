@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Mutex, time::Duration};
 use anyhow::{Result, anyhow};
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
 use roost_proto::{Name, SecretHash};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{sync::MutexGuard, time::Instant};
 
 /// The pause after a first failure. It doubles with each further one.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -30,17 +30,12 @@ struct Failures {
     next_try: Instant,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Verifier {
     failures: Mutex<HashMap<Source, Failures>>,
-    /// One argon2 at a time: each takes 19 MiB.
-    slow_lane: Semaphore,
-}
-
-impl Default for Verifier {
-    fn default() -> Self {
-        Self { failures: Mutex::default(), slow_lane: Semaphore::new(1) }
-    }
+    /// For each login with a chosen password that has been proved, its stored hash and a quick hash of that password.
+    /// Holding the lock also keeps argon2, which takes 19 MiB, to one at a time.
+    proved: tokio::sync::Mutex<HashMap<Name, (SecretHash, SecretHash)>>,
 }
 
 impl Verifier {
@@ -49,46 +44,94 @@ impl Verifier {
     /// A right generated secret never waits: it cannot be guessed, and one box with a stale password must not slow
     /// down the others behind the same address.
     pub async fn verify(&self, peer: IpAddr, login: Option<(Name, SecretHash)>, password: &[u8]) -> bool {
-        let (name, hash) = login.unzip();
+        let source = Some((peer, login.as_ref().map(|(name, _)| name.clone())));
         // Comparing hashes leaks nothing that helps to find the secret.
-        if hash.as_ref().is_some_and(|hash| !hash.is_chosen() && *hash == SecretHash::of_generated(password))
-        {
-            return true;
-        }
-        // The attempt counts as failed until it is proved right, so that guessing in parallel gains nothing.
-        let (source, turn, next_try) = self.book(Some((peer, name)));
-        if let Some(hash) = hash.filter(SecretHash::is_chosen) {
-            tokio::time::sleep_until(turn).await;
-            let _alone = self.slow_lane.acquire().await;
-            let password = password.to_vec();
-            let check = move || Argon2::default().verify_password(&password, &*hash).is_ok();
-            if tokio::task::spawn_blocking(check).await.unwrap_or(false) {
-                self.failures.lock().expect("not poisoned").remove(&source);
-                return true;
+        let quick = SecretHash::of_generated(password);
+        let pause_ends = match login {
+            Some((_, hash)) if hash == quick => return true,
+            Some((name, hash)) if hash.is_chosen() => {
+                // A failure is noted before the lock is given up, so guessing in parallel gains nothing.
+                let mut proved = self.turn_of(&source).await;
+                let (proof, password) = ((hash.clone(), quick), password.to_vec());
+                let check = move || Argon2::default().verify_password(&password, &*hash).is_ok();
+                if proved.get(&name) == Some(&proof)
+                    || tokio::task::spawn_blocking(check).await.unwrap_or(false)
+                {
+                    if proved.len() >= MAX_RECORDS {
+                        proved.clear();
+                    }
+                    proved.insert(name, proof);
+                    return true;
+                }
+                self.note_failure(source)
             }
-        }
-        tokio::time::sleep_until(next_try.min(Instant::now() + LONGEST_PAUSE)).await;
+            _ => self.note_failure(source),
+        };
+        tokio::time::sleep_until(pause_ends).await;
         false
     }
 
-    /// Gives this attempt its turn, and moves the next one's back.
-    fn book(&self, mut source: Source) -> (Source, Instant, Instant) {
-        let now = Instant::now();
-        let mut failures = self.failures.lock().expect("not poisoned");
-        if failures.len() >= MAX_RECORDS {
-            failures.retain(|_, record| record.next_try + MEMORY > now);
-            source = source
-                .filter(|key| failures.len() < MAX_RECORDS || failures.contains_key(&Some(key.clone())));
+    /// Takes the lock at a moment when the source has no pause to sit out.
+    async fn turn_of(&self, source: &Source) -> MutexGuard<'_, HashMap<Name, (SecretHash, SecretHash)>> {
+        loop {
+            let proved = self.proved.lock().await;
+            match self.with_record(source.clone(), |record| record.next_try) {
+                next_try if next_try <= Instant::now() => return proved,
+                next_try => {
+                    drop(proved);
+                    tokio::time::sleep_until(next_try).await;
+                }
+            }
         }
-        let record = failures.entry(source.clone()).or_insert(Failures { count: 0, next_try: now });
+    }
+
+    /// Gives the end of the pause that the failure costs.
+    fn note_failure(&self, source: Source) -> Instant {
+        self.with_record(source, |record| {
+            record.next_try = Instant::now() + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << record.count.min(8)));
+            record.count = record.count.saturating_add(1);
+            record.next_try
+        })
+    }
+
+    fn with_record<T>(&self, mut source: Source, work: impl FnOnce(&mut Failures) -> T) -> T {
+        let (now, mut failures) = (Instant::now(), self.failures.lock().expect("not poisoned"));
+        if failures.len() >= MAX_RECORDS && !failures.contains_key(&source) {
+            failures.retain(|_, record| record.count > 0 && record.next_try + MEMORY > now);
+            source = source.filter(|_| failures.len() < MAX_RECORDS);
+        }
+        let record = failures.entry(source).or_insert(Failures { count: 0, next_try: now });
         if record.next_try + MEMORY < now {
             record.count = 0;
         }
-        let turn = record.next_try.max(now);
-        // A burst of guesses locks its source out for a minute at most.
-        record.next_try = (turn + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << record.count.min(8))))
-            .min(now + 12 * LONGEST_PAUSE);
-        record.count = record.count.saturating_add(1);
-        (source, turn, record.next_try)
+        work(record)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    /// Tries a password from one address, many times at once. Gives how many got in, and how many count as failures.
+    async fn burst(password: &'static str, tries: usize) -> (usize, u32) {
+        let (login, verifier) =
+            ((Name::known("plug"), hash_chosen("right").unwrap()), Arc::new(Verifier::default()));
+        let attempt = |_| {
+            let (verifier, login) = (verifier.clone(), login.clone());
+            async move { verifier.verify([127, 0, 0, 1].into(), Some(login), password.as_bytes()).await }
+        };
+        let verdicts = (0..tries).map(attempt).collect::<tokio::task::JoinSet<_>>().join_all().await;
+        let failures = verifier.failures.lock().unwrap().values().map(|record| record.count).sum();
+        (verdicts.into_iter().filter(|&passed| passed).count(), failures)
+    }
+
+    #[tokio::test]
+    async fn many_devices_with_the_right_password_never_pause_and_parallel_guesses_do() {
+        assert_eq!(burst("right", 50).await, (50, 0));
+        let started = Instant::now();
+        assert_eq!(burst("wrong", 4).await, (0, 4));
+        assert!(started.elapsed() >= Duration::from_millis(100 + 200 + 400 + 800));
     }
 }

@@ -1,0 +1,168 @@
+//! What a user feels: the real binaries, beside ssh on loopback.
+
+use std::{fs, net::TcpStream, path::Path, process::Command, thread::sleep, time::Duration};
+
+use roost_client::Profile;
+use roost_rig::{
+    Agent, Lab, Process, Signal, eventually,
+    mqtt::{Mqtt, Packet, Publish, message},
+    run as run_process,
+};
+
+use crate::{
+    Options,
+    server::{add_logins, free_address, over_tls},
+    stats::{self, count, megabytes, row, short, time, time_process, timed},
+};
+
+const ACTIONS: &str = "[actions.true]\nrun = ['true']";
+/// Longer than the broker keeps a write that nobody waits for.
+const SETTLE: Duration = Duration::from_secs(2);
+
+/// `ssh host true` with a key, against Debian's sshd with its own defaults.
+fn time_ssh(dir: &Path) -> f64 {
+    let address = free_address();
+    for key in ["host", "user"] {
+        run_process(
+            Command::new("ssh-keygen").current_dir(dir).args(["-q", "-t", "ed25519", "-N", "", "-f", key]),
+        )
+        .ok();
+    }
+    let at = dir.display();
+    let config = format!(
+        "ListenAddress {address}\nHostKey {at}/host\nAuthorizedKeysFile {at}/user.pub\nStrictModes no\nPidFile none\n"
+    );
+    fs::write(dir.join("sshd_config"), config).unwrap();
+    // sshd wants this directory when it runs as root.
+    _ = fs::create_dir_all("/run/sshd");
+    let _sshd =
+        Process::spawn(Command::new("/usr/sbin/sshd").args(["-D", "-e", "-f"]).arg(dir.join("sshd_config")));
+    eventually("sshd listens", || TcpStream::connect(address).ok());
+    let mut ssh = Command::new("ssh");
+    ssh.current_dir(dir).args(
+        "-F none -i user -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -o BatchMode=yes".split(' '),
+    );
+    time_process(15, ssh.args(["-p", &address.port().to_string(), &address.ip().to_string(), "true"]))
+}
+
+fn start_agents(lab: &Lab, number: usize) -> Vec<Agent> {
+    let start = |login: Profile| {
+        let mut agent = Agent::new(lab.path(&login.name), Some(over_tls(lab, &login)), ACTIONS);
+        agent.start();
+        agent
+    };
+    let agents = add_logins(lab, "agent", (0..number).map(|index| format!("pi{index}")))
+        .into_iter()
+        .map(start)
+        .collect();
+    sleep(SETTLE);
+    agents
+}
+
+/// Sends commands to the agents in turn, 256 under way, until each has its final reply.
+fn send_many(lab: &Lab, agents: usize, commands: usize) {
+    let (mut admin, round) = (Mqtt::connect(&lab.admin()), roost_proto::random_id());
+    admin.subscribe("roost/reply/admin/#");
+    let (mut sent, mut answered) = (0, 0);
+    while answered < commands {
+        while sent < commands.min(answered + 256) {
+            let command = message(
+                &format!("roost/cmd/pi{}/true/admin", sent % agents),
+                format!(r#"{{"id":"{round}{sent}"}}"#),
+            );
+            let pkid = admin.next_id();
+            admin.send(&Packet::Publish(Publish { pkid, ..command }));
+            sent += 1;
+        }
+        if let Some(Packet::Publish(reply)) = admin.receive() {
+            assert!(String::from_utf8_lossy(&reply.payload).contains(r#""status":"ok""#), "{reply:?}");
+            admin.send(&Packet::PubAck(roost_rig::mqtt::PubAck::new(reply.pkid, None)));
+            answered += 1;
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) {
+    stats::heading(&["What a user feels", "Result"]);
+    let ssh = time_ssh(tempfile::tempdir().unwrap().path());
+    row(&["`ssh host true`", &time(ssh)]);
+    let ctl =
+        |lab: &Lab, runs, line| time_process(runs, &mut lab.ctl_command(&over_tls(lab, &lab.admin()), line));
+    if options.wants("one agent") {
+        let lab = Lab::start();
+        let mut agent = start_agents(&lab, 1).remove(0);
+        row(&["Broker at rest, with the fleet service", &megabytes(lab.broker.memory_kib("VmRSS"))]);
+        row(&["Agent at rest, over TLS", &megabytes(agent.process().memory_kib("VmRSS"))]);
+        let send = ctl(&lab, 101, "send pi0 true");
+        row(&[
+            "`ctl send pi1 true`, the whole process, over TLS",
+            &format!("{} ({}x faster than ssh)", time(send), short(ssh / send)),
+        ]);
+    }
+    for number in [1, 10].into_iter().filter(|_| options.wants("commands")) {
+        let lab = Lab::start();
+        let _agents = start_agents(&lab, number);
+        let seconds = stats::median((0..options.runs).map(|_| timed(|| send_many(&lab, number, 2_000))));
+        row(&[
+            &format!("Commands a second that start a process, with history, on {number} real agents"),
+            &count(2_000.0 / seconds),
+        ]);
+    }
+    if options.wants("disk") {
+        disk_use();
+    }
+    if options.wants("1,000 agents") {
+        let lab = Lab::start();
+        let mut agents = start_agents(&lab, 1_000);
+        let send = ctl(&lab, 2 * options.runs + 1, "send '*' ping");
+        row(&[
+            "`ctl send '*' ping` to 1,000 real agents, with history",
+            &format!("{} ({} ssh calls)", time(send), short(send / ssh)),
+        ]);
+        // SQLite folds its log back in a little later, and the last acknowledgements are stored.
+        sleep(SETTLE);
+        let mut written = || {
+            stats::disk_bytes(lab.broker.pid())
+                + agents.iter_mut().map(|agent| stats::disk_bytes(agent.process().pid())).sum::<f64>()
+        };
+        let before = written();
+        sleep(Duration::from_secs(21));
+        row(&[
+            "Bytes written by the broker and those agents over two heartbeats",
+            &(written() - before).to_string(),
+        ]);
+    }
+}
+
+/// One `ctl send` after another, so that no two commands share a commit.
+fn disk_use() {
+    const COMMANDS: usize = 200;
+    let mut lab = Lab::start();
+    let mut agent = start_agents(&lab, 1).remove(0);
+    let logs = ["broker.fsyncs", "agent.fsyncs"].map(|name| lab.path(name));
+    agent.stop();
+    lab.broker.end(Signal::TERM);
+    lab.broker = Process::spawn(&mut stats::watching_fsyncs(&lab.broker_command(), &logs[0], Duration::ZERO));
+    agent.spawn(stats::watching_fsyncs(&agent.command(), &logs[1], Duration::ZERO)).wait_for("up as");
+    let pids = [lab.broker.pid(), agent.process().pid()];
+    let measure = || {
+        sleep(SETTLE);
+        [0, 1].map(|side| {
+            (
+                fs::read_to_string(&logs[side]).unwrap().matches("sync(").count() as f64,
+                stats::disk_bytes(pids[side]),
+            )
+        })
+    };
+    let before = measure();
+    time_process(COMMANDS, &mut lab.ctl_command(&lab.admin(), "send pi0 true"));
+    for ((name, before), after) in
+        ["the broker, with history", "the agent"].into_iter().zip(before).zip(measure())
+    {
+        let [fsyncs, bytes] = [after.0 - before.0, after.1 - before.1].map(|total| total / COMMANDS as f64);
+        row(&[
+            &format!("Disk use of one lone command on {name}"),
+            &format!("{} fsyncs, {} KiB", short(fsyncs), short(bytes / 1_024.0)),
+        ]);
+    }
+}

@@ -46,9 +46,11 @@ pub fn binary(name: &str) -> PathBuf {
             return dir.into();
         }
         let mut build = Command::new(env!("CARGO"));
-        build
-            .args(["build", "--quiet", "--workspace", "--bins"])
-            .args((!cfg!(debug_assertions)).then_some("--release"));
+        build.args(["build", "--quiet", "--workspace", "--bins"]).arg(if cfg!(debug_assertions) {
+            "--examples"
+        } else {
+            "--release"
+        });
         // Cargo sets these for the caller, and build scripts that see them change would run again.
         for (key, _) in std::env::vars()
             .filter(|(key, _)| key.starts_with("CARGO_PKG_") || key.starts_with("CARGO_MANIFEST_"))

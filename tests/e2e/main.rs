@@ -8,4 +8,5 @@ mod dashboards;
 mod enrolment;
 mod faults;
 mod main_job;
+mod manual;
 mod other_brokers;

@@ -93,6 +93,7 @@ impl Dispatcher {
                 recover: true,
                 anchor: false,
                 may_start: true,
+                delivered: Vec::new(),
                 results,
                 arrivals,
             },
@@ -121,6 +122,9 @@ impl Dispatcher {
                 && self.running.is_empty()
                 && (overdue || self.outbox.as_ref().is_none_or(Outbox::is_idle))
             {
+                if let Some(outbox) = &mut self.outbox {
+                    _ = outbox.note_taken().await;
+                }
                 return self.link;
             }
             tokio::select! {
@@ -258,7 +262,14 @@ impl Dispatcher {
 
     async fn step(&mut self) -> Result<()> {
         (self.next.config, self.next.now) = (self.config.borrow().clone(), self.clock.now());
+        let writes = !self.next.arrivals.is_empty() || !self.next.results.is_empty();
+        self.next.delivered =
+            self.outbox.as_ref().filter(|_| writes).map(|outbox| outbox.taken.clone()).unwrap_or_default();
         let Effects { full, starts, kills, watchers, waiting } = self.journal.step(self.next.clone()).await?;
+        if let Some(outbox) = &mut self.outbox {
+            outbox.taken.drain(..self.next.delivered.len());
+            outbox.may_owe_more = true;
+        }
         (self.next.recover, self.next.anchor, self.waiting) = (false, false, waiting);
         self.next.results.clear();
         if !full {

@@ -25,6 +25,7 @@ use crate::{arrival::Caller, system};
 const FORMAT: Format = Format {
     application: *b"RstA",
     migrations: &[include_str!("journal/1.sql")],
+    page_bytes: 1_024,
     recovery: "move journal.db away and start again; the fleet service then reports its open commands as `interrupted`. \
                Never put back an older copy: it could run commands again",
 };
@@ -76,13 +77,7 @@ impl Journal {
 
     /// If a power cut undoes this, the same replies are sent again.
     pub(crate) async fn delivered(&self, keys: Vec<i64>) -> Result<()> {
-        self.db
-            .commit_unsynced(move |db| {
-                Ok(keys
-                    .iter()
-                    .try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
-            })
-            .await
+        self.db.commit_unsynced(move |db| rows::delivered(db, &keys)).await
     }
 
     pub(crate) async fn submit(&self, commands: Vec<PackedCommand>) -> Result<()> {

@@ -20,6 +20,11 @@ const SHORT_PAUSE: Duration = Duration::from_secs(1);
 /// After a refusal by the ACL, which takes a person to mend.
 const LONG_PAUSE: Duration = Duration::from_secs(15);
 
+/// That the broker has a reply is noted with the next command, or else after this time or this many. A crash before
+/// then only sends the same reply again.
+const NOTE_PAUSE: Duration = Duration::from_secs(1);
+const MAX_UNNOTED: usize = 256;
+
 pub(crate) struct Outbox {
     agent: Name,
     client: Client,
@@ -28,7 +33,10 @@ pub(crate) struct Outbox {
     tried: i64,
     under_way: JoinSet<(i64, Result<(), PublishError>)>,
     /// Those that the broker has, and the journal does not know yet.
-    taken: Vec<i64>,
+    pub(crate) taken: Vec<i64>,
+    last_taken: Instant,
+    /// Whether the journal may owe a reply after `tried`.
+    pub(crate) may_owe_more: bool,
     next_round: Option<Instant>,
     last_complaint: Option<PublishError>,
 }
@@ -42,6 +50,8 @@ impl Outbox {
             tried: 0,
             under_way: JoinSet::new(),
             taken: Vec::new(),
+            last_taken: Instant::now(),
+            may_owe_more: true,
             next_round: None,
             last_complaint: None,
         }
@@ -59,12 +69,13 @@ impl Outbox {
     /// Sends what the journal owes.
     pub(crate) async fn send(&mut self) -> Result<()> {
         if self.is_idle() && self.next_round.take_if(|at| *at <= Instant::now()).is_some() {
-            self.tried = 0;
+            (self.tried, self.may_owe_more) = (0, true);
         }
-        if self.client.is_connected() && self.under_way.len() < MAX_UNDER_WAY {
-            for (key, caller, reply) in
-                self.journal.due(self.tried, MAX_UNDER_WAY - self.under_way.len()).await?
-            {
+        let room = MAX_UNDER_WAY - self.under_way.len();
+        if self.may_owe_more && room > 0 && self.client.is_connected() {
+            let due = self.journal.due(self.tried, room).await?;
+            self.may_owe_more = due.len() == room;
+            for (key, caller, reply) in due {
                 self.tried = key;
                 if matches!(Topic::parse(&caller.topic), Some(Topic::Reply { agent, .. }) if agent != self.agent)
                 {
@@ -78,6 +89,13 @@ impl Outbox {
                 }
             }
         }
+        if self.last_taken.elapsed() > NOTE_PAUSE || self.taken.len() >= MAX_UNNOTED {
+            self.note_taken().await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn note_taken(&mut self) -> Result<()> {
         if !self.taken.is_empty() {
             self.journal.delivered(self.taken.clone()).await?;
             self.taken.clear();
@@ -118,6 +136,7 @@ impl Outbox {
         for (key, outcome) in answered {
             let Err(error) = outcome else {
                 self.taken.push(key);
+                self.last_taken = Instant::now();
                 continue;
             };
             let refused = matches!(error, PublishError::Refused { .. });

@@ -124,7 +124,7 @@ fn roles() {
     }
 }
 
-/// Prints the broker's RSS after a tenth of the work, after half, and after all.
+/// Prints the broker's RSS after each quarter of the work.
 fn levels_off(name: &str, total: usize, work: impl AsyncFn(&Profile, std::ops::Range<usize>)) {
     let lab = Lab::start();
     let login = lab.login(LOGIN, "device");
@@ -133,13 +133,13 @@ fn levels_off(name: &str, total: usize, work: impl AsyncFn(&Profile, std::ops::R
         block_on(async {
             let mut listener = connect(&login).await;
             listener.subscribe("churn/+/never", QoS::AtMostOnce).await;
-            for part in [0..total / 10, total / 10..total / 2, total / 2..total] {
+            for part in [0, 1, 2, 3].map(|quarter| total / 4 * quarter..total / 4 * (quarter + 1)) {
                 work(&login, part).await;
                 sizes.push(megabytes(lab.broker.memory_kib("VmRSS")));
             }
         });
     });
-    row(&[name, &format!("RSS after a tenth, half and all: {}; in {}", sizes.join(", "), time(seconds))]);
+    row(&[name, &format!("RSS after each quarter: {}; in {}", sizes.join(", "), time(seconds))]);
 }
 
 fn churn() {

@@ -16,8 +16,8 @@ use crate::{
 };
 
 const ACTIONS: &str = "[actions.true]\nrun = ['true']";
-/// Longer than the broker keeps a write that nobody waits for.
-const SETTLE: Duration = Duration::from_secs(2);
+/// Longer than the broker and the agent keep a write that nobody waits for.
+const SETTLE: Duration = Duration::from_secs(4);
 
 /// `ssh host true` with a key, against Debian's sshd with its own defaults.
 fn time_ssh(dir: &Path) -> f64 {
@@ -119,7 +119,6 @@ pub(crate) fn run(options: &Options) {
             "`ctl send '*' ping` to 1,000 real agents, with history",
             &format!("{} ({} ssh calls)", time(send), short(send / ssh)),
         ]);
-        // SQLite folds its log back in a little later, and the last acknowledgements are stored.
         sleep(SETTLE);
         let mut written = || {
             stats::disk_bytes(lab.broker.pid())

@@ -66,6 +66,8 @@ pub(crate) struct Hub {
     pub(crate) deadlines: HashMap<Name, BTreeMap<Name, u32>>,
     router: Router<Audience>,
     retained: Retained,
+    /// How many retained topics the present read has searched.
+    retained_searched: usize,
     store: Store,
     pub(crate) denials: Denials,
     counts: Counts,
@@ -97,7 +99,7 @@ struct Counts {
 impl Hub {
     /// Acts on the packets of one read.
     pub(crate) fn receive(&mut self, id: ConnectionId, packets: &mut Vec<Packet>) {
-        self.connections[id].last_heard = self.now.monotonic;
+        (self.connections[id].last_heard, self.retained_searched) = (self.now.monotonic, 0);
         let (mut packets, unwritten) = (packets.drain(..), self.store.unwritten_bytes());
         while let Some(session) = self.connections[id].session
             && let Some(packet) = packets.next()
@@ -197,6 +199,7 @@ impl Shared {
             deadlines: HashMap::default(),
             router: Router::default(),
             retained: Retained::default(),
+            retained_searched: 0,
             store: Store::open(data, now, store_news.clone())?,
             denials: Denials::default(),
             counts: Counts::default(),

@@ -79,7 +79,9 @@ async fn run(cli: Cli) -> Result<()> {
             println!("the settings and the rules can be used");
             Ok(())
         }
-        Some(Task::Backup { dir }) => roost_broker::back_up(&config, &dir),
+        Some(Task::Backup { dir }) => {
+            roost_broker::back_up(&config, &dir).inspect(|()| println!("the backup is in {}", dir.display()))
+        }
         Some(Task::Fleet { profile, logins }) => {
             let profile = match profile {
                 Some(file) => roost_client::Profile::load(&file)?,

@@ -33,11 +33,15 @@ pub(crate) const FILE: &str = "broker.db";
 const FORMAT: Format = Format {
     application: *b"RstB",
     migrations: &[include_str!("store/1.sql")],
+    page_bytes: 4_096,
     recovery: "put back broker.db from a backup (docs/operations.md); or move it away, to start without its logins and queues",
 };
 
 /// Past this, publishers that wait for a commit are not read from until the batch is handed over.
 const MAX_BATCH_BYTES: usize = 16 << 20;
+
+/// How many backlog messages one commit releases.
+const MAX_SENT_MARKS: usize = 16_384;
 
 /// The number of a commit. 0 is always done.
 pub(crate) type Commit = u64;
@@ -227,6 +231,11 @@ impl Store {
         batch.clear();
         self.spare = Some(batch);
         Some(Outcome { commit: self.settled, failure })
+    }
+
+    /// Not while commits fail, nor once one has enough to do: many sessions draining at once would fill the memory.
+    pub(crate) fn can_record_sending(&self) -> bool {
+        self.failing.is_none() && self.open.changes() < MAX_SENT_MARKS
     }
 
     pub(crate) fn is_readable(&self, row: RowId) -> bool {

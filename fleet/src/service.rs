@@ -34,6 +34,7 @@ pub const FILE: &str = "fleet.db";
 const FORMAT: Format = Format {
     application: *b"RstF",
     migrations: &[include_str!("1.sql")],
+    page_bytes: 4_096,
     recovery: "put back fleet.db from a backup (docs/operations.md); or move it away, to start without the history, tags, tokens and courier keys",
 };
 

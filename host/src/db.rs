@@ -24,6 +24,8 @@ pub struct Format {
     pub application: [u8; 4],
     /// The SQL that leads from each version to the next. Its length is the current version, kept in `user_version`.
     pub migrations: &'static [&'static str],
+    /// For a new file. Each commit writes whole pages, so small ones spare an SD card.
+    pub page_bytes: u32,
     /// What to do about a damaged file.
     pub recovery: &'static str,
 }
@@ -70,6 +72,7 @@ fn create(path: &Path, format: Format) -> Result<()> {
     let draft = path.with_extension("new");
     fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&draft)?;
     let mut db = connect(&draft)?;
+    db.pragma_update(None, "page_size", format.page_bytes)?;
     db.execute_batch("PRAGMA journal_mode = MEMORY")?;
     db.pragma_update(None, "application_id", i32::from_be_bytes(format.application))?;
     migrate(&mut db, format, 0)?;
@@ -164,8 +167,12 @@ mod tests {
 
     use super::*;
 
-    const FORMAT: Format =
-        Format { application: *b"Test", migrations: &["CREATE TABLE a (n)"], recovery: "mend it" };
+    const FORMAT: Format = Format {
+        application: *b"Test",
+        migrations: &["CREATE TABLE a (n)"],
+        page_bytes: 4_096,
+        recovery: "mend it",
+    };
 
     #[test]
     #[cfg(target_os = "linux")]

@@ -1,6 +1,7 @@
 //! The broker as ordinary MQTT clients and its owner see it.
 
 mod acl;
+mod amplification;
 mod clients;
 mod connecting;
 mod delivery;

@@ -146,6 +146,10 @@ pub(super) fn owe(db: &Connection, seq: Seq, caller: &Caller) -> Result<()> {
     Ok(db.run("INSERT INTO outbox (seq, caller) VALUES (?1, ?2)", (seq, db::cbor(caller))).map(drop)?)
 }
 
+pub(super) fn delivered(db: &Connection, keys: &[i64]) -> Result<()> {
+    Ok(keys.iter().try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
+}
+
 /// The final reply of a finished command.
 pub(super) fn reply(db: &Connection, seq: Seq) -> Result<Reply> {
     let read = |row: &rusqlite::Row<'_>| {

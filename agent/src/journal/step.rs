@@ -35,6 +35,8 @@ pub(crate) struct Step {
     /// The broker's clock has arrived or been corrected.
     pub(crate) anchor: bool,
     pub(crate) may_start: bool,
+    /// The keys of replies that the broker has taken.
+    pub(crate) delivered: Vec<i64>,
     pub(crate) results: Vec<(Seq, Reply)>,
     pub(crate) arrivals: Vec<Arrival>,
 }
@@ -91,10 +93,12 @@ impl Step {
                 .into_iter()
                 .try_for_each(|entry| turn.finish(&entry, reply.clone()))?;
         }
-        if db::used_bytes(db)? > MAX_JOURNAL_BYTES {
+        rows::delivered(db, &self.delivered)?;
+        let mut used = db::used_bytes(db)?;
+        if used > MAX_JOURNAL_BYTES {
             rows::prune(db, age)?;
+            used = db::used_bytes(db)?;
         }
-        let used = db::used_bytes(db)?;
         turn.effects.full = used > MAX_JOURNAL_BYTES;
         if !turn.effects.full {
             self.arrivals.iter().try_for_each(|arrival| turn.take(arrival))?;

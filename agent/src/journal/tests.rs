@@ -18,7 +18,20 @@ fn journal() -> (Connection, Step) {
     std::fs::write(&file, "actions.work.run = ['true']").unwrap();
     let config = Arc::new(Config::load(Some(file.path())).unwrap());
     let (agent, now, (results, arrivals)) = (Name::known("pi1"), Clock::new().now(), Default::default());
-    (db, Step { agent, config, now, recover: false, anchor: false, may_start: true, results, arrivals })
+    (
+        db,
+        Step {
+            agent,
+            config,
+            now,
+            recover: false,
+            anchor: false,
+            may_start: true,
+            delivered: Vec::new(),
+            results,
+            arrivals,
+        },
+    )
 }
 
 fn arrival(id: &str) -> Arrival {

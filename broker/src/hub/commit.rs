@@ -100,11 +100,12 @@ impl Hub {
         let is_unstored = |row| unstored.rows.binary_search(&row).is_ok();
         for (_, session) in &mut self.sessions {
             // The rows are deleted too: a write that failed at its fsync may still turn up after a restart.
-            for waiting in
-                session.queue.extract(|waiting| matches!(waiting.body, Body::Stored(row) if is_unstored(row)))
+            for waiting in session
+                .queue
+                .extract(|waiting| matches!(waiting.body, Body::Stored { row, .. } if is_unstored(row)))
             {
-                let Body::Stored(row) = waiting.body else { continue };
-                self.store.remove(row, waiting.size);
+                let Body::Stored { row, size, .. } = waiting.body else { continue };
+                self.store.remove(row, size);
             }
             while let Some(sent) = session.queue.land(|sent| sent.row.is_some_and(is_unstored)) {
                 sent.row.into_iter().for_each(|row| self.store.remove(row, sent.size));

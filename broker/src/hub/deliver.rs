@@ -57,7 +57,7 @@ impl Hub {
         let (session, message) = (&mut self.sessions[id], delivery.message);
         let connection = &mut self.connections[session.connection?];
         let dialect = connection.dialect;
-        if !session.queue.has_live() && !connection.outbox.is_congested() && dialect.fits(message, manner) {
+        if !session.queue.has_live() && connection.outbox.takes_news() && dialect.fits(message, manner) {
             connection.outbox.send(|out| dialect.publish(out, message, manner, 0, false, self.now));
             self.counts.delivered += 1;
             return None;
@@ -90,7 +90,7 @@ impl Hub {
             (refusable || session.key.is_none())
                 && session.queue.is_clear()
                 && session.queue.on_wire < connection.window
-                && !connection.outbox.is_congested()
+                && connection.outbox.takes_news()
                 && connection.dialect.fits(message, manner)
         });
         let packet_id = if direct.is_some() { session.queue.next_packet_id() } else { 0 };
@@ -102,9 +102,11 @@ impl Hub {
             session.queue.launch(InFlight { packet_id, stage: Stage::first(manner.qos), row, size, expires });
             self.transmit(connection, commit, Held::Message, message, manner, packet_id, false);
         } else {
-            let body = row.map_or_else(|| Body::Held(delivery.parcel(manner)), Body::Stored);
-            let is_command = row.is_some() && session.is_addressee_of(&message.topic);
-            session.queue.push(Waiting { body, size, is_command, expires }, self.now);
+            let body = match row {
+                Some(row) => Body::Stored { row, size, is_command: session.is_addressee_of(&message.topic) },
+                None => Body::Held(delivery.parcel(manner)),
+            };
+            session.queue.push(Waiting { body, expires }, self.now);
             self.pump(id);
         }
         row
@@ -130,8 +132,8 @@ impl Hub {
 
     /// Forgets a message that was never sent. If it is a command, the fleet service is told that it will never run.
     pub(super) fn discard(&mut self, waiting: &Waiting, why: Dropped) {
-        let Body::Stored(row) = waiting.body else { return };
-        if waiting.is_command
+        let Body::Stored { row, size, is_command } = waiting.body else { return };
+        if is_command
             && let Ok(Parcel { message, .. }) = self.store.read(row, waiting.expires)
             && let Some(Topic::Command(route)) = Topic::parse(&message.topic)
         {
@@ -142,7 +144,7 @@ impl Hub {
                 Origin::Notice,
             );
         }
-        self.store.remove(row, waiting.size);
+        self.store.remove(row, size);
     }
 
     /// Removes the messages that the two tests pick, from those that wait and those in flight. Gives how many.

@@ -158,7 +158,7 @@ impl Hub {
             let readable = |topic: &str| role.allows(Operation::Subscribe, &login, topic);
             self.sessions[id].queue.retain_live(|parcel| readable(&parcel.message.topic));
             let revoked = |waiting: &Waiting| match &waiting.body {
-                Body::Stored(row) => doomed.contains(row),
+                Body::Stored { row, .. } => doomed.contains(row),
                 Body::Held(parcel) => !readable(&parcel.message.topic),
             };
             let dropped = self.drop_queued(id, Dropped::Revoked, revoked, |sent| {
@@ -177,12 +177,8 @@ impl Hub {
     pub(crate) fn withdraw(&mut self, agent: &Name, sender: &Name, command: &CommandId) {
         for id in self.session_ids(|login| login == agent) {
             let withdrawn = self.sessions[id].queue.extract(|waiting| {
-                let Body::Stored(row) = waiting.body else { return false };
-                let Some(parcel) =
-                    waiting.is_command.then(|| self.store.read(row, waiting.expires).ok()).flatten()
-                else {
-                    return false;
-                };
+                let Body::Stored { row, is_command: true, .. } = waiting.body else { return false };
+                let Ok(parcel) = self.store.read(row, waiting.expires) else { return false };
                 let Some(Topic::Command(route)) = Topic::parse(&parcel.message.topic) else { return false };
                 let encoding = Encoding::of(parcel.message.content_type().as_deref());
                 route.sender == *sender

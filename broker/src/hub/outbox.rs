@@ -13,6 +13,9 @@ use crate::{
 /// Past this, messages wait in their session's queue, where they are shared and counted.
 const CONGESTED_BYTES: usize = 256 * 1024;
 
+/// Thirty publishers can each bring a full read in one turn.
+const BURST_BYTES: usize = 2 << 20;
+
 /// What held bytes are, which decides their fate if their commit fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Held {
@@ -41,6 +44,8 @@ pub(crate) struct Outbox {
     /// Whether the hub has this connection on its list for the next commit.
     pub(super) listed: bool,
     used_lately: bool,
+    /// Whether the socket took all of the last write, and that was lately.
+    keeps_up: bool,
     waker: Option<Waker>,
 }
 
@@ -125,6 +130,12 @@ impl Outbox {
         self.len() > CONGESTED_BYTES
     }
 
+    /// Whether a new message goes straight in. A socket that keeps up may be handed a whole turn's burst.
+    #[inline]
+    pub(super) fn takes_news(&self) -> bool {
+        self.len() <= if self.keeps_up { BURST_BYTES } else { CONGESTED_BYTES }
+    }
+
     pub(crate) fn unwritten(&self) -> &[u8] {
         &self.ready[self.written..]
     }
@@ -132,6 +143,7 @@ impl Outbox {
     pub(crate) fn advance(&mut self, written: usize) {
         self.written += written;
         self.used_lately = true;
+        self.keeps_up = self.written == self.ready.len();
         if self.written >= self.ready.len() - self.written {
             self.ready.drain(..self.written);
             self.written = 0;
@@ -141,7 +153,7 @@ impl Outbox {
     /// Gives back the buffers of a connection that has been idle since the last call.
     pub(super) fn shrink(&mut self) {
         if !std::mem::take(&mut self.used_lately) && self.len() == 0 && !self.is_holding() {
-            (self.ready, self.held, self.marks) = Default::default();
+            (self.ready, self.held, self.marks, self.keeps_up) = Default::default();
         }
     }
 

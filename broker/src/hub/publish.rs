@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How many of the publishes that follow in the same read are put to the router together with one that it has not seen.
-const LOOK_AHEAD: usize = 128;
+const LOOK_AHEAD: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(super) struct Publication {
@@ -183,7 +183,12 @@ impl Hub {
             let (login, role) = (who.login.clone(), who.role.clone());
             self.authorize(&login, &role, publication)?;
         } else if !following.is_empty() && !self.router.knows(topic) {
-            let topics = following.iter().take(LOOK_AHEAD).filter_map(|packet| match packet {
+            // A new filter would void the answers.
+            let following = following
+                .iter()
+                .take(LOOK_AHEAD)
+                .take_while(|packet| !matches!(packet, Packet::Subscribe(_)));
+            let topics = following.filter_map(|packet| match packet {
                 Packet::Publish(next) if filter::is_topic(&next.topic) && passes(&next.topic, false) => {
                     Some(&*next.topic)
                 }

@@ -16,8 +16,13 @@ const RECHECK_MS: i64 = 10_000;
 
 #[derive(Debug)]
 pub(super) enum Body {
-    /// A backlog lives on disk, and costs 32 bytes of memory for each message.
-    Stored(RowId),
+    /// A backlog lives on disk, and costs 24 bytes of memory for each message.
+    Stored {
+        row: RowId,
+        size: u32,
+        /// A command in its own agent's session. If it is dropped, the fleet service is told.
+        is_command: bool,
+    },
     Held(Rc<Parcel>),
 }
 
@@ -25,10 +30,18 @@ pub(super) enum Body {
 #[derive(Debug)]
 pub(super) struct Waiting {
     pub(super) body: Body,
-    pub(super) size: u32,
-    /// A command in its own agent's stored session. If it is dropped, the fleet service is told.
-    pub(super) is_command: bool,
     pub(super) expires: Deadline,
+}
+
+const _: () = assert!(size_of::<Waiting>() <= 24);
+
+impl Waiting {
+    pub(super) fn size(&self) -> u32 {
+        match &self.body {
+            Body::Stored { size, .. } => *size,
+            Body::Held(parcel) => parcel.message.size() as u32,
+        }
+    }
 }
 
 /// The packet that a sent message waits for.
@@ -90,7 +103,7 @@ impl Queue {
 
     pub(super) fn push(&mut self, waiting: Waiting, now: Now) {
         self.note_deadline(waiting.expires, now);
-        self.bytes += waiting.size as usize;
+        self.bytes += waiting.size() as usize;
         self.waiting.push_back(waiting);
     }
 
@@ -105,7 +118,7 @@ impl Queue {
     }
 
     pub(super) fn pop(&mut self) -> Option<Waiting> {
-        self.waiting.pop_front().inspect(|waiting| self.bytes -= waiting.size as usize)
+        self.waiting.pop_front().inspect(|waiting| self.bytes -= waiting.size() as usize)
     }
 
     /// Takes out the waiting messages that `doomed` picks.
@@ -113,7 +126,7 @@ impl Queue {
         let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
         let taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
         self.waiting = waiting.into();
-        self.bytes -= taken.iter().map(|waiting| waiting.size as usize).sum::<usize>();
+        self.bytes -= taken.iter().map(|waiting| waiting.size() as usize).sum::<usize>();
         taken
     }
 

@@ -15,6 +15,9 @@ use crate::{
     wire::{Code, Fault},
 };
 
+/// How many retained topics the subscriptions of one read may be compared with. Nobody else is served meanwhile.
+const MAX_SEARCHED: usize = 5_000_000;
+
 #[derive(Default)]
 pub(super) struct Retained {
     by_topic: BTreeMap<ByteString, (Message, QoS)>,
@@ -46,14 +49,14 @@ impl Retained {
         Err(Fault::new(Code::QuotaExceeded, format!("the broker retains no more (limits.{key})")))
     }
 
-    /// Looks only at the topics that start as the filter does.
-    fn matching<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = &'a (Message, QoS)> {
+    /// Those whose topics start as the filter does.
+    fn candidates<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = &'a (Message, QoS)> {
         let wildcard = filter.find(['+', '#']);
         let stem = &filter[..wildcard.map_or(filter.len(), |at| at.saturating_sub(1))];
         (self.by_topic.range::<str, _>((Bound::Included(stem), Bound::Unbounded)))
             .take_while(move |(topic, _)| topic.starts_with(stem))
             .take(if wildcard.is_some() { usize::MAX } else { 1 })
-            .filter_map(move |(topic, retained)| filter::covers(filter, topic).then_some(retained))
+            .map(|(_, retained)| retained)
     }
 }
 
@@ -103,9 +106,28 @@ impl Hub {
         filter: &str,
         options: SubscriptionRecord,
     ) -> Result<(), Fault> {
-        let alive =
-            self.retained.matching(filter).filter(|(message, _)| !message.expires.has_passed(self.now));
-        let matching: Vec<_> = alive.cloned().collect();
+        let candidates = self.retained.candidates(filter).inspect(|_| self.retained_searched += 1);
+        let wanted = |(message, _): &&(Message, QoS)| {
+            filter::covers(filter, &message.topic) && !message.expires.has_passed(self.now)
+        };
+        let matching: Vec<_> = candidates.filter(wanted).cloned().collect();
+        if self.retained_searched > MAX_SEARCHED.max(2 * self.limits.retained_messages) {
+            return Err(Fault::new(
+                Code::QuotaExceeded,
+                "its wildcard subscriptions search too many retained messages at once",
+            ));
+        }
+        // Like a backlog that can be dropped, this leaves a quarter of the store to commands.
+        let stored = matching
+            .iter()
+            .filter(|(_, qos)| self.sessions[id].key.is_some() && options.qos.min(*qos) != QoS::AtMostOnce);
+        let bytes: u64 = stored.map(|(message, _)| message.size() as u64).sum();
+        if bytes > 0 && self.store.queued_bytes + bytes > self.limits.store_bytes / 4 * 3 {
+            return Err(Fault::new(
+                Code::QuotaExceeded,
+                "the store is too full for the retained messages of a subscription",
+            ));
+        }
         let (queue, limits) = (&self.sessions[id].queue, &self.limits);
         let twice = Limits {
             queue_messages: 2 * limits.queue_messages,

@@ -61,6 +61,9 @@ impl Hub {
     ) -> Result<Routed, Fault> {
         let mut targets = std::mem::take(&mut self.targets);
         self.find_targets(publication, &mut targets);
+        if publication.origin == Origin::Broker && command.is_none() {
+            self.pass_over_full(publication, &mut targets);
+        }
         let routed = self
             .check(publication, command, &targets)
             .map(|()| self.fan_out(publication, command, &mut targets));
@@ -127,34 +130,50 @@ impl Hub {
         if publication.qos == QoS::AtMostOnce || publication.origin == Origin::Notice {
             return Ok(());
         }
-        let size = publication.message.size();
-        for session in targets
-            .iter()
-            .filter(|target| target.manner.qos != QoS::AtMostOnce)
-            .map(|target| &self.sessions[target.session])
-        {
-            let refuses = session.role.when_full == WhenFull::Refuse;
-            if refuses && session.queue.is_full(size, &self.limits) {
-                return Err(Fault::new(
-                    Code::QuotaExceeded,
-                    format!("the queue of `{}` is full", session.login),
-                )
-                .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"));
-            }
-            if refuses && self.is_store_full(session, size) {
-                return Err(Fault::new(
-                    Code::QuotaExceeded,
-                    "the broker's store is full (limits.store_bytes)",
-                ));
-            }
-            // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
-            if let Some(fault) =
-                self.store.failing().filter(|_| session.key.is_some() && !publication.origin.is_refusable())
-            {
-                return Err(fault.clone());
-            }
+        // Each stored copy passes through memory, all in one step.
+        let is_stored = |target: &&Target| {
+            target.manner.qos != QoS::AtMostOnce && self.sessions[target.session].key.is_some()
+        };
+        let further_copies = targets.iter().filter(is_stored).count().saturating_sub(1);
+        if further_copies as u64 * publication.message.size() as u64 > self.limits.store_bytes / 4 {
+            return Err(Fault::new(
+                Code::QuotaExceeded,
+                "its copies would take over a quarter of limits.store_bytes",
+            ));
         }
-        Ok(())
+        targets.iter().try_for_each(|target| self.check_target(publication, target))
+    }
+
+    fn check_target(&self, publication: &Publication, target: &Target) -> Result<(), Fault> {
+        let (session, size) = (&self.sessions[target.session], publication.message.size());
+        let refuses = session.role.when_full == WhenFull::Refuse;
+        if target.manner.qos == QoS::AtMostOnce {
+            Ok(())
+        } else if refuses && session.queue.is_full(size, &self.limits) {
+            Err(Fault::new(Code::QuotaExceeded, format!("the queue of `{}` is full", session.login))
+                .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"))
+        } else if refuses && self.is_store_full(session, size) {
+            Err(Fault::new(Code::QuotaExceeded, "the broker's store is full (limits.store_bytes)"))
+        } else {
+            // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
+            let failing =
+                self.store.failing().filter(|_| session.key.is_some() && !publication.origin.is_refusable());
+            failing.cloned().map_or(Ok(()), Err)
+        }
+    }
+
+    /// Nobody can send a will again, so a receiver that cannot take it must not keep it from the others.
+    fn pass_over_full(&mut self, will: &Publication, targets: &mut Vec<Target>) {
+        targets.retain(|target| {
+            let Err(fault) = self.check_target(will, target) else { return true };
+            let (login, topic) =
+                (self.sessions[target.session].login.clone(), roost_proto::text::quoted(&will.message.topic));
+            self.complain(format_args!(
+                "login {login} misses the will or notice on {topic}: {}",
+                fault.reason
+            ));
+            false
+        });
     }
 
     /// Whether the store has no room for this session's next message. Backlogs that can be dropped leave room for those

@@ -93,7 +93,7 @@ impl Hub {
 
     /// `None` if it cannot be had yet. Nothing stored is sent while the store cannot record that it was.
     fn load(&mut self, row: RowId, expires: Deadline) -> Option<Parcel> {
-        let ready = self.store.is_readable(row) && self.store.failing().is_none();
+        let ready = self.store.is_readable(row) && self.store.can_record_sending();
         ready
             .then(|| self.store.read(row, expires))?
             .map_err(|error| self.complain(format_args!("cannot read the store: {error:#}")))
@@ -104,7 +104,7 @@ impl Hub {
     fn send_next(&mut self, id: SessionId, connection: ConnectionId) -> bool {
         let (parcel, row) = match self.sessions[id].queue.front() {
             Some(Waiting { body: Body::Held(parcel), .. }) => (Some(parcel.clone()), None),
-            Some(&Waiting { body: Body::Stored(row), expires, .. }) => {
+            Some(&Waiting { body: Body::Stored { row, .. }, expires }) => {
                 (self.load(row, expires).map(Rc::new), Some(row))
             }
             None => (None, None),
@@ -118,7 +118,7 @@ impl Hub {
         } else {
             let queue = &mut self.sessions[id].queue;
             let (packet_id, stage) = (queue.next_packet_id(), Stage::first(parcel.manner.qos));
-            queue.launch(InFlight { packet_id, stage, row, size: waiting.size, expires: waiting.expires });
+            queue.launch(InFlight { packet_id, stage, row, size: waiting.size(), expires: waiting.expires });
             // The store must know that it may have been sent before it is.
             let commit = row.map_or(0, |row| self.mark_sent(id, row, packet_id, false));
             self.transmit(

@@ -202,9 +202,10 @@ impl Hub {
             bytes += u64::from(size);
             if row.packet_id == 0 {
                 let is_command = session.is_addressee_of(row.topic);
-                session
-                    .queue
-                    .push(Waiting { body: Body::Stored(row.id), size, is_command, expires }, self.now);
+                session.queue.push(
+                    Waiting { body: Body::Stored { row: row.id, size, is_command }, expires },
+                    self.now,
+                );
             } else {
                 let stage = if row.released { Stage::PubComp } else { Stage::first(row.qos) };
                 session.queue.restore_in_flight(InFlight {

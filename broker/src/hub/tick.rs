@@ -37,7 +37,8 @@ impl Hub {
             self.own_publications
                 .extend(session.delayed_will.take_if(|will| will.0.has_passed(now)).map(|will| will.1));
             // A command's notice is made from its row, so that has to be on disk.
-            let on_disk = |body: &Body| !matches!(*body, Body::Stored(row) if !self.store.is_readable(row));
+            let on_disk =
+                |body: &Body| !matches!(*body, Body::Stored { row, .. } if !self.store.is_readable(row));
             expired.extend(session.queue.extract_expired(now, |waiting| on_disk(&waiting.body)));
             ended.extend(session.ends.has_passed(now).then_some(id));
             if each_second {

@@ -52,6 +52,11 @@ fn named(name: &str, alternatives: Vec<String>) -> Result<CertificateParams> {
     Ok(params)
 }
 
+/// P-256, which every small device speaks, and which ring computes many times faster than rcgen's default.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn ca_params() -> Result<CertificateParams> {
     let mut params = named("Roost CA", Vec::new())?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -62,7 +67,7 @@ fn ca_params() -> Result<CertificateParams> {
 /// Makes the CA if there is none. The certificate is written last, so a start that is cut short leaves none.
 pub(crate) fn provide_ca(data: &Path) -> Result<()> {
     if !data.join(CA_FILE).try_exists()? {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         files::write(&data.join(CA_KEY_FILE), key.serialize_pem())?;
         files::write(&data.join(CA_FILE), ca_params()?.self_signed(&key)?.pem())?;
     }
@@ -142,7 +147,7 @@ impl Tls {
         let mut params = named("Roost broker", names)?;
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let (pin, leaf) = (Pin::of(&ca), params.signed_by(&key, &issuer)?.der().clone());
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         Ok((pin, Arc::new(CertifiedKey::from_der(vec![leaf, ca], key, &provider())?)))

@@ -25,8 +25,8 @@ const ENTRY_OVERHEAD: usize = 4 + size_of::<usize>();
 /// A batch ends with one of these, in turn. When rumqttd pauses a full link it keeps the last marker's filter at the
 /// head of its schedule, where the same marker would overtake the next batch's entries.
 const MARKERS: [&str; 2] = ["m/0", "m/1"];
-/// Beyond the filters that a batch needs. Each costs a new topic about 20 ns, and up to 16 KiB of log.
-const SPARE_FILTERS: usize = 256;
+/// Beyond the filters that a batch needs. Each is compared with every new topic, and reserves 256 KiB for its log.
+const SPARE_FILTERS: usize = 32;
 /// rumqttd keeps each topic that it has seen, twice.
 const MAX_TOPIC_BYTES: usize = 2 << 20;
 /// A router that is silent for this long counts as dead.

@@ -124,6 +124,10 @@ impl Batch {
         self.rows.is_empty() && self.changes.is_empty() && self.removed.is_empty()
     }
 
+    pub(super) fn changes(&self) -> usize {
+        self.changes.len()
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.bytes.len()
             + self.retained_bytes
@@ -174,6 +178,8 @@ impl Batch {
         unstored.retained.retain(|topic| !rewritten.contains(topic));
         self.changes.splice(..0, failed.changes.drain(..).filter(|change| change.retained_topic().is_none()));
         self.removed.append(&mut failed.removed);
+        // No row has this key. It keeps the batch from being empty, so that the store is tried again.
+        self.removed.extend(self.is_empty().then_some(0));
         for pending in failed.rows.drain(..) {
             if pending.row.refusable {
                 unstored.rows.push(pending.id);

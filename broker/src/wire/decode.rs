@@ -1,5 +1,7 @@
 //! Bytes to packets, by `rmqtt-codec`.
 
+use std::cell::RefCell;
+
 use bytes::BytesMut;
 use rmqtt_codec::{
     error::DecodeError,
@@ -42,26 +44,35 @@ impl Decoder {
         } else {
             partial.extend_from_slice(bytes);
             let used = self.decode_all(&partial, packets)?;
-            self.partial = if used == 0 { partial } else { partial[used..].to_vec() };
+            partial.drain(..used);
+            // While one large packet follows another, its buffer is kept. An idle connection has none.
+            self.partial = if partial.is_empty() { Vec::new() } else { partial };
         }
         Ok(())
     }
 
     fn decode_all(&mut self, bytes: &[u8], packets: &mut Vec<Packet>) -> Result<usize, Fault> {
-        let (mut used, mut shared) = (0, None);
-        while let Some(length) = self.whole_frame(&bytes[used..])? {
-            // One buffer for all packets of a read. The codec consumes it, so `frame` stays for a second look.
-            let shared = shared.get_or_insert_with(|| {
-                // The codec reallocates unless it finds room for another header behind a packet.
-                let mut copy = BytesMut::with_capacity(bytes.len() + 5);
-                copy.extend_from_slice(bytes);
-                copy
-            });
-            let frame = &bytes[used..used + length];
-            packets.push(self.decode(frame, shared)?);
-            used += length;
+        thread_local! {
+            /// The packets of a read are slices of this. Once they are dropped, its memory serves the next read.
+            static SHARED: RefCell<BytesMut> = RefCell::default();
         }
-        Ok(used)
+        SHARED.with_borrow_mut(|shared| {
+            let mut used = 0;
+            while let Some(length) = self.whole_frame(&bytes[used..])? {
+                if used == 0 {
+                    shared.clear();
+                    // The codec reallocates unless it finds room for another header behind a packet.
+                    if !shared.try_reclaim(bytes.len() + 5) {
+                        *shared = BytesMut::with_capacity(bytes.len() + 5);
+                    }
+                    shared.extend_from_slice(bytes);
+                }
+                // The codec consumes its copy, so the original stays for a second look.
+                packets.push(self.decode(&bytes[used..used + length], shared)?);
+                used += length;
+            }
+            Ok(used)
+        })
     }
 
     /// The length of the first packet, once all of it is there.
@@ -170,6 +181,7 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
             // The password is the last field, and nobody gets in without one.
             let bytes_left_over = connect.password.as_ref().is_some_and(|last| !frame.ends_with(last));
             will_flags_without_will
+                || flags & 1 != 0
                 || bytes_left_over
                 || (!v5 && connect.password.is_some() && connect.username.is_none())
         }

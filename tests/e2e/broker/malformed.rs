@@ -73,6 +73,7 @@ fn a_bad_connect_gets_the_connack_that_its_version_allows() {
         ("version 6", packet(0x10, b"\0\x04MQTT\x06\x02\0\0\0\0\x01a"), Some(1)),
         ("the reserved flag in 3.1.1", packet(0x10, b"\0\x04MQTT\x04\x03\0\0\0\x01a"), None),
         ("the reserved flag", packet(0x10, b"\0\x04MQTT\x05\x03\0\0\0\0\x01a"), Some(0x81)),
+        ("the same with an empty client id", packet(0x10, b"\0\x04MQTT\x05\x01\0\0\0\0\0"), Some(0x81)),
         ("a will's QoS without a will", packet(0x10, b"\0\x04MQTT\x05\x0a\0\0\0\0\x01a"), Some(0x81)),
         ("Receive Maximum 0", packet(0x10, b"\0\x04MQTT\x05\x02\0\0\x03\x21\0\0\0\x01a"), Some(0x82)),
         ("Maximum Packet Size 0", packet(0x10, b"\0\x04MQTT\x05\x02\0\0\x05\x27\0\0\0\0\0\x01a"), Some(0x82)),

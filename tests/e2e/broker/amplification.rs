@@ -1,0 +1,47 @@
+//! One small step of one client must not cost the broker, or the other clients, without bound.
+
+use super::*;
+
+#[test]
+fn a_message_whose_copies_would_swamp_the_store_is_refused() {
+    let (_lab, lamp) = house_with("device", "store_bytes = 1_000_000");
+    let mut reader = Mqtt::connect_with(&lamp, resume("reader"));
+    (0..30).for_each(|group| reader.subscribe(&format!("$share/g{group}/house/a")));
+    reader.leave();
+    let mut publisher = Mqtt::connect(&lamp);
+    assert_eq!(publisher.publish(message("house/a", [0; 10_000])).reason, PubAckReason::QuotaExceeded);
+    publisher.put(message("house/a", [0; 1_000]));
+}
+
+#[test]
+fn retained_messages_for_new_subscriptions_leave_room_in_the_store() {
+    let (_lab, lamp) = house_with("device", "store_bytes = 1_000_000");
+    Mqtt::connect(&lamp).put(retained("house/a", vec![0; 300_000]));
+    for client_id in ["first", "second"] {
+        away(&lamp, client_id, "house/#");
+    }
+    let mut third = Mqtt::connect_with(&lamp, resume("third"));
+    third.subscribe("house/#");
+    assert_eq!(third.ended_with(), Some(0x97));
+    assert_eq!(subscriber(&lamp, "house/#").take().payload.len(), 300_000);
+}
+
+#[test]
+fn a_subscribe_that_searches_the_retained_messages_over_and_over_is_cut_short() {
+    let (_lab, lamp) = house();
+    Mqtt::connect(&lamp).put_all(numbers(0..1_000).iter().map(|n| retained(&format!("house/{n}"), "x")));
+    let mut client = Mqtt::connect(&lamp);
+    client.subscribe_with(vec![Filter::new("house/+/never", QoS::AtMostOnce); 100_000], None);
+    assert_eq!(client.ended_with(), Some(0x97));
+}
+
+#[test]
+fn one_full_queue_does_not_keep_a_will_from_the_others() {
+    let (lab, lamp) = house_with("strict", "queue_messages = 20");
+    away(&lamp, "full", "house/#");
+    Mqtt::connect(&lamp).put_all(numbers(0..20).iter().map(|n| message("house/a", n)));
+    let mut reader = subscriber(&lamp, "house/gone");
+    drop(Mqtt::try_connect(&lamp, hello("dying"), will("house/gone", 0)));
+    assert_eq!(reader.take().topic, "house/gone");
+    lab.broker.wait_for("login lamp misses the will");
+}

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -35,6 +36,10 @@ pub async fn courier_pass(data: &Path, name: Name, config: Config, drive: &Path)
     let stand_in = async {
         while !*done.borrow() {
             if let Some(_lock) = Lock::try_take(data)? {
+                if rustix::process::geteuid().is_root() && std::fs::metadata(data)?.uid() != 0 {
+                    return Err(anyhow!("the agent has stopped, and root must not run its actions")
+                        .hint("run this again"));
+                }
                 let health = watch::Sender::new(Health::default());
                 let mut problems = health.subscribe();
                 let dispatcher = Dispatcher::new(

@@ -68,7 +68,7 @@ async fn run(cli: Cli) -> Result<()> {
             .hint(JOIN_HINT)?
             .name;
         let count = roost_agent::courier_pass(&home.data, name.clone(), config, &drive).await?;
-        println!("the drive has the results of {count} commands for `{name}`, and can be removed");
+        println!("the drive can be removed; results written for `{name}`: {count}");
         return Ok(());
     }
     let token = cli.join.map(|token| Ok(token.parse::<Token>()?)).transpose();

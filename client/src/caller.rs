@@ -143,6 +143,12 @@ impl Caller {
                     return Err(anyhow!(AskError::NoFleet)
                         .hint("run `roost-broker fleet` beside a broker that is not Roost's"));
                 }
+                // The broker's own hint would hand this role an admin's powers.
+                Err(PublishError::Refused { kind: crate::Refusal::NotAuthorized, reason, .. }) => {
+                    return Err(anyhow!(reason)
+                        .context(AskError::Denied)
+                        .hint("use a login whose role may ask this, such as an admin"));
+                }
                 Err(error @ PublishError::Refused { .. }) => {
                     return Err(error.explain().context(AskError::Denied));
                 }

@@ -22,6 +22,8 @@ pub enum Failure {
     /// The broker let the client in, and the connection ended before the subscriptions were answered.
     #[error("{0}")]
     CutShort(String),
+    #[error("the broker closed the connection: {0}")]
+    Dismissed(String),
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("another client has connected under the same login and client id")]
@@ -51,10 +53,9 @@ impl Failure {
                 reason_code: DisconnectReasonCode::SessionTakenOver,
                 ..
             }) => Self::TakenOver,
-            MqttState(StateError::ServerDisconnect { reason_code, reason_string }) => Self::Lost(format!(
-                "the broker closed the connection: {}",
-                reason_string.unwrap_or(format!("{reason_code:?}"))
-            )),
+            MqttState(StateError::ServerDisconnect { reason_code, reason_string }) => {
+                Self::Dismissed(reason_string.unwrap_or(format!("{reason_code:?}")))
+            }
             MqttState(StateError::ConnectionAborted | StateError::Deserialization(CodecError::Io(_))) => {
                 Self::Lost("the other end closed the connection".into())
             }
@@ -65,7 +66,7 @@ impl Failure {
 
     pub(crate) fn before_subscribing(self) -> Self {
         match self {
-            Self::Lost(how) | Self::Unreachable(how) => Self::CutShort(how),
+            Self::Lost(_) | Self::Unreachable(_) | Self::Dismissed(_) => Self::CutShort(self.to_string()),
             other => other,
         }
     }
@@ -85,7 +86,7 @@ impl Failure {
             Self::Lost(_) => {
                 "see the broker's log, and check that the URL has mqtts:// for a TLS port and mqtt:// for a plain one"
             }
-            Self::CutShort(_) => "see the broker's log",
+            Self::CutShort(_) | Self::Dismissed(_) => "see the broker's log",
             Self::Tls(_) => {
                 "check that this is the broker's TLS port, and that the URL has the right ?pin= or ?ca="
             }

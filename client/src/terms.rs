@@ -68,7 +68,8 @@ impl Terms {
             warn("has no retained messages, so a dashboard that starts later misses status and discovery");
         }
         let Some(SubAck { return_codes, properties, .. }) = sub_ack else { return connected };
-        let reason = properties.and_then(|properties| properties.reason_string);
+        // It is the reason for the first refusal only.
+        let mut reason = properties.and_then(|properties| properties.reason_string);
         for (interest @ Interest { filter, .. }, code) in options.subscriptions.iter().zip(return_codes) {
             match code {
                 SubscribeReasonCode::Success(QoS::AtMostOnce)
@@ -78,7 +79,7 @@ impl Terms {
                 }
                 SubscribeReasonCode::Success(_) => {}
                 code => {
-                    connected.refused.push((filter.clone(), reason.clone().unwrap_or(format!("{code:?}"))))
+                    connected.refused.push((filter.clone(), reason.take().unwrap_or(format!("{code:?}"))))
                 }
             }
         }

@@ -81,7 +81,10 @@ pub(crate) async fn enroll(
     let (login, secret): (Name, _) =
         (format!("join-{:.10}", roost_proto::random_id()).parse()?, Secret::generate());
     let ttl = ttl.map_or(if reusable { 7 * DAY } else { DAY }, |ttl| ttl.0);
-    let is_person = [Component::Operator, Component::Admin].map(Component::role).contains(&role);
+    let is_person = role != Component::Agent.role() && {
+        let rules: roost_acl::Rules = session.ask(&verbs::Rules { login: None }).await?.text.parse()?;
+        !rules.role(&role).is_ok_and(|role| role.takes_commands())
+    };
     let invitation =
         Invitation { token: login.clone(), name, role, tags: parse_tags(&tags)?, reusable, replace };
     let request = verbs::Enroll { invitation, hash: secret.hash(), ttl_s: ttl.as_secs() };

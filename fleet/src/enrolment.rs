@@ -120,6 +120,11 @@ impl Service {
             .find(|info| info.invitation.token == *token)
             .context("the token has expired or been revoked");
         let TokenInfo { invitation, uses, .. } = own.hint("make a new one with `ctl enroll`")?;
+        // Only an agent offers a courier key.
+        if courier.is_some() && !self.directory.borrow().rules.role(&invitation.role)?.takes_commands() {
+            let error = anyhow!("this token is for the role `{}`, which takes no commands", invitation.role);
+            return Err(error.hint("use it with `ctl join`, or make one without --role"));
+        }
         let key = [token.to_string(), hash.to_string()];
         let (sql, lookup) = ("SELECT name, complete FROM joined WHERE token = ?1 AND hash = ?2", key.clone());
         let earlier: Option<(Name, bool)> = self

@@ -47,10 +47,10 @@ pub(crate) fn resolve(
             }
         }
         if found.is_empty() {
-            return Err(anyhow!(missing)
-                .hint(suggestion.map_or("`ctl agents` lists the boxes".into(), |word| {
-                    format!("did you mean `{word}`?")
-                })));
+            return Err(anyhow!(missing).hint(suggestion.map_or(
+                "`ctl agents` lists the boxes; one with a token exists once it has joined".into(),
+                |word| format!("did you mean `{word}`?"),
+            )));
         }
         chosen.extend(found.into_iter().map(|(name, _)| name.clone()));
     }

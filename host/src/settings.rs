@@ -15,7 +15,7 @@ pub fn load<T: DeserializeOwned>(path: Option<&Path>) -> Result<T> {
         || Config::builder().add_source(File::from_str(&text, FileFormat::Toml)).build()?.try_deserialize();
     (read().map_err(|error| anyhow::anyhow!(without_source_line(&error.to_string()))))
         .with_context(|| format!("cannot use the config file {}", path.unwrap_or(Path::new("")).display()))
-        .hint("correct that key or line, and try again")
+        .hint("correct that key or line; a key below a [heading] belongs to that heading")
 }
 
 /// A syntax error quotes its line, which may hold a password. The line's number is enough.

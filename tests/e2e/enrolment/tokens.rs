@@ -20,6 +20,14 @@ fn a_token_lets_in_one_box() {
 }
 
 #[test]
+fn an_agent_does_not_spend_a_token_that_is_meant_for_a_person() {
+    let lab = Lab::start();
+    let token = enroll(&lab, "ana --role operator");
+    refused(&lab, "pi1", &token).says("`ctl join`");
+    run(&mut lab.command("ctl", &format!("join {}", token.encode()))).ok().says("joined as `ana`");
+}
+
+#[test]
 fn no_token_takes_over_an_existing_name() {
     let lab = Lab::start();
     let (first, second) = (enroll(&lab, "pi1"), enroll(&lab, "pi1"));

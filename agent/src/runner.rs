@@ -112,6 +112,18 @@ impl Process {
         child.wait().await
     }
 
+    /// The output that has come since the last call, as a `running` reply.
+    fn news(&mut self) -> Option<Reply> {
+        let [(out_at, stdout), (err_at, stderr)] = self.outputs.each_mut().map(Output::take_news);
+        let offsets = Some([out_at, err_at]);
+        (stdout.len() + stderr.len() > 0).then(|| Reply {
+            stdout: Blob(stdout),
+            stderr: Blob(stderr),
+            offsets,
+            ..Reply::new(Status::Running)
+        })
+    }
+
     /// False if something outlived it: a process that left the group, or that belongs to root.
     async fn kill(&mut self) -> bool {
         let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) else { return true };
@@ -140,36 +152,56 @@ pub(crate) async fn follow(
     let mut awaits_reboot = false;
     let mut reply = loop {
         let order = *orders.borrow_and_update();
-        tokio::select! {
-            biased;
-            () = std::future::ready(()), if order == Order::Abandon || (order == Order::WindDown && awaits_reboot) => {
+        match (order, awaits_reboot) {
+            (Order::Abandon, _) | (Order::WindDown, true) => {
                 process.kill().await;
                 return None;
             }
-            () = std::future::ready(()), if order == Order::Cancel && !awaits_reboot => {
-                break Reply { started: Some(true), ..killed(Status::Cancelled, "it was killed on request".into(), process.kill().await) };
+            (Order::Cancel, false) => {
+                let reply =
+                    killed(Status::Cancelled, "it was killed on request".into(), process.kill().await);
+                break Reply { started: Some(true), ..reply };
             }
-            () = sleep_until(started + action.timeout.0) => {
-                let what = if awaits_reboot { "it ended, but the box did not reboot within" } else { "it was killed at" };
-                break killed(Status::Timeout, format!("{what} its time limit of {}", Span(action.timeout.0)), process.kill().await);
-            }
-            Ok(()) = orders.changed() => {}
-            _ = ticks.tick(), if !awaits_reboot => {
-                let [(out_at, stdout), (err_at, stderr)] = process.outputs.each_mut().map(Output::take_news);
-                if stdout.len() + stderr.len() > 0 {
-                    progress(Reply { stdout: Blob(stdout), stderr: Blob(stderr), offsets: Some([out_at, err_at]), ..Reply::new(Status::Running) });
-                }
-            }
-            exit = process.finish(), if !awaits_reboot => match exit.map(|exit| (exit.code(), exit.signal())) {
-                // `reboot` returns before the box goes down, or is killed by that. Only a new boot means `ok`.
-                Ok((Some(0) | None, _)) if action.reboots => awaits_reboot = true,
-                // A shutdown kills the action along with the agent.
-                Ok((None, _)) if *orders.borrow() == Order::WindDown => return None,
-                Ok((Some(code), _)) => break Reply { exit_code: Some(code), ..Reply::new(if code == 0 { Status::Ok } else { Status::Failed }) },
-                Ok((None, signal)) => break Reply::because(Status::Failed, format!("it was ended by signal {}", signal.unwrap_or(0))),
-                Err(error) => break Reply::because(Status::Interrupted, format!("the agent lost track of it: {error}")),
-            },
+            _ => {}
         }
+        let exit = tokio::select! {
+            biased;
+            () = sleep_until(started + action.timeout.0) => None,
+            Ok(()) = orders.changed() => continue,
+            _ = ticks.tick(), if !awaits_reboot => {
+                process.news().into_iter().for_each(&progress);
+                continue;
+            }
+            exit = process.finish(), if !awaits_reboot => Some(exit),
+        };
+        break match exit.map(|exit| exit.map(|exit| (exit.code(), exit.signal()))) {
+            None => {
+                let what = if awaits_reboot {
+                    "it ended, but the box did not reboot within"
+                } else {
+                    "it was killed at"
+                };
+                let why = format!("{what} its time limit of {}", Span(action.timeout.0));
+                killed(Status::Timeout, why, process.kill().await)
+            }
+            // `reboot` returns before the box goes down, or is killed by that. Only a new boot means `ok`.
+            Some(Ok((Some(0) | None, _))) if action.reboots => {
+                awaits_reboot = true;
+                continue;
+            }
+            // A shutdown kills the action along with the agent.
+            Some(Ok((None, _))) if *orders.borrow() == Order::WindDown => return None,
+            Some(Ok((Some(code), _))) => Reply {
+                exit_code: Some(code),
+                ..Reply::new(if code == 0 { Status::Ok } else { Status::Failed })
+            },
+            Some(Ok((None, signal))) => {
+                Reply::because(Status::Failed, format!("it was ended by signal {}", signal.unwrap_or(0)))
+            }
+            Some(Err(error)) => {
+                Reply::because(Status::Interrupted, format!("the agent lost track of it: {error}"))
+            }
+        };
     };
     let [(stdout, out_missing), (stderr, err_missing)] = process.outputs.map(Output::finish);
     (reply.stdout, reply.stderr, reply.duration_ms) =

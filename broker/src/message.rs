@@ -35,6 +35,12 @@ pub(crate) struct Parcel {
     pub(crate) manner: Manner,
 }
 
+impl Parcel {
+    pub(crate) fn parts(&self) -> (&Message, &Manner) {
+        (&self.message, &self.manner)
+    }
+}
+
 impl Message {
     pub(crate) fn size(&self) -> usize {
         OVERHEAD_BYTES + self.topic.len() + self.properties.len() + self.payload.len()

@@ -10,6 +10,7 @@ mod link;
 use std::rc::Rc;
 
 use foldhash::HashMap;
+use roost_proto::filter::stem;
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -43,11 +44,6 @@ impl<T> Default for Router<T> {
         let (ids, by_stem, answers) = Default::default();
         Self { filters: Slab::new(), ids, by_stem, answers, answer_bytes: 0, generation: 0, link: None }
     }
-}
-
-/// A filter's levels before its first wildcard, without a slash at the end.
-fn stem(filter: &str) -> &str {
-    filter.find(['+', '#']).map_or(filter, |wildcard| &filter[..wildcard.saturating_sub(1)])
 }
 
 impl<T: Default> Router<T> {

@@ -15,6 +15,11 @@ pub fn is_filter(text: &str) -> bool {
     !text.is_empty() && levels.next().is_some_and(|last| last == "#" || plain(last)) && levels.all(plain)
 }
 
+/// A filter's levels before its first wildcard, without a slash at the end. Every topic that it matches starts so.
+pub fn stem(filter: &str) -> &str {
+    filter.find(['+', '#']).map_or(filter, |wildcard| &filter[..wildcard.saturating_sub(1)])
+}
+
 /// Splits `$share/<group>/<filter>` into its group and inner filter. `None` if either is malformed.
 pub fn split_shared(text: &str) -> Option<(Option<&str>, &str)> {
     let Some(shared) = text.strip_prefix("$share/") else {

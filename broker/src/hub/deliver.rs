@@ -100,7 +100,7 @@ impl Hub {
         let commit = if row.is_some() { self.store.barrier() } else { 0 };
         if let Some(connection) = direct {
             session.queue.launch(InFlight { packet_id, stage: Stage::first(manner.qos), row, size, expires });
-            self.transmit(connection, commit, Held::Message, message, manner, packet_id, false);
+            self.transmit(connection, (commit, Held::Message), (message, manner), packet_id, false);
         } else {
             let body = match row {
                 Some(row) => Body::Stored { row, size, is_command: session.is_addressee_of(&message.topic) },

@@ -51,11 +51,10 @@ impl Retained {
 
     /// Those whose topics start as the filter does.
     fn candidates<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = &'a (Message, QoS)> {
-        let wildcard = filter.find(['+', '#']);
-        let stem = &filter[..wildcard.map_or(filter.len(), |at| at.saturating_sub(1))];
+        let stem = filter::stem(filter);
         (self.by_topic.range::<str, _>((Bound::Included(stem), Bound::Unbounded)))
             .take_while(move |(topic, _)| topic.starts_with(stem))
-            .take(if wildcard.is_some() { usize::MAX } else { 1 })
+            .take(if stem == filter { 1 } else { usize::MAX })
             .map(|(_, retained)| retained)
     }
 }

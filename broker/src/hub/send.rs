@@ -18,14 +18,12 @@ use crate::{
 };
 
 impl Hub {
-    #[expect(clippy::too_many_arguments, reason = "they are the parts of one PUBLISH")]
+    /// Writes a PUBLISH at QoS 1 or 2, which leaves once the commit has ended.
     pub(super) fn transmit(
         &mut self,
         id: ConnectionId,
-        commit: u64,
-        held: Held,
-        message: &Message,
-        manner: &Manner,
+        (commit, held): (u64, Held),
+        (message, manner): (&Message, &Manner),
         packet_id: u16,
         dup: bool,
     ) {
@@ -121,15 +119,7 @@ impl Hub {
             queue.launch(InFlight { packet_id, stage, row, size: waiting.size(), expires: waiting.expires });
             // The store must know that it may have been sent before it is.
             let commit = row.map_or(0, |row| self.mark_sent(id, row, packet_id, false));
-            self.transmit(
-                connection,
-                commit,
-                Held::Promise,
-                &parcel.message,
-                &parcel.manner,
-                packet_id,
-                false,
-            );
+            self.transmit(connection, (commit, Held::Promise), parcel.parts(), packet_id, false);
         }
         true
     }
@@ -149,15 +139,7 @@ impl Hub {
                 dialect.numbered(out, Numbered::PubRel, sent.packet_id, 0)
             });
         } else if self.fits(id, connection, &parcel) {
-            self.transmit(
-                connection,
-                commit,
-                Held::Promise,
-                &parcel.message,
-                &parcel.manner,
-                sent.packet_id,
-                true,
-            );
+            self.transmit(connection, (commit, Held::Promise), parcel.parts(), sent.packet_id, true);
         } else {
             self.finish(id, |other| other.packet_id == sent.packet_id);
         }

@@ -29,11 +29,12 @@ fn after(cursor: Option<Name>) -> (Bound<Name>, Bound<Name>) {
 }
 
 impl Service {
-    pub(crate) async fn answer(&self, verb: &Name, sender: Name, request: Message) {
+    pub(crate) async fn answer(&self, verb: &Name, sender: Name, request: Message, busy: bool) {
         let encoding = request.encoding();
         macro_rules! dispatch {
             ($($verb:ident: $handle:expr,)*) => {
                 match &**verb {
+                    _ if busy => Err(anyhow!("the fleet service has too many requests at once").hint("try again")),
                     $(verbs::$verb::NAME => async {
                         let asked: verbs::$verb = encoding.decode(&request.payload)?;
                         let answer: <verbs::$verb as Verb>::Answer = $handle(asked).await?;

@@ -40,8 +40,10 @@ const FORMAT: Format = Format {
 
 /// How many messages one commit of the history can take.
 pub(crate) const WINDOW: u16 = 1_024;
-/// Requests past this many at once go unanswered, and their askers try again.
+/// Requests past this many at once are refused.
 const MAX_REQUESTS: usize = 4_096;
+/// Past this many refusals on their way, further requests go unanswered.
+const MAX_REFUSALS: usize = 16_384;
 /// After this, a request is answered from the history as it stands.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -160,7 +162,7 @@ impl Service {
     }
 
     async fn listen(self: Arc<Self>, mut events: Events, recorder: mpsc::Sender<Incoming>, profile: Profile) {
-        let (requests, mut last_failure) = (Arc::new(Semaphore::new(MAX_REQUESTS)), None);
+        let (requests, mut last_failure) = (Arc::new(Semaphore::new(MAX_REQUESTS + MAX_REFUSALS)), None);
         while let Some(event) = events.next().await {
             let incoming = match event {
                 Event::Message(incoming) => incoming,
@@ -189,8 +191,9 @@ impl Service {
                         && let Ok(permit) = requests.clone().try_acquire_owned()
                     {
                         let (service, message) = (self.clone(), message.clone());
+                        let busy = requests.available_permits() < MAX_REFUSALS;
                         tokio::spawn(async move {
-                            service.answer(&verb, sender, message).await;
+                            service.answer(&verb, sender, message, busy).await;
                             drop(permit);
                         });
                     }

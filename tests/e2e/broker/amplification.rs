@@ -45,3 +45,18 @@ fn one_full_queue_does_not_keep_a_will_from_the_others() {
     assert_eq!(reader.take().topic, "house/gone");
     lab.broker.wait_for("login lamp misses the will");
 }
+
+#[test]
+fn each_of_a_burst_of_fleet_requests_is_carried_out_or_told_to_try_again() {
+    let lab = Lab::start();
+    let (mut admin, hash) =
+        (subscriber(&lab.admin(), "roost/reply/admin/#"), roost_proto::Secret::generate().hash());
+    for n in 0..6_000 {
+        let add = serde_json::json!({ "name": format!("lamp{n}"), "role": "device", "hash": hash });
+        admin.send(&unanswered(message("roost/fleet/user-add/admin", add.to_string())));
+    }
+    let answers: Vec<_> = (0..6_000).map(|_| text(&admin.take().payload)).collect();
+    let (added, refused): (Vec<_>, Vec<_>) = answers.iter().partition(|answer| *answer == r#"{"ok":null}"#);
+    assert!(refused.iter().all(|answer| answer.contains("too many requests")));
+    assert_eq!(lab.ctl("--json user list").ok().json().len(), 1 + added.len());
+}

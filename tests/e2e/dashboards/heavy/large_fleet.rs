@@ -21,9 +21,11 @@ fn a_page_with_ten_thousand_boxes_counts_all_and_finds_any() {
     let (admin, password) = (lab.admin(), Secret(roost_proto::random_id()));
     let (mut client, hash) = (Mqtt::connect(&admin), SecretHash::of_generated(password.0.as_bytes()));
     let names = || (0..BOXES).map(|n| format!("box{n:04}"));
+    client.subscribe("roost/reply/admin/#");
     for name in names() {
         let add = json!({ "name": name, "role": "sensor", "hash": hash });
         client.publish(message("roost/fleet/user-add/admin", add.to_string()));
+        assert_eq!(client.take().payload, r#"{"ok":null}"#);
     }
     let mut browser = Browser::open(lab.web);
     browser.log_in(&admin);

@@ -1,8 +1,8 @@
 //! Finds what is wrong in a rules file that parses.
 
-use roost_proto::{Name, Topic, needs::Component, topic};
+use roost_proto::{Name, Topic, needs::Component, text, topic};
 
-use crate::{Grant, Operation, Role, Rules, WhenFull, grant::ID};
+use crate::{Grant, Operation, Role, Rules, WhenFull, fix::narrowest_grant, grant::ID};
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Finding {
@@ -32,15 +32,35 @@ impl Rules {
                 Err(_) => {}
             }
         }
+        findings.extend(self.misspelt_roles());
         for role in self.roles() {
             if role.takes_commands() && role.name != *Component::Agent.role() {
                 missing_grants(role, Component::Agent, &mut findings);
             }
             impersonation(role, &mut findings);
+            eavesdropping(role, &mut findings);
             pointless_grants(role, &mut findings);
             full_queue(role, &mut findings);
         }
         findings
+    }
+
+    /// A role that is named nearly like a shipped one which is missing.
+    fn misspelt_roles(&self) -> Vec<Finding> {
+        let shipped = Self::shipped();
+        let unknown = || self.roles().map(|role| &*role.name).filter(|name| shipped.role(name).is_err());
+        let missing = shipped.roles().map(|role| &role.name).filter(|name| self.role(name).is_err());
+        let finding = |meant: &String| {
+            let typed = text::closest(meant, unknown())?;
+            Some(Finding {
+                role: typed.into(),
+                problem: format!("looks like a misspelling of `{meant}`, which is missing"),
+                fix: format!(
+                    "rename it to [roles.{meant}]; or, if it is meant, keep the shipped `{meant}` beside it"
+                ),
+            })
+        };
+        missing.filter_map(finding).collect()
     }
 }
 
@@ -84,26 +104,55 @@ fn missing_grants(role: &Role, component: Component, findings: &mut Vec<Finding>
     {
         let shown = if id.is_fleet() { topic.clone() } else { topic.replace(&*id, ID) };
         let problem = format!("has no {operation} grant for {shown}, which every {} needs", component.role());
-        findings.push(role.finding(problem, Role::fix(&role.name, operation, &id, &topic)));
+        let grant = narrowest_grant(&id, &topic).expect("a grant can spell each of Roost's own topics");
+        findings.push(role.finding(problem, role.addition(operation, &grant)));
     }
     if component.is_persistent() && !role.persistent {
-        let problem = "may not keep a session, so nothing queues for it while it is away".into();
+        let problem = "needs a session for its queue, and lacks `persistent`".into();
         findings.push(role.finding(problem, format!("set roles.{}.persistent = true", role.name)));
     }
 }
 
-fn impersonation(role: &Role, findings: &mut Vec<Finding>) {
+/// What a publish grant would let the role send in another login's name.
+pub(crate) fn forgeable(role: &Role, grant: &Grant) -> Vec<&'static str> {
     let id = role.example_login();
+    let forged = topic::SPOKEN_FOR.into_iter().filter_map(|(what, family, speaker)| {
+        let topic = witness(grant, &id, family)?;
+        let own = match speaker {
+            Some(level) => topic.split('/').nth(level) == Some(&id),
+            None => id.is_fleet() && family != topic::DROPPED,
+        };
+        (!own).then_some(what)
+    });
+    forged.collect()
+}
+
+/// What a subscribe grant would let the role read of what passes between two other logins.
+pub(crate) fn overheard(role: &Role, grant: &Grant) -> Vec<&'static str> {
+    let id = role.example_login();
+    let overheard = topic::PRIVATE.into_iter().filter_map(|(what, family, parties)| {
+        let topic = witness(grant, &id, family)?;
+        let is_party = parties.into_iter().any(|level| topic.split('/').nth(level) == Some(&id));
+        (!is_party).then_some(what)
+    });
+    overheard.filter(|_| !matches!(&*role.name, "observer" | "fleet")).collect()
+}
+
+fn eavesdropping(role: &Role, findings: &mut Vec<Finding>) {
+    for grant in role.grants(Operation::Subscribe) {
+        let overheard = overheard(role, grant);
+        if !overheard.is_empty() {
+            findings.push(role.finding(
+                format!("can listen in: {grant} lets it read other logins' {}", text::listed(overheard)),
+                "put {id} at the level after cmd/ or reply/, or leave roost/# out with `except`".into(),
+            ));
+        }
+    }
+}
+
+fn impersonation(role: &Role, findings: &mut Vec<Finding>) {
     for grant in role.grants(Operation::Publish) {
-        let forged = topic::SPOKEN_FOR.into_iter().filter_map(|(what, family, speaker)| {
-            let topic = witness(grant, &id, family)?;
-            let own = match speaker {
-                Some(level) => topic.split('/').nth(level) == Some(&id),
-                None => id.is_fleet() && family != topic::DROPPED,
-            };
-            (!own).then_some(what)
-        });
-        let forged: Vec<_> = forged.collect();
+        let forged = forgeable(role, grant);
         if !forged.is_empty() {
             findings.push(role.finding(
                 format!("can speak as another login: {grant} lets it forge a {}", forged.join(", a ")),
@@ -160,26 +209,33 @@ fn pointless_grants(role: &Role, findings: &mut Vec<Finding>) {
     }
 }
 
-fn full_queue(role: &Role, findings: &mut Vec<Finding>) {
+/// Whether the role's full queue would get messages under this subscribe grant refused for everybody.
+pub(crate) fn blocks_others(role: &Role, grant: &Grant) -> bool {
     let id = role.example_login();
     // A full queue of one's own commands refuses only those, and the clock is never queued.
     let harmless = [topic::commands_for(&id), Topic::Clock.to_string()];
-    let shared = |grant: &&Grant| {
-        !harmless.iter().any(|filter| roost_proto::filter::covers(filter, &grant.topic.filter(&id)))
-    };
-    let (problem, wanted) = match (role.when_full, role.grants(Operation::Subscribe).iter().find(shared)) {
-        (WhenFull::Refuse, Some(grant)) if !id.is_fleet() => (
-            format!(
-                "can block others: while its queue is full, messages in {grant} are refused for everybody"
-            ),
-            "drop-oldest",
-        ),
-        (WhenFull::DropOldest, _) if role.takes_commands() || id.is_fleet() => {
-            ("drops accepted commands when its queue is full".into(), "refuse")
-        }
-        _ => return,
-    };
-    findings.push(role.finding(problem, format!("set roles.{}.when_full = \"{wanted}\"", role.name)));
+    let is_shared =
+        !harmless.iter().any(|filter| roost_proto::filter::covers(filter, &grant.topic.filter(&id)));
+    is_shared && !id.is_fleet() && (role.when_full == WhenFull::Refuse || role.takes_commands())
+}
+
+fn full_queue(role: &Role, findings: &mut Vec<Finding>) {
+    if let Some(grant) = role.grants(Operation::Subscribe).iter().find(|grant| blocks_others(role, grant)) {
+        let problem = format!(
+            "can block others: while its queue is full, messages in {grant} are refused for everybody"
+        );
+        let fix = if role.takes_commands() {
+            format!("remove it from roles.{}.subscribe, and read there with another login", role.name)
+        } else {
+            role.setting(WhenFull::DropOldest)
+        };
+        findings.push(role.finding(problem, fix));
+    }
+    if role.when_full == WhenFull::DropOldest && (role.takes_commands() || role.example_login().is_fleet()) {
+        let problem =
+            "would drop accepted commands when its queue is full, so the broker ignores its `when_full`";
+        findings.push(role.finding(problem.into(), role.setting(WhenFull::Refuse)));
+    }
 }
 
 #[cfg(test)]
@@ -231,6 +287,21 @@ mod tests {
             );
         }
         assert_eq!(problems_of_role(r#"publish = ["roost/cmd/+/reboot/{id}", "house/#"]"#), [""; 0]);
+    }
+
+    #[test]
+    fn every_way_of_reading_what_passes_between_others_is_reported() {
+        for grant in ["#", "roost/cmd/+/reboot/#", "+/reply/admin/+", "roost/dropped/#", "roost/cmd/pi1/#"] {
+            let found = problems_of_role(&format!("subscribe = ['{grant}']\nwhen_full = 'drop-oldest'"));
+            assert!(found.len() == 1 && found[0].contains("can listen in"), "{grant}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_shipped_role_is_reported_and_a_deleted_one_is_not() {
+        let found = problems(&SHIPPED.replace("[roles.agent]", "[roles.agnet]"));
+        assert!(found.len() == 1 && found[0].contains("rename it to [roles.agent]"), "{found:?}");
+        assert_eq!(problems(&SHIPPED.replace("[roles.agent]", "[roles.box]")), [""; 0]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use roost_proto::{Invalid, Name, SecretHash, needs::Component};
+use roost_proto::{Incarnation, Invalid, Name, SecretHash, needs::Component, text};
 use serde::Deserialize;
 
 use crate::{Role, Rules};
@@ -14,6 +14,21 @@ pub struct Login {
     /// Missing where another broker keeps the password.
     #[serde(rename = "page_password_hash")]
     pub hash: Option<SecretHash>,
+    /// Missing on another broker.
+    #[serde(skip)]
+    pub incarnation: Option<Incarnation>,
+}
+
+impl Login {
+    /// One whose password is not known here.
+    pub fn of_role(role: Name) -> Self {
+        Self { role, hash: None, incarnation: None }
+    }
+
+    /// Whether it only keeps a name and a queue for a box that has yet to join.
+    pub fn is_unclaimed(&self) -> bool {
+        self.hash == Some(SecretHash::unclaimed())
+    }
 }
 
 /// The rules in force and the logins that they apply to.
@@ -29,8 +44,7 @@ impl Directory {
     pub fn from_list(rules: Rules, list: &str) -> Result<Self, Invalid> {
         let listed: BTreeMap<String, Login> =
             toml::from_str(list).map_err(|error| Invalid(error.to_string()))?;
-        let mut logins =
-            BTreeMap::from([(Name::fleet(), Login { role: Component::Fleet.role(), hash: None })]);
+        let mut logins = BTreeMap::from([(Name::fleet(), Login::of_role(Component::Fleet.role()))]);
         for (key, login) in listed.into_iter().filter(|(key, login)| key != "fleet" || !login.role.is_fleet())
         {
             // The other broker does not fold names, so folding here would grant to a login that does not exist.
@@ -49,6 +63,17 @@ impl Directory {
             true => Err(Invalid("the role `fleet` is for the fleet service alone".into())),
             false => Ok(()),
         }
+    }
+
+    /// Refuses rules that lack a role which logins hold. That is far more often a slip than a wish to lock them out.
+    pub fn check_roles_are_kept(&self, rules: &Rules) -> Result<(), Invalid> {
+        let Some(lost) = self.logins.values().find(|login| rules.role(&login.role).is_err()) else {
+            return Ok(());
+        };
+        let holders: Vec<_> = self.logins.iter().filter(|(_, login)| login.role == lost.role).collect();
+        let named = text::listed(holders.iter().take(5).map(|(name, _)| &***name));
+        let more = if holders.len() > 5 { format!(" and {} more", holders.len() - 5) } else { String::new() };
+        Err(Invalid(format!("the rules lack the role `{}`, which is held by {named}{more}", lost.role)))
     }
 
     /// `None` if the login does not exist, or its role no longer does.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use roost_proto::{Name, text};
 
-use crate::{Operation, Role, grant::ID};
+use crate::{Fix, Operation, Role, grant::ID};
 
 /// Long enough for any topic that people write. It keeps reasons and log lines short.
 const SHOWN_CHARS: usize = 200;
@@ -13,8 +13,7 @@ const SHOWN_CHARS: usize = 200;
 pub struct Refusal {
     pub operation: Operation,
     pub cause: String,
-    /// The change to the rules that would allow it.
-    pub fix: String,
+    pub fix: Fix,
 }
 
 impl fmt::Display for Refusal {
@@ -24,17 +23,18 @@ impl fmt::Display for Refusal {
 }
 
 impl Role {
-    /// The operation that a publish lacks a grant for, if any.
-    pub fn lacks_for_publish(&self, id: &Name, topic: &str, retain: bool) -> Option<Operation> {
-        if !self.allows(Operation::Publish, id, topic) {
-            Some(Operation::Publish)
-        } else {
-            (retain && !self.allows(Operation::Retain, id, topic)).then_some(Operation::Retain)
-        }
+    pub fn allows_publish(&self, id: &Name, topic: &str, retain: bool) -> bool {
+        self.allows(Operation::Publish, id, topic) && (!retain || self.allows(Operation::Retain, id, topic))
     }
 
-    /// Explains an operation that this role is not granted.
-    pub fn refusal(&self, operation: Operation, id: &Name, topic: &str) -> Refusal {
+    /// Why the login may not do this, if it may not. Setting the retain flag takes the grant to publish too.
+    pub fn refusal(&self, attempt: Operation, id: &Name, topic: &str) -> Option<Refusal> {
+        let mut lacking = match attempt {
+            Operation::Retain => vec![Operation::Publish, attempt],
+            _ => vec![attempt],
+        };
+        lacking.retain(|&operation| !self.allows(operation, id, topic));
+        let operation = *lacking.first()?;
         let role = &self.name;
         let shown = text::printable(&text::clipped(topic, SHOWN_CHARS)).into_owned();
         let mut cause = format!("role `{role}` has no {operation} grant for {shown}");
@@ -45,14 +45,7 @@ impl Role {
                 except.map(|except| format!(": it reaches into {except}, which its grant leaves out")),
             );
         }
-        Refusal { operation, cause, fix: Self::fix(role, operation, id, topic) }
-    }
-
-    /// The narrowest entry that allows `topic` to the login, and its like to the role's other logins.
-    pub fn fix(role: &str, operation: Operation, id: &Name, topic: &str) -> String {
-        let topic = text::clipped(topic, SHOWN_CHARS);
-        let entry: Vec<_> = topic.split('/').map(|level| if level == &**id { ID } else { level }).collect();
-        format!("add {:?} to roles.{role}.{operation}", entry.join("/"))
+        Some(Refusal { operation, cause, fix: self.fix(&lacking, id, topic) })
     }
 }
 
@@ -64,11 +57,14 @@ mod tests {
     #[test]
     fn a_refusal_names_the_role_the_topic_and_the_line_to_add() {
         let (rules, ana) = (Rules::shipped(), Name::known("ana"));
-        let refusal =
-            rules.role("dashboard").unwrap().refusal(Operation::Publish, &ana, "roost/cmd/pi1/reboot/ana");
+        let refusal = rules
+            .role("dashboard")
+            .unwrap()
+            .refusal(Operation::Publish, &ana, "roost/cmd/pi1/reboot/ana")
+            .unwrap();
         assert_eq!(refusal.cause, "role `dashboard` has no publish grant for roost/cmd/pi1/reboot/ana");
-        assert_eq!(refusal.fix, r#"add "roost/cmd/pi1/reboot/{id}" to roles.dashboard.publish"#);
-        let refusal = rules.role("device").unwrap().refusal(Operation::Subscribe, &ana, "#");
+        assert_eq!(refusal.fix.to_string(), r#"add "roost/cmd/pi1/reboot/{id}" to roles.dashboard.publish"#);
+        let refusal = rules.role("device").unwrap().refusal(Operation::Subscribe, &ana, "#").unwrap();
         assert!(refusal.cause.ends_with("it reaches into roost/#, which its grant leaves out"), "{refusal}");
     }
 }

@@ -8,10 +8,23 @@ use serde::{Deserialize, Deserializer, de};
 /// The level that stands for the login's own name.
 pub(crate) const ID: &str = "{id}";
 
-/// A filter in which a level may be `{id}`.
+/// A filter in which a level may be `{id}`. A brace that is meant as it stands is doubled.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Pattern(Box<[Box<str>]>);
+pub(crate) struct Pattern {
+    written: String,
+    /// `None` stands for `{id}`.
+    levels: Box<[Option<Box<str>>]>,
+}
+
+/// A topic's level as a pattern spells it.
+pub(crate) fn escaped(level: &str) -> String {
+    level.replace('{', "{{").replace('}', "}}")
+}
+
+fn unescaped(level: &str) -> String {
+    level.replace("{{", "{").replace("}}", "}")
+}
 
 impl TryFrom<String> for Pattern {
     type Error = Invalid;
@@ -19,14 +32,16 @@ impl TryFrom<String> for Pattern {
     fn try_from(text: String) -> Result<Self, Invalid> {
         let why = if !filter::is_filter(&text) {
             "+ and # must each fill a whole level, and # must come last"
-        } else if text.split('/').any(|level| level != ID && level.contains(['{', '}'])) {
-            "the only placeholder is {id}, and it must fill a whole level"
+        } else if text.split('/').any(|level| level != ID && escaped(&unescaped(level)) != level) {
+            "the only placeholder is {id}, and it must fill a whole level; double a brace that is meant as it stands"
         } else if text.trim() != text || text.contains(char::is_control) {
             "it has a blank at one end, or a control character"
         } else if text.starts_with("$share/") {
             "grant the filter inside a shared subscription, without $share/<group>/"
         } else {
-            return Ok(Self(text.split('/').map(Into::into).collect()));
+            let levels =
+                text.split('/').map(|level| (level != ID).then(|| unescaped(level).into())).collect();
+            return Ok(Self { written: text, levels });
         };
         Err(Invalid(format!("{} is not a topic filter: {why}", quoted(&text))))
     }
@@ -34,7 +49,7 @@ impl TryFrom<String> for Pattern {
 
 impl Pattern {
     pub(crate) fn levels<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().map(move |level| if &**level == ID { id } else { level })
+        self.levels.iter().map(move |level| level.as_deref().unwrap_or(id))
     }
 
     pub(crate) fn filter(&self, id: &str) -> String {
@@ -92,11 +107,12 @@ impl<'de> Deserialize<'de> for Grant {
 /// As it is written in a rules file.
 impl fmt::Display for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let topic = self.topic.filter(ID);
-        let except: Vec<_> = self.except.iter().map(|except| except.filter(ID)).collect();
-        match except[..] {
-            [] => write!(f, "{topic:?}"),
-            _ => write!(f, "{{ topic = {topic:?}, except = {except:?} }}"),
+        // A JSON string is also a TOML string, which Rust's `{:?}` is not.
+        let quote = |pattern: &Pattern| serde_json::Value::from(&*pattern.written).to_string();
+        if self.except.is_empty() {
+            return f.write_str(&quote(&self.topic));
         }
+        let except: Vec<_> = self.except.iter().map(quote).collect();
+        write!(f, "{{ topic = {}, except = [{}] }}", quote(&self.topic), except.join(", "))
     }
 }

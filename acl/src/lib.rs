@@ -14,11 +14,13 @@ mod check;
 mod directory;
 mod explain;
 pub mod export;
+mod fix;
 mod grant;
 mod rules;
 
 pub use check::Finding;
 pub use directory::{Directory, Login};
 pub use explain::Refusal;
+pub use fix::Fix;
 pub use grant::Grant;
 pub use rules::{Operation, Role, Rules, SHIPPED, WhenFull, WhenRefused};

@@ -120,6 +120,10 @@ pub struct Role {
 }
 
 impl Role {
+    /// Stands for a role that the rules lack. Its sessions wait for it, and hold up nobody meanwhile.
+    pub fn missing() -> Self {
+        Self { persistent: true, when_full: WhenFull::DropOldest, ..Self::default() }
+    }
     pub fn grants(&self, operation: Operation) -> &[Grant] {
         match operation {
             Operation::Publish => &self.publish,

@@ -118,6 +118,10 @@ impl Action {
         }
     }
 
+    pub(crate) fn ttl(&self) -> Option<Duration> {
+        self.ttl.map(|ttl| ttl.0)
+    }
+
     pub(crate) fn describe(&self) -> ActionInfo {
         ActionInfo {
             description: self.description.clone(),

@@ -26,6 +26,8 @@ const WINDOW: u16 = 64;
 pub struct Agent {
     heart: Heart,
     config: watch::Sender<Arc<Config>>,
+    health: watch::Receiver<Health>,
+    client: Client,
     stop: oneshot::Sender<()>,
     dispatcher: JoinHandle<Option<Link>>,
     helpers: JoinSet<()>,
@@ -54,25 +56,36 @@ impl Agent {
             name.clone(),
             journal.clone(),
             config.subscribe(),
+            health.clone(),
         ));
         let (stop, stopped) = oneshot::channel();
         let dispatcher = Dispatcher::new(
             name,
             journal,
             config.subscribe(),
-            health,
-            Some(Link { client, events, profile }),
+            health.clone(),
+            Some(Link { client: client.clone(), events, profile }),
         );
         let dispatcher = tokio::spawn(dispatcher.run(async {
             _ = stopped.await;
             Some(Duration::MAX)
         }));
-        Ok(Self { heart, config, stop, dispatcher, helpers, _lock: lock })
+        Ok(Self { heart, config, health: health.subscribe(), client, stop, dispatcher, helpers, _lock: lock })
     }
 
     /// Takes a new config's actions, heartbeat and courier. Running actions go on as they were started.
     pub fn reload(&self, config: Config) {
         self.config.send_replace(Arc::new(config));
+    }
+
+    /// Whether the broker has let it in, at present.
+    pub fn is_admitted(&self) -> bool {
+        self.client.is_admitted()
+    }
+
+    /// Whether no action is running.
+    pub fn is_idle(&self) -> bool {
+        self.health.borrow().running == 0
     }
 
     /// Whether a part of the agent has died of a bug.

@@ -1,8 +1,10 @@
 //! A command as it arrives, before the journal has judged it.
 
+use std::time::Duration;
+
 use roost_client::Message;
 use roost_proto::{
-    Blob, DEFAULT_TTL, DecodeError, Encoding, MAX_TTL, Name, Reply, Request, Route, Topic, text::quoted,
+    Blob, DecodeError, Encoding, Incarnation, Name, Reply, Request, Route, Topic, Ttl, property, text::quoted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,12 @@ pub(crate) struct Caller {
     pub(crate) cbor: bool,
     pub(crate) correlation: Option<Blob>,
     pub(crate) progress: bool,
+    /// Of its login. The broker keeps the replies from a later login of that name.
+    #[serde(default)]
+    pub(crate) incarnation: Option<Incarnation>,
+    /// Set if it has asked after the command had finished: when that was, or empty.
+    #[serde(default)]
+    pub(crate) earlier: Option<String>,
 }
 
 impl Caller {
@@ -23,6 +31,8 @@ impl Caller {
             cbor: false,
             correlation: None,
             progress: false,
+            incarnation: None,
+            earlier: None,
         }
     }
 
@@ -32,6 +42,8 @@ impl Caller {
             correlation: self.correlation.clone().map(|data| data.0.into()),
             ..Message::encoded(&self.topic, encoding, reply)
         }
+        .with_property(property::LOGIN, self.incarnation.as_ref())
+        .with_property(property::EARLIER, self.earlier.as_ref())
     }
 }
 
@@ -40,14 +52,33 @@ pub(crate) struct Arrival {
     pub(crate) route: Route,
     /// Its `args` are an error if the message itself must be refused.
     pub(crate) request: Request,
-    /// The box's uptime at its deadline. It counts from the arrival, however long the journal cannot take it.
-    pub(crate) expires: i64,
+    /// Of its sender.
+    pub(crate) incarnation: Option<Incarnation>,
+    /// For `cancel`: of the sender whose command it means.
+    pub(crate) cancels_for: Option<Incarnation>,
+    /// As of the box's uptime `arrived`. It counts on from there, however long the journal cannot take it.
+    pub(crate) ttl: Ttl,
+    pub(crate) arrived: i64,
+    /// It had been waiting for the box to connect.
+    pub(crate) is_backlog: bool,
     /// `None` for a command that came by drive.
     pub(crate) caller: Option<Caller>,
 }
 
 impl Arrival {
-    pub(crate) fn read(route: Route, message: &Message) -> Self {
+    /// One that has not come by the network.
+    pub(crate) fn unheard(
+        route: Route,
+        request: Request,
+        incarnation: Option<Incarnation>,
+        ttl: Ttl,
+        arrived: i64,
+    ) -> Self {
+        Self { route, request, incarnation, cancels_for: None, ttl, arrived, is_backlog: true, caller: None }
+    }
+
+    /// `transit` is how long the message took to come over the link.
+    pub(crate) fn read(route: Route, message: &Message, transit: Duration, is_backlog: bool) -> Self {
         let mut request = Request::read(&route.action, message.encoding(), &message.payload);
         request.args =
             request.args.map_err(|error| DecodeError(format!("the command cannot be read: {error}")));
@@ -55,6 +86,7 @@ impl Arrival {
             cbor: message.encoding() == Encoding::Cbor,
             correlation: message.correlation.as_ref().map(|data| Blob(data.to_vec())),
             progress: request.progress,
+            incarnation: message.incarnation(),
             ..Caller::plain(&route.sender, &route.agent)
         };
         match &message.response_topic {
@@ -72,11 +104,18 @@ impl Arrival {
             request.args =
                 Err(DecodeError("a retained command never runs: it would come back for ever".into()));
         }
+        let cancels_for = match message.user_property(property::SENDERS_LOGIN) {
+            Some(incarnation) if route.sender.is_fleet() => incarnation.parse().ok(),
+            _ => message.incarnation(),
+        };
         Self {
             route,
             request,
-            expires: crate::system::uptime_ms()
-                + message.expiry.unwrap_or(DEFAULT_TTL).min(MAX_TTL).as_millis() as i64,
+            incarnation: message.incarnation(),
+            cancels_for,
+            ttl: message.ttl().after(transit),
+            arrived: roost_host::clock::uptime_ms(),
+            is_backlog,
             caller: Some(caller),
         }
     }

@@ -8,7 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use roost_client::Profile;
-use roost_host::{report::Hinted, settings};
+use roost_host::{
+    files,
+    report::{self, Hinted},
+    settings,
+};
 use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin, time::Span};
 use serde::Deserialize;
 
@@ -28,6 +32,12 @@ pub struct Config {
     /// Where to look for a join token, beside the usual places.
     pub join_file: Option<PathBuf>,
     pub(crate) actions: BTreeMap<Name, Action>,
+    /// Why the file cannot be used. No action runs meanwhile.
+    #[serde(skip)]
+    pub(crate) mistake: Option<String>,
+    /// What else the box's owner should hear about the file. It goes into the heartbeat.
+    #[serde(skip)]
+    pub notices: Vec<String>,
 }
 
 impl Default for Config {
@@ -38,6 +48,8 @@ impl Default for Config {
             courier: Vec::new(),
             join_file: None,
             actions: BTreeMap::new(),
+            mistake: None,
+            notices: Vec::new(),
         }
     }
 }
@@ -51,6 +63,41 @@ impl Config {
         }))
         .hint("correct it; `roost-agent --check` tries a config without starting")?;
         Ok(config)
+    }
+
+    /// What can be had from a file that does not load: no actions, and each setting whose own line is right.
+    /// The box then stays within reach, and says what is wrong.
+    pub fn salvage(path: Option<&Path>, error: &anyhow::Error) -> Self {
+        let text = path.and_then(|path| files::read_text(path).ok()).unwrap_or_default();
+        let usable = |text: &str| settings::parse::<Self>(text).ok().filter(|config| config.check().is_ok());
+        let (mut config, mut kept) = (Self::default(), String::new());
+        let top_level = text.lines().take_while(|line| !line.trim_start().starts_with('['));
+        for line in
+            top_level.filter(|line| line.contains('=') && !line.trim_start().starts_with('#')).take(32)
+        {
+            let tried = format!("{kept}{line}\n");
+            if let Some(better) = usable(&tried) {
+                config = better;
+                kept = tried;
+            }
+        }
+        let mistake =
+            format!("it runs no action, because its config has a mistake: {}", Self::cause_of(error));
+        Self { actions: BTreeMap::new(), mistake: Some(mistake), ..config }
+    }
+
+    /// An error of [`Config::load`] on one line, without the file's name.
+    pub fn cause_of(error: &anyhow::Error) -> String {
+        report::layers(error)[1..].join(": ")
+    }
+
+    pub fn has_mistake(&self) -> bool {
+        self.mistake.is_some()
+    }
+
+    /// The `ttl` of an action, if it exists and has one.
+    pub(crate) fn ttl_of(&self, action: &Name) -> Option<Duration> {
+        self.actions.get(action)?.ttl()
     }
 
     fn check(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    io::ErrorKind,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -15,7 +16,7 @@ use roost_host::{
     report::{self, Hinted},
 };
 use roost_proto::{
-    Digest, Name,
+    Name,
     courier::{Key, PackedCommand, PackedResult, Queue, Slot},
 };
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
@@ -103,22 +104,20 @@ async fn pass(data: &Path, name: &Name, journal: &Journal, drive: &Path) -> Resu
             }
         }
         journal.submit(commands.iter().map(|(_, command)| command.clone()).collect()).await?;
-        for (job, PackedCommand { sender, action, id, args, .. }) in commands {
+        for (job, command) in commands {
             let reply = loop {
-                match journal
-                    .result(sender.clone(), id.clone(), action.clone(), Digest::of_command(&action, &args))
-                    .await?
-                {
+                match journal.result(command.clone()).await? {
                     Some(reply) => break reply,
                     None => sleep(RESULT_INTERVAL).await,
                 }
             };
+            let PackedCommand { sender, incarnation, action, id, .. } = command;
             tracing::info!("from the drive: `{action}`, id {id}: {}", reply.status);
             let key = key.clone();
             // The command leaves the drive only after its result is safely on it.
             let write = move |drive: &Path, agent: &Name| {
                 let slot = Slot { agent, queue: Queue::Results, job };
-                drive::write(drive, slot, &key.seal(slot, &PackedResult { sender, reply })?)?;
+                drive::write(drive, slot, &key.seal(slot, &PackedResult { sender, reply, incarnation })?)?;
                 drive::remove(drive, Slot { queue: Queue::Commands, ..slot })
             };
             on_drive(drive, name, write)
@@ -137,26 +136,57 @@ async fn pass(data: &Path, name: &Name, journal: &Journal, drive: &Path) -> Resu
     }
 }
 
-/// The directories, and those up to two levels below them, that have commands for this box.
-fn find_drives(roots: &[PathBuf], name: &Name) -> Vec<(PathBuf, Vec<u64>)> {
+/// What a look at the places for drives has found.
+#[derive(Clone, Default)]
+struct Found {
+    /// Each directory that has commands for this box, with their jobs.
+    drives: Vec<(PathBuf, Vec<u64>)>,
+    /// A place where a drive may be, and where this user may not look.
+    closed: Option<PathBuf>,
+}
+
+/// Looks in the directories, and up to two levels below them.
+fn find_drives(roots: &[PathBuf], name: &Name) -> Found {
     let below = |dirs: &[PathBuf]| -> Vec<PathBuf> {
         let entries =
             dirs.iter().filter_map(|dir| dir.read_dir().ok()).flat_map(|entries| entries.flatten().take(256));
         entries
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .filter(|entry| {
+                entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.file_name() != "lost+found"
+            })
             .map(|entry| entry.path())
             .collect()
     };
     let children = below(roots);
-    let with_commands = |dir: PathBuf| {
-        Some((drive::jobs(&dir, name, Queue::Commands).ok().filter(|jobs| !jobs.is_empty())?, dir))
-    };
-    [roots.to_vec(), below(&children), children]
-        .concat()
-        .into_iter()
-        .filter_map(with_commands)
-        .map(|(jobs, dir)| (dir, jobs))
-        .collect()
+    let grandchildren = below(&children);
+    let is_denied =
+        |dir: &Path| dir.read_dir().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+    let device = |dir: &Path| Some(dir.metadata().ok()?.dev());
+    // Any disk has private directories. Those that matter are mount points, and the ways to them.
+    let mount_points =
+        grandchildren.iter().filter(|dir| is_denied(dir) && device(dir) != dir.parent().and_then(device));
+    let closed =
+        roots.iter().chain(&children).filter(|dir| is_denied(dir)).chain(mount_points).next().cloned();
+    let mut found = Found { drives: Vec::new(), closed };
+    for dir in [roots, &grandchildren, &children].concat() {
+        match drive::jobs(&dir, name, Queue::Commands) {
+            Ok(jobs) if !jobs.is_empty() => found.drives.push((dir, jobs)),
+            Err(_) if dir.join(&**name).is_dir() => found.closed = found.closed.or(Some(dir.join(&**name))),
+            _ => {}
+        }
+    }
+    found
+}
+
+fn report_trouble(health: &watch::Sender<Health>, trouble: Option<String>) {
+    health.send_if_modified(|health| {
+        let is_news = health.courier_trouble != trouble;
+        if let Some(trouble) = trouble.as_ref().filter(|_| is_news) {
+            tracing::error!("{trouble}");
+        }
+        health.courier_trouble = trouble;
+        is_news
+    });
 }
 
 /// Makes a pass over each drive that appears where the config says to look.
@@ -165,6 +195,7 @@ pub(crate) async fn watch_for_drives(
     name: Name,
     journal: Journal,
     mut config: watch::Receiver<Arc<Config>>,
+    health: watch::Sender<Health>,
 ) {
     // What each drive still had after its pass. That is not tried again until the drive has been away or has changed.
     let mut left_over = HashMap::new();
@@ -177,7 +208,12 @@ pub(crate) async fn watch_for_drives(
                 move |_, name| Ok(find_drives(&roots, name))
             })
         };
-        let found = look().await.unwrap_or_default();
+        let Found { drives: found, closed } = look().await.unwrap_or_default();
+        let closed = closed.map(|dir| {
+            let dir = roost_proto::text::quoted(&dir.to_string_lossy());
+            format!("the agent's user may not look for a courier's drive in {dir}")
+        });
+        report_trouble(&health, closed);
         let fresh: Vec<_> = found.iter().filter(|(drive, jobs)| left_over.get(drive) != Some(jobs)).collect();
         for (drive, _) in &fresh {
             match pass(&data, &name, &journal, drive).await {
@@ -188,7 +224,7 @@ pub(crate) async fn watch_for_drives(
                 Err(error) => tracing::error!("the drive at {}: {}", drive.display(), report::line(&error)),
             }
         }
-        let after = if fresh.is_empty() { found.clone() } else { look().await.unwrap_or_default() };
+        let after = if fresh.is_empty() { found.clone() } else { look().await.unwrap_or_default().drives };
         let was_tried = |(drive, jobs): &(PathBuf, Vec<u64>)| {
             found
                 .iter()
@@ -196,5 +232,8 @@ pub(crate) async fn watch_for_drives(
         };
         left_over = after.into_iter().filter(was_tried).collect();
         sleep(LOOK_INTERVAL).await;
+        if config.borrow().courier.is_empty() {
+            report_trouble(&health, None);
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
 use roost_host::report;
-use roost_proto::{Encoding, Name, Reply, Status, Topic, text::quoted};
+use roost_proto::{Digest, Encoding, Incarnation, Name, Reply, Status, Topic, property, text::quoted};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, interval, sleep_until},
@@ -20,9 +20,10 @@ use crate::{
     arrival::{Arrival, Caller},
     clock::Clock,
     heartbeat::Health,
-    journal::{Effects, Journal, Seq, Start, Step},
+    journal::{Admission, Effects, Journal, Login, Seq, Start, Step},
     outbox::Outbox,
-    runner::{self, Order},
+    runner::{self, Order, Sign},
+    uplink::Uplink,
 };
 
 /// How often a failed step is tried again, and commands from a drive are looked for.
@@ -41,13 +42,14 @@ pub(crate) struct Link {
 }
 
 enum News {
-    Progress(Seq, Reply),
+    Sign(Seq, Sign),
     Ended(Seq, Option<Reply>),
 }
 
 struct Running {
     orders: watch::Sender<Order>,
     running: Reply,
+    sender: (Name, Option<Incarnation>),
     watchers: Vec<Caller>,
 }
 
@@ -58,6 +60,8 @@ pub(crate) struct Dispatcher {
     link: Option<Link>,
     outbox: Option<Outbox>,
     clock: Clock,
+    /// The broker has answered this connection's subscriptions, which it does after sending what had queued.
+    is_subscribed: bool,
     /// What the next step must store. It stays here until a commit has succeeded.
     next: Step,
     /// One for each of the next step's arrivals, and for any other message between them.
@@ -81,22 +85,18 @@ impl Dispatcher {
         link: Option<Link>,
     ) -> Self {
         let (clock, first) = (Clock::new(), config.borrow().clone());
-        let (results, arrivals) = Default::default();
+        let login = link.as_ref().map(|Link { profile, .. }| Login {
+            credential: Digest::of(&(&journal.id, &profile.name, &profile.password)),
+            admission: Admission::Awaited,
+        });
+        let outbox = link.as_ref().map(|Link { client, profile, .. }| {
+            let uplink = Uplink::new(client.clone(), profile.clone());
+            Outbox::new(agent.clone(), client.clone(), uplink, journal.clone())
+        });
         Self {
-            outbox: link
-                .as_ref()
-                .map(|link| Outbox::new(agent.clone(), link.client.clone(), journal.clone())),
-            next: Step {
-                agent,
-                config: first,
-                now: clock.now(),
-                recover: true,
-                anchor: false,
-                may_start: true,
-                delivered: Vec::new(),
-                results,
-                arrivals,
-            },
+            outbox,
+            next: Step { recover: true, login, ..Step::new(agent, first, clock.now()) },
+            is_subscribed: false,
             journal,
             config,
             health,
@@ -156,6 +156,11 @@ impl Dispatcher {
             Event::Message(incoming) => self.on_message(incoming),
             Event::Connected(connected) => {
                 self.failures.clear();
+                self.is_subscribed = true;
+                self.step_due = true;
+                for running in self.running.values() {
+                    self.tell_history(running);
+                }
                 connected.log();
                 let deaf = connected
                     .refused
@@ -172,6 +177,15 @@ impl Dispatcher {
                 // What has not been journaled has not been acknowledged, and comes again.
                 self.next.arrivals.clear();
                 self.receipts.clear();
+                self.is_subscribed = false;
+                if let Some(Login { admission, .. }) = &mut self.next.login {
+                    *admission = match failure {
+                        _ if failure.is_refusal() || *admission == Admission::Refused => Admission::Refused,
+                        // That may be because the login has been removed, which the next try shows.
+                        Failure::Dismissed(_) => Admission::Awaited,
+                        _ => Admission::Unreachable,
+                    };
+                }
                 if let Some(link) = &self.link {
                     let line = report::line(&failure.clone().explain(&link.profile));
                     roost_host::service::set_status(&line);
@@ -185,19 +199,24 @@ impl Dispatcher {
         }
     }
 
-    fn on_message(&mut self, Incoming { message, receipt }: Incoming) {
+    fn on_message(&mut self, Incoming { message, receipt, transit }: Incoming) {
+        self.note_admission();
         match Topic::parse(&message.topic) {
             Some(Topic::Command(route))
                 if route.agent == self.next.agent && self.next.arrivals.len() < MAX_UNJOURNALED =>
             {
-                self.next.arrivals.push(Arrival::read(route, &message));
+                let is_older_than_agent =
+                    message.ttl().waited().as_millis() as i64 > self.clock.now().running;
+                let is_backlog = !self.is_subscribed || is_older_than_agent;
+                self.next.arrivals.push(Arrival::read(route, &message, transit, is_backlog));
             }
             Some(Topic::Clock) => {
                 let clock = Encoding::Json
                     .decode::<roost_proto::Clock>(&message.payload)
                     .ok()
-                    .filter(|_| !message.retain);
-                self.next.anchor |= clock.is_some_and(|clock| self.clock.set(clock.time.as_millisecond()));
+                    .filter(|clock| !message.retain && !clock.unsure);
+                let date = clock.map(|clock| clock.time.as_millisecond() + transit.as_millis() as i64);
+                self.next.anchor |= date.is_some_and(|date| self.clock.set(date));
             }
             // Left unacknowledged, so that it comes again.
             Some(Topic::Command(route)) if route.agent == self.next.agent => return,
@@ -210,18 +229,60 @@ impl Dispatcher {
         self.step_due |= self.next.anchor || !self.next.arrivals.is_empty() || !self.receipts.is_empty();
     }
 
+    fn note_admission(&mut self) {
+        if let (Some(Link { client, .. }), Some(login)) = (&self.link, &mut self.next.login)
+            && client.is_admitted()
+        {
+            login.admission = Admission::Admitted(client.incarnation());
+        }
+    }
+
     fn on_news(&mut self, news: News) {
         match news {
-            News::Progress(seq, Reply { stdout, stderr, offsets, .. }) => {
-                if let Some(Running { running, watchers, .. }) = self.running.get(&seq) {
-                    self.tell(watchers, &Reply { stdout, stderr, offsets, ..running.clone() });
+            News::Sign(seq, Sign::Running) => {
+                if let Some(running) = self.running.get(&seq).filter(|running| running.watchers.is_empty()) {
+                    self.tell_history(running);
                 }
+            }
+            News::Sign(seq, Sign::Output(piece, done)) => self.pass_on_output(seq, *piece, done),
+            News::Sign(seq, Sign::Rebooting) => {
+                self.next.rebooting.push(seq);
+                self.step_due = true;
             }
             News::Ended(seq, reply) => {
                 self.running.remove(&seq);
                 self.next.results.extend(reply.map(|reply| (seq, reply)));
                 self.step_due = true;
             }
+        }
+    }
+
+    /// One piece at a time, so that a slow link gets fewer and larger ones.
+    fn pass_on_output(&mut self, seq: Seq, piece: Reply, done: tokio::sync::oneshot::Sender<()>) {
+        let (Some(Running { running, watchers, .. }), Some(outbox)) =
+            (self.running.get(&seq), &mut self.outbox)
+        else {
+            return;
+        };
+        let piece =
+            Reply { stdout: piece.stdout, stderr: piece.stderr, offsets: piece.offsets, ..running.clone() };
+        let heartbeat = self.next.config.heartbeat.0;
+        let under_way: Vec<_> =
+            watchers.iter().map(|it| outbox.uplink.publish(it.message(&piece), heartbeat)).collect();
+        tokio::spawn(async move {
+            for sent in under_way {
+                _ = sent.await;
+            }
+            drop(done);
+        });
+    }
+
+    /// A sender that has not asked for progress expects one reply only, so this goes to the fleet service.
+    fn tell_history(&self, Running { running, sender: (sender, incarnation), .. }: &Running) {
+        if let Some(link) = &self.link {
+            let fleet = Caller { cbor: true, ..Caller::plain(&Name::fleet(), &self.next.agent) };
+            let message = fleet.message(running).with_property(property::SENDER, Some(sender));
+            drop(link.client.publish(message.with_property(property::SENDERS_LOGIN, incarnation.as_ref())));
         }
     }
 
@@ -241,7 +302,7 @@ impl Dispatcher {
             self.waiting |= matches!(outcome, Some(Err(_)));
         }
         if let Some(outbox) = &mut self.outbox
-            && let Err(error) = outbox.send().await
+            && let Err(error) = outbox.send(self.next.config.heartbeat.0).await
         {
             self.waiting = true;
             outcome = Some(Err(error));
@@ -262,6 +323,7 @@ impl Dispatcher {
 
     async fn step(&mut self) -> Result<()> {
         (self.next.config, self.next.now) = (self.config.borrow().clone(), self.clock.now());
+        self.note_admission();
         let writes = !self.next.arrivals.is_empty() || !self.next.results.is_empty();
         self.next.delivered =
             self.outbox.as_ref().filter(|_| writes).map(|outbox| outbox.taken.clone()).unwrap_or_default();
@@ -272,6 +334,7 @@ impl Dispatcher {
         }
         (self.next.recover, self.next.anchor, self.waiting) = (false, false, waiting);
         self.next.results.clear();
+        self.next.rebooting.clear();
         if !full {
             self.next.arrivals.clear();
             self.receipts.drain(..).for_each(Receipt::acknowledge);
@@ -298,7 +361,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn start(&mut self, Start { seq, invocation, running, watchers }: Start) {
+    fn start(&mut self, Start { seq, invocation, running, sender, watchers }: Start) {
         let (orders, news, journal) =
             (watch::Sender::new(Order::Run), self.news.0.clone(), self.journal.clone());
         let (spawned, ordered) = (runner::spawn(&invocation), orders.subscribe());
@@ -310,13 +373,13 @@ impl Dispatcher {
             running.action.as_deref().unwrap_or_default(),
             running.id.as_deref().unwrap_or("none")
         );
-        self.running.insert(seq, Running { orders, running, watchers });
+        self.running.insert(seq, Running { orders, running, sender, watchers });
         tokio::spawn(async move {
             let reply = match spawned {
                 Err(error) => Some(Reply::because(Status::Refused, report::line(&error))),
                 Ok(child) => {
                     let (pid, progress) =
-                        (child.id().unwrap_or(0) as i32, |reply| _ = news.send(News::Progress(seq, reply)));
+                        (child.id().unwrap_or(0) as i32, |sign| _ = news.send(News::Sign(seq, sign)));
                     tokio::join!(
                         runner::follow(child, invocation, ordered, progress),
                         journal.note_process(seq, pid)

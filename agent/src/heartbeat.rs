@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use roost_client::{Client, Message, PublishError};
 use roost_host::{report, service};
-use roost_proto::{Digest, Encoding, Heartbeat, Name, Topic, Vital};
+use roost_proto::{Digest, Encoding, Heartbeat, Name, Topic, Vital, text::clipped};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::{Config, system};
+use crate::{Config, system, temperature};
 
 /// A refused heartbeat is logged again this often.
 const REMINDER: Duration = Duration::from_secs(600);
@@ -24,6 +24,18 @@ pub(crate) struct Health {
     pub(crate) will_refused: bool,
     /// The broker refused the subscription to its commands.
     pub(crate) deaf: bool,
+    pub(crate) courier_trouble: Option<String>,
+}
+
+impl Health {
+    /// All that is wrong, the gravest first.
+    fn problems(&self, config: &Config) -> Option<String> {
+        let deaf = self.deaf.then(|| "the broker refuses its subscription to its commands".to_owned());
+        let grave = [&self.problem, &config.mistake, &deaf].into_iter().flatten();
+        let all: Vec<&str> =
+            grave.chain(&config.notices).chain(&self.courier_trouble).map(|it| &**it).collect();
+        (!all.is_empty()).then(|| clipped(&all.join("; "), Heartbeat::MAX_PROBLEM_CHARS).into())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -65,19 +77,16 @@ impl Heart {
             } else {
                 serde_json::Number::from_f64(interval.as_secs_f64())
             },
-            uptime_s: Some(system::uptime_ms() as u64 / 1_000),
+            uptime_s: Some(roost_host::clock::uptime_ms() as u64 / 1_000),
             load1: system::load1(),
             mem_used_pct: system::mem_used_pct(),
             disk_used_pct: system::disk_used_pct(),
-            temp_c: system::temp_c(),
+            temp_c: temperature::of_cpu("/sys/class".as_ref()),
             running: Some(health.running),
             version: Some(env!("CARGO_PKG_VERSION").into()),
             journal: Some(self.journal.clone()),
-            actions: Some(Digest::of(&config.describe())),
-            problem: health
-                .problem
-                .clone()
-                .or(health.deaf.then(|| "the broker refuses its subscription to its commands".into())),
+            actions: (!config.has_mistake()).then(|| Digest::of(&config.describe())),
+            problem: health.problems(config),
             ..self.bare(Vital::Up)
         };
         self.message(&beat, config)
@@ -107,7 +116,7 @@ impl Heart {
                 Ok(Ok(_)) => {
                     let news = complained.take().is_some()
                         | (std::mem::replace(&mut reported, now.connections) != now.connections);
-                    service::set_status(now.problem.as_deref().unwrap_or("up"));
+                    service::set_status(now.problems(&current).as_deref().unwrap_or("up"));
                     if news && now.problem.is_none() {
                         tracing::info!("up as `{}`: the broker accepts this box's heartbeats", self.name);
                     }

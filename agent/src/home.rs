@@ -44,9 +44,18 @@ impl Home {
         }
     }
 
-    pub(crate) fn load_config(&self) -> Result<Config> {
+    fn config_file(&self) -> Option<PathBuf> {
         let usual = [self.data.join("agent.toml"), SYSTEM_CONFIG.into()];
-        Config::load(self.config.clone().or(usual.into_iter().find(|file| file.exists())).as_deref())
+        self.config.clone().or(usual.into_iter().find(|file| file.exists()))
+    }
+
+    pub(crate) fn load_config(&self) -> Result<Config> {
+        Config::load(self.config_file().as_deref())
+    }
+
+    /// For a config that has failed to load with this error.
+    pub(crate) fn salvage_config(&self, error: &anyhow::Error) -> Config {
+        Config::salvage(self.config_file().as_deref(), error)
     }
 
     /// Lets others see that an agent lives here, even while it still waits for a login.

@@ -25,11 +25,16 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(600);
 
 /// The box's login: `ROOST_URL`, or else the config's `url`, or else what it saved when it joined.
 pub fn login(data: &Path, config: &Config) -> Result<Option<Profile>> {
-    let saved = data.join(LOGIN_FILE);
     match Profile::from_environment()?.or(config.url.clone()) {
-        None if saved.exists() => Profile::load(&saved).map(Some),
+        None => joined_login(data),
         given => Ok(given),
     }
+}
+
+/// What it saved when it joined.
+pub fn joined_login(data: &Path) -> Result<Option<Profile>> {
+    let saved = data.join(LOGIN_FILE);
+    saved.exists().then(|| Profile::load(&saved)).transpose()
 }
 
 /// A file with a join token, if there is one.

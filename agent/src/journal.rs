@@ -4,6 +4,8 @@
 //! after its fsync does the dispatcher acknowledge, spawn or reply.
 
 mod builtin;
+mod drive;
+mod login;
 mod rows;
 mod step;
 #[cfg(test)]
@@ -13,10 +15,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use roost_host::db::{self, Cached, Columns, Db, Format};
-use roost_proto::{CommandId, Digest, Name, Reply, courier::PackedCommand};
+use roost_proto::{Digest, Reply, courier::PackedCommand};
 
 use self::rows::Entry;
 pub(crate) use self::{
+    login::{Admission, Login},
     rows::Seq,
     step::{Effects, Start, Step},
 };
@@ -24,7 +27,7 @@ use crate::{arrival::Caller, system};
 
 const FORMAT: Format = Format {
     application: *b"RstA",
-    migrations: &[include_str!("journal/1.sql")],
+    migrations: &[include_str!("journal/1.sql"), include_str!("journal/2.sql")],
     page_bytes: 1_024,
     recovery: "move journal.db away and start again; the fleet service then reports its open commands as `interrupted`. \
                Never put back an older copy: it could run commands again",
@@ -97,20 +100,17 @@ impl Journal {
     }
 
     /// The final reply to a command, once there is one.
-    pub(crate) async fn result(
-        &self,
-        sender: Name,
-        id: CommandId,
-        action: Name,
-        digest: Digest,
-    ) -> Result<Option<Reply>> {
-        let read = move |db: &mut rusqlite::Connection| match rows::known(db, &sender, &id)? {
-            Some(known) if known.digest != digest => {
-                Ok(Some(step::id_taken().about(Some(&id), &action, &digest)))
-            }
-            Some(known) if known.finished => rows::reply(db, known.seq).map(Some),
-            _ => Ok(None),
-        };
+    pub(crate) async fn result(&self, command: PackedCommand) -> Result<Option<Reply>> {
+        let PackedCommand { sender, incarnation, id, action, args, .. } = command;
+        let digest = Digest::of_command(&action, &args);
+        let read =
+            move |db: &mut rusqlite::Connection| match rows::known(db, &sender, incarnation.as_ref(), &id)? {
+                Some(known) if known.digest != digest => {
+                    Ok(Some(step::id_taken().about(Some(&id), &action, &digest)))
+                }
+                Some(known) if known.finished => rows::reply(db, known.seq).map(Some),
+                _ => Ok(None),
+            };
         self.db.call(read).await
     }
 }

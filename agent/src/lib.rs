@@ -29,6 +29,8 @@ mod outbox;
 mod output;
 mod runner;
 mod system;
+mod temperature;
+mod uplink;
 
 pub use agent::Agent;
 pub use config::Config;

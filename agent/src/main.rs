@@ -1,5 +1,6 @@
 //! `roost-agent`.
 
+mod fallback;
 mod home;
 mod life;
 
@@ -54,8 +55,8 @@ async fn run(cli: Cli) -> Result<()> {
     }
     service::init_logging()?;
     let home = Home::find(cli.data, cli.config, cli.join.is_some())?;
-    let config = home.load_config()?;
     if cli.check {
+        let config = home.load_config()?;
         println!(
             "the config can be used; its actions: {}",
             text::listed(config.describe().keys().map(|name| &**name))
@@ -63,6 +64,7 @@ async fn run(cli: Cli) -> Result<()> {
         return Ok(());
     }
     if let Some(drive) = cli.courier {
+        let config = home.load_config()?;
         let name = join::login(&home.data, &config)?
             .context("this box has not joined a broker")
             .hint(JOIN_HINT)?
@@ -80,7 +82,7 @@ async fn run(cli: Cli) -> Result<()> {
     }
     tokio::select! {
         biased;
-        outcome = Life::new(home, config)?.live(token) => outcome,
+        outcome = Life::new(home)?.live(token) => outcome,
         () = service::keep_systemd_informed(async || ()) => Ok(()),
     }
 }

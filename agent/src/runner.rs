@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use tokio::{
     io::AsyncReadExt,
     process::{Child, Command},
-    sync::watch,
+    sync::{oneshot, watch},
     time::{Instant, interval_at, sleep_until, timeout},
 };
 use uzers::os::unix::UserExt;
@@ -39,6 +39,16 @@ pub(crate) enum Order {
     WindDown,
     /// The agent stops now.
     Abandon,
+}
+
+/// What a running action has to tell before its end.
+pub(crate) enum Sign {
+    /// It has outlasted a moment.
+    Running,
+    /// A piece of output, as a `running` reply. The next piece waits until the sender has been dropped.
+    Output(Box<Reply>, oneshot::Sender<()>),
+    /// It has asked for its reboot, or the box is going down while it runs.
+    Rebooting,
 }
 
 pub(crate) fn spawn(Invocation { action, argv, env }: &Invocation) -> Result<Child> {
@@ -134,13 +144,13 @@ impl Process {
     }
 }
 
-/// Follows an action to its end, passing each new piece of output to `progress` as a `running` reply.
+/// Follows an action to its end.
 /// `None` if the outcome is left to the journal's next start.
 pub(crate) async fn follow(
     child: Child,
     invocation: Invocation,
     mut orders: watch::Receiver<Order>,
-    progress: impl Fn(Reply),
+    tell: impl Fn(Sign),
 ) -> Option<Reply> {
     let (action, started) = (invocation.action, Instant::now());
     let mut process = Process {
@@ -150,12 +160,23 @@ pub(crate) async fn follow(
     };
     let mut ticks = interval_at(started + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
     let mut awaits_reboot = false;
+    let mut piece_under_way: Option<oneshot::Receiver<()>> = None;
+    let mut has_ticked = false;
+    let mut has_seen_shutdown = false;
     let mut reply = loop {
         let order = *orders.borrow_and_update();
         match (order, awaits_reboot) {
             (Order::Abandon, _) | (Order::WindDown, true) => {
                 process.kill().await;
                 return None;
+            }
+            (Order::WindDown, false) if action.reboots && !has_seen_shutdown => {
+                has_seen_shutdown = true;
+                tell(Sign::Rebooting);
+            }
+            (Order::Cancel, true) => {
+                let reason = "it had ended, and the box no longer waits for the reboot that it asked for";
+                break Reply { started: Some(true), ..Reply::because(Status::Cancelled, reason) };
             }
             (Order::Cancel, false) => {
                 let reply =
@@ -169,7 +190,15 @@ pub(crate) async fn follow(
             () = sleep_until(started + action.timeout.0) => None,
             Ok(()) = orders.changed() => continue,
             _ = ticks.tick(), if !awaits_reboot => {
-                process.news().into_iter().for_each(&progress);
+                if !std::mem::replace(&mut has_ticked, true) {
+                    tell(Sign::Running);
+                }
+                piece_under_way.take_if(|sent| sent.try_recv() != Err(oneshot::error::TryRecvError::Empty));
+                if piece_under_way.is_none() && let Some(piece) = process.news() {
+                    let (done, sent) = oneshot::channel();
+                    piece_under_way = Some(sent);
+                    tell(Sign::Output(piece.into(), done));
+                }
                 continue;
             }
             exit = process.finish(), if !awaits_reboot => Some(exit),
@@ -184,10 +213,17 @@ pub(crate) async fn follow(
                 let why = format!("{what} its time limit of {}", Span(action.timeout.0));
                 killed(Status::Timeout, why, process.kill().await)
             }
-            // `reboot` returns before the box goes down, or is killed by that. Only a new boot means `ok`.
-            Some(Ok((Some(0) | None, _))) if action.reboots => {
+            // `reboot` returns before the box goes down. Only a new boot means `ok`.
+            Some(Ok((Some(0), _))) if action.reboots => {
+                tell(Sign::Running);
+                tell(Sign::Rebooting);
                 awaits_reboot = true;
                 continue;
+            }
+            // Or it is killed by that, which may reach the agent a moment later.
+            Some(Ok((None, _))) if action.reboots && is_shutting_down(&mut orders).await => {
+                tell(Sign::Rebooting);
+                return None;
             }
             // A shutdown kills the action along with the agent.
             Some(Ok((None, _))) if *orders.borrow() == Order::WindDown => return None,
@@ -214,6 +250,11 @@ pub(crate) async fn follow(
         ));
     }
     Some(reply)
+}
+
+async fn is_shutting_down(orders: &mut watch::Receiver<Order>) -> bool {
+    let told = orders.wait_for(|order| matches!(order, Order::WindDown | Order::Abandon));
+    timeout(2 * GRACE, told).await.is_ok()
 }
 
 fn killed(status: Status, why: String, gone: bool) -> Reply {

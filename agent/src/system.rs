@@ -1,21 +1,9 @@
 //! What the kernel says about the box. Whatever is missing is left out.
 
-use std::{collections::BTreeMap, fs, sync::LazyLock};
-
-use rustix::time::{ClockId, clock_gettime};
-
-/// Random for each boot.
-pub(crate) static BOOT_ID: LazyLock<String> =
-    LazyLock::new(|| read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+use std::{collections::BTreeMap, fs};
 
 fn read(path: &str) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
-}
-
-/// Milliseconds since the boot, including any time asleep.
-pub(crate) fn uptime_ms() -> i64 {
-    let time = clock_gettime(ClockId::Boottime);
-    time.tv_sec * 1_000 + time.tv_nsec / 1_000_000
 }
 
 pub(crate) fn load1() -> Option<f64> {
@@ -39,13 +27,6 @@ pub(crate) fn disk_used_pct() -> Option<f64> {
     let disk = rustix::fs::statvfs("/").ok()?;
     let used = disk.f_blocks.saturating_sub(disk.f_bfree) as f64;
     percent(used, used + disk.f_bavail as f64)
-}
-
-pub(crate) fn temp_c() -> Option<f64> {
-    read("/sys/class/thermal/thermal_zone0/temp")?
-        .parse()
-        .ok()
-        .map(|milli: f64| (milli / 100.0).round() / 10.0)
 }
 
 pub(crate) fn facts() -> BTreeMap<String, String> {

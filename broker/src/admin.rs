@@ -76,12 +76,16 @@ impl roost_fleet::Broker for Admin {
         self.call(move |hub| hub.withdraw(&agent, &sender, &id)).boxed()
     }
 
+    fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<String>>> {
+        self.call(move |hub| hub.unsent_copies(&agent)).boxed()
+    }
+
     fn set_deadlines(&self, agent: Name, seconds: BTreeMap<Name, u32>) -> BoxFuture<'_, Result<()>> {
         self.call(move |hub| _ = hub.deadlines.insert(agent, seconds)).boxed()
     }
 
     fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>> {
-        self.call(|hub| hub.denials.list()).boxed()
+        self.call(|hub| hub.list_denials()).boxed()
     }
 
     fn metrics(&self) -> BoxFuture<'_, Result<Vec<(&'static str, u64)>>> {

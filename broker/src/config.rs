@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use roost_acl::Directory;
 use roost_client::Address;
 use roost_host::{files, report::Hinted, settings};
 use roost_proto::{text, time::Span};
@@ -104,13 +105,25 @@ impl Config {
         Self { data: data.into(), listen: free, listen_tls: free, web: free, ..Self::default() }
     }
 
-    /// Finds what would stop a start, without touching the data directory or a port.
+    /// Finds what would stop a start or a reload, or leave the owner's certificate unused. It changes nothing.
     pub fn check(&self) -> Result<()> {
+        self.check_settings()?;
+        if let Some(certificate) = self.certificate.as_ref().filter(|_| self.listen_tls.0.is_some()) {
+            certificate.read()?;
+        }
+        if self.rules.is_some() || self.rules_path().exists() {
+            let rules = roost_fleet::load_rules(&self.rules_path())?;
+            let logins = crate::store::stored_logins(&self.data)?;
+            crate::data_dir::check_roles_are_kept(&Directory { rules: rules.clone(), logins }, &rules)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_settings(&self) -> Result<()> {
         self.limits.check()?;
         self.plain_address()?;
         if let Some(address) = self.listen_tls.0 {
             self.advertised(address.port())?;
-            self.certificate.as_ref().map(Certificate::read).transpose()?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use roost_acl::{Rules, SHIPPED};
+use roost_acl::{Directory, Rules, SHIPPED};
 use roost_client::{Address, Profile, Security};
 use roost_host::{db, files, report::Hinted};
 use roost_proto::{Name, Secret};
@@ -24,6 +24,11 @@ pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
         files::write(&path, SHIPPED)?;
     }
     roost_fleet::load_rules(&path)
+}
+
+pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Result<()> {
+    let kept = directory.check_roles_are_kept(rules).map_err(anyhow::Error::from);
+    kept.hint("correct the role's name or put it back; to end a role for good, first remove its logins")
 }
 
 /// A login for a client on the broker's own machine.
@@ -56,6 +61,7 @@ pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
         for name in [roost_fleet::FILE, store::FILE] {
             db::back_up(&config.data.join(name), &copy.join(name))?;
         }
+        roost_fleet::mark_as_copy(copy)?;
         let plain = [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]
             .map(|name| (config.data.join(name), name));
         for (path, name) in

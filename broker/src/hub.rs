@@ -11,6 +11,7 @@ mod deliver;
 mod denials;
 mod logins;
 mod outbox;
+mod postponed;
 mod publish;
 mod queue;
 mod retained;
@@ -20,13 +21,14 @@ mod session;
 mod subscribe;
 mod tick;
 
-use std::{cell::RefCell, collections::BTreeMap, path::Path, sync::Arc, time::Instant};
+use std::{cell::RefCell, collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Result;
 use bytestring::ByteString;
 use foldhash::HashMap;
 use rmqtt_codec::v5::Packet;
 use roost_acl::{Directory, Rules};
+use roost_host::clock::{self, Clock};
 use roost_proto::Name;
 use slab::Slab;
 use tokio::sync::{Notify, oneshot, watch};
@@ -35,6 +37,7 @@ pub(crate) use self::{connect::Arrival, tick::TICK};
 use self::{
     connect::Connection,
     denials::{Denials, Pace},
+    postponed::Postponed,
     publish::Publication,
     retained::Retained,
     route::Target,
@@ -43,7 +46,6 @@ use self::{
 };
 use crate::{
     Limits,
-    deadline::Now,
     router::Router,
     store::{Commit, Store},
     wire::{Code, Fault},
@@ -54,7 +56,7 @@ type SessionId = usize;
 
 pub(crate) struct Hub {
     limits: Limits,
-    now: Now,
+    clock: Clock,
     last_tick: i64,
     pub(crate) directory: watch::Sender<Directory>,
     pub(crate) connections: Slab<Connection>,
@@ -62,7 +64,7 @@ pub(crate) struct Hub {
     /// A session belongs to a login and a client id together, so no login can take over another's.
     by_client: HashMap<(Name, ByteString), SessionId>,
     usage: HashMap<Name, Usage>,
-    /// Each agent's default deadlines in seconds, by action.
+    /// The `ttl` in seconds of each action that has one, by agent, as the agent last told it.
     pub(crate) deadlines: HashMap<Name, BTreeMap<Name, u32>>,
     router: Router<Audience>,
     retained: Retained,
@@ -77,6 +79,7 @@ pub(crate) struct Hub {
     refusal_notices: Pace,
     /// Wills and notices, published as soon as the step that caused them is over.
     own_publications: Vec<Publication>,
+    postponed: Postponed,
     /// Connections that hold bytes for a commit.
     holding: Vec<ConnectionId>,
     /// Sessions whose next message cannot be read until a commit has ended.
@@ -90,6 +93,7 @@ pub(crate) struct Hub {
 struct Counts {
     connections: usize,
     subscriptions: usize,
+    sessions_started: u64,
     received: u64,
     delivered: u64,
     dropped: u64,
@@ -99,8 +103,8 @@ struct Counts {
 impl Hub {
     /// Acts on the packets of one read.
     pub(crate) fn receive(&mut self, id: ConnectionId, packets: &mut Vec<Packet>) {
-        (self.connections[id].last_heard, self.retained_searched) = (self.now.monotonic, 0);
-        let (mut packets, unwritten) = (packets.drain(..), self.store.unwritten_bytes());
+        (self.connections[id].last_heard, self.retained_searched) = (self.clock.now().uptime(), 0);
+        let (mut packets, unwritten) = (packets.drain(..), self.bytes_awaiting_commit());
         while let Some(session) = self.connections[id].session
             && let Some(packet) = packets.next()
         {
@@ -133,13 +137,22 @@ impl Hub {
                 self.close(id, Some(fault));
             }
         }
-        self.connections[id].feeds_store = self.store.unwritten_bytes() > unwritten;
+        self.connections[id].feeds_store = self.bytes_awaiting_commit() > unwritten;
         self.refill(id);
+    }
+
+    fn bytes_awaiting_commit(&self) -> usize {
+        self.store.unwritten_bytes() + self.postponed.bytes()
+    }
+
+    /// Part of a packet has arrived, or a socket that was full has taken more. Progress counts as life.
+    pub(crate) fn note_progress(&mut self, id: ConnectionId) {
+        self.connections[id].last_heard = self.clock.now().uptime();
     }
 
     /// Logs what a client did wrong, unless there has been too much of that lately.
     pub(crate) fn complain(&mut self, line: std::fmt::Arguments<'_>) {
-        if let Some(skipped) = self.complaints.admit(self.now) {
+        if let Some(skipped) = self.complaints.admit(self.clock.now()) {
             tracing::warn!("{line}{skipped}");
         }
     }
@@ -176,7 +189,6 @@ impl Hub {
 /// The hub, as the tasks of its thread share it.
 pub(crate) struct Shared {
     hub: RefCell<Hub>,
-    started: Instant,
     /// Notified when a batch is due or a commit has ended.
     pub(crate) store_news: Arc<Notify>,
     /// Notified if a step has panicked. The state in memory can then not be trusted; the store can.
@@ -185,12 +197,12 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn open(data: &Path, limits: Limits, rules: Rules) -> Result<Self> {
-        let (started, store_news) = (Instant::now(), Arc::new(Notify::new()));
-        let now = Now::since(started);
+        let store_news = Arc::new(Notify::new());
+        let (store, clock) = Store::open(data, store_news.clone())?;
         let mut hub = Hub {
             limits,
-            now,
-            last_tick: now.monotonic,
+            last_tick: clock.now().uptime(),
+            clock,
             directory: watch::Sender::new(Directory { rules, logins: BTreeMap::new() }),
             connections: Slab::new(),
             sessions: Slab::new(),
@@ -200,7 +212,8 @@ impl Shared {
             router: Router::default(),
             retained: Retained::default(),
             retained_searched: 0,
-            store: Store::open(data, now, store_news.clone())?,
+            store,
+            postponed: Postponed::default(),
             denials: Denials::default(),
             counts: Counts::default(),
             complaints: Pace::for_logs(),
@@ -212,7 +225,7 @@ impl Shared {
             targets: Vec::new(),
         };
         hub.restore()?;
-        Ok(Self { hub: RefCell::new(hub), started, store_news, crashed: Notify::new() })
+        Ok(Self { hub: RefCell::new(hub), store_news, crashed: Notify::new() })
     }
 
     /// Runs one step at the present time, then whatever it has set off.
@@ -224,7 +237,7 @@ impl Shared {
             }
         }
         let (mut hub, alarm) = (self.hub.borrow_mut(), Alarm(&self.crashed));
-        hub.now = Now::since(self.started);
+        hub.clock.advance(clock::uptime_ms());
         let value = step(&mut hub);
         hub.publish_own();
         hub.store.end_read();

@@ -8,10 +8,14 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use roost_broker::{Broker, Config, Listen};
 use roost_host::{
+    files,
     manual::Page,
     report,
     service::{self, Asked, Signals},
 };
+
+/// What the package's unit names with `--config`.
+const PACKAGED_CONFIG: &str = "/etc/roost/broker.toml";
 
 /// Roost's MQTT broker, with the fleet service. SIGHUP reloads the rules and certificates.
 #[derive(Parser)]
@@ -42,9 +46,9 @@ struct Cli {
     task: Option<Task>,
 }
 
-#[derive(Subcommand)]
+#[derive(Clone, Subcommand)]
 enum Task {
-    /// Check the settings and the rules, and exit
+    /// Check the settings and the rules as the service's user, and exit
     Check,
     /// Copy all data into a new directory, also while the broker runs
     Backup { dir: PathBuf },
@@ -69,13 +73,18 @@ async fn run(cli: Cli) -> Result<()> {
     }
     service::init_logging()?;
     let config = configure(&cli)?;
-    match cli.task {
+    match cli.task.clone() {
         None => serve(config).await,
         Some(Task::Check) => {
-            config.check()?;
-            if config.rules.is_some() || config.rules_path().exists() {
-                roost_fleet::load_rules(&config.rules_path())?;
-            }
+            // Root can read what the service cannot.
+            let user = service::act_as_owner_of(&config.data)?;
+            let checked = configure(&cli).and_then(|config| config.check());
+            match user {
+                Some(user) => {
+                    checked.with_context(|| format!("the service's user, `{user}`, cannot use this"))
+                }
+                None => checked,
+            }?;
             println!("the settings and the rules can be used");
             Ok(())
         }
@@ -96,8 +105,13 @@ async fn run(cli: Cli) -> Result<()> {
 }
 
 fn configure(cli: &Cli) -> Result<Config> {
-    let beside_data = cli.data.clone().unwrap_or_else(|| Config::default().data).join("broker.toml");
-    let mut config = Config::load(cli.config.as_deref().or(beside_data.exists().then_some(&beside_data)))?;
+    let data = cli.data.clone().unwrap_or_else(|| Config::default().data);
+    let mut usual = vec![data.join("broker.toml")];
+    if matches!(cli.task, Some(Task::Check)) && data == files::system_data_dir("roost") {
+        usual.insert(0, PACKAGED_CONFIG.into());
+    }
+    let file = cli.config.clone().or(usual.into_iter().find(|file| file.exists()));
+    let mut config = Config::load(file.as_deref())?;
     config.data = cli.data.clone().unwrap_or(config.data);
     config.rules = cli.rules.clone().or(config.rules);
     config.listen = cli.listen.unwrap_or(config.listen);

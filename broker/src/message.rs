@@ -1,6 +1,6 @@
 //! A message on its way through the broker.
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use bytestring::ByteString;
 use rmqtt_codec::{types::QoS, v5::PublishProperties};
 use smallvec::SmallVec;
@@ -9,6 +9,13 @@ use crate::deadline::Deadline;
 
 /// What a row costs beside its content, for the limits.
 const OVERHEAD_BYTES: usize = 32;
+
+// The identifiers of the properties that pass through.
+const PAYLOAD_FORMAT: u8 = 0x01;
+const CONTENT_TYPE: u8 = 0x03;
+const RESPONSE_TOPIC: u8 = 0x08;
+const CORRELATION_DATA: u8 = 0x09;
+const USER_PROPERTY: u8 = 0x26;
 
 /// Cloning shares the bytes.
 #[derive(Clone, Debug)]
@@ -61,17 +68,37 @@ impl Message {
         Self { topic, properties: bytes.split_to(properties.len()), payload: bytes, expires }
     }
 
-    pub(crate) fn with_user_property(&self, key: &str, value: &str) -> Self {
-        let mut properties = self.properties.to_vec();
-        put_user_property(&mut properties, key, value);
+    pub(crate) fn with_user_properties(&self, added: &[(&str, &str)]) -> Self {
+        let mut properties = Vec::with_capacity(self.properties.len() + 32 * added.len());
+        properties.extend_from_slice(&self.properties);
+        for (key, value) in added {
+            put_user_property(&mut properties, key, value);
+        }
         Self { properties: properties.into(), ..self.clone() }
     }
 
-    pub(crate) fn content_type(&self) -> Option<String> {
-        let mut framed = Vec::new();
-        crate::wire::put_variable(&mut framed, self.properties.len());
-        framed.extend_from_slice(&self.properties);
-        rumqttc::v5::mqttbytes::v5::PublishProperties::read(&mut framed.into()).ok()??.content_type
+    /// Each property's identifier, its name if it is a user property, and its value.
+    fn each_property(&self) -> impl Iterator<Item = (u8, &[u8], &[u8])> {
+        let mut rest = &self.properties[..];
+        std::iter::from_fn(move || match rest.try_get_u8().ok()? {
+            PAYLOAD_FORMAT => Some((PAYLOAD_FORMAT, &[][..], rest.split_off(..1)?)),
+            USER_PROPERTY => Some((USER_PROPERTY, take_sized(&mut rest)?, take_sized(&mut rest)?)),
+            id => Some((id, &[][..], take_sized(&mut rest)?)),
+        })
+    }
+
+    fn last_text(&self, id: u8, name: &str) -> Option<&str> {
+        let (.., value) = self.each_property().filter(|it| (it.0, it.1) == (id, name.as_bytes())).last()?;
+        str::from_utf8(value).ok()
+    }
+
+    pub(crate) fn content_type(&self) -> Option<&str> {
+        self.last_text(CONTENT_TYPE, "")
+    }
+
+    /// The last of this name.
+    pub(crate) fn user_property(&self, name: &str) -> Option<&str> {
+        self.last_text(USER_PROPERTY, name)
     }
 }
 
@@ -79,12 +106,12 @@ impl Message {
 pub(crate) fn pass_through(properties: &PublishProperties) -> Bytes {
     let mut out = Vec::new();
     if properties.is_utf8_payload {
-        out.extend_from_slice(&[0x01, 1]);
+        out.extend_from_slice(&[PAYLOAD_FORMAT, 1]);
     }
     let sized = [
-        (0x03, properties.content_type.as_ref().map(ByteString::as_bytes)),
-        (0x08, properties.response_topic.as_ref().map(ByteString::as_bytes)),
-        (0x09, properties.correlation_data.as_ref()),
+        (CONTENT_TYPE, properties.content_type.as_ref().map(ByteString::as_bytes)),
+        (RESPONSE_TOPIC, properties.response_topic.as_ref().map(ByteString::as_bytes)),
+        (CORRELATION_DATA, properties.correlation_data.as_ref()),
     ];
     for (id, value) in sized {
         if let Some(value) = value {
@@ -100,9 +127,14 @@ pub(crate) fn pass_through(properties: &PublishProperties) -> Bytes {
 }
 
 fn put_user_property(out: &mut Vec<u8>, key: &str, value: &str) {
-    out.push(0x26);
+    out.push(USER_PROPERTY);
     put_sized(out, key.as_bytes());
     put_sized(out, value.as_bytes());
+}
+
+fn take_sized<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = bytes.try_get_u16().ok()?;
+    bytes.split_off(..length.into())
 }
 
 fn put_sized(out: &mut Vec<u8>, value: &[u8]) {

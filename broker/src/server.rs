@@ -63,7 +63,8 @@ struct Parts {
 impl Broker {
     /// Returns once clients are served. The first start fills the data directory.
     pub async fn start(config: Config) -> Result<Self> {
-        config.check()?;
+        config.check_settings()?;
+        let was_copied = !Lock::was_ever_taken(&config.data);
         let lock = Lock::take(&config.data, "broker")?;
         let rules = data_dir::load_rules(&config)?;
         tls::provide_ca(&config.data)?;
@@ -96,6 +97,12 @@ impl Broker {
         let hash = secret.hash();
         let prepare = move |hub: &mut Hub| {
             hub.add_fleet_login(hash);
+            if let Err(error) = data_dir::check_roles_are_kept(&hub.directory.borrow(), &rules) {
+                tracing::error!(
+                    "some logins must wait, and their queues are kept: {}",
+                    roost_host::report::line(&error)
+                );
+            }
             hub.set_rules(rules).map(|()| hub.directory.subscribe())
         };
         let Ok(directory) = admin.call(prepare).await else {
@@ -110,6 +117,7 @@ impl Broker {
             web: web.map(TcpListener::from_std).transpose()?,
             verifier,
             retention: config.history,
+            was_copied,
         })
         .await?;
         _ = timeout(FLEET_PATIENCE, fleet.connected()).await;
@@ -140,7 +148,12 @@ impl Broker {
         let renewed =
             self.admin.tls.as_deref().map_or(Ok(()), Tls::renew).context("the old certificate stays in use");
         let rules = data_dir::load_rules(&self.config).context("the old rules stay in force")?;
-        self.admin.change(|hub| hub.set_rules(rules)).await.and(renewed)
+        let replace = |hub: &mut Hub| {
+            data_dir::check_roles_are_kept(&hub.directory.borrow(), &rules)
+                .context("the old rules stay in force")?;
+            hub.set_rules(rules)
+        };
+        self.admin.change(replace).await.and(renewed)
     }
 
     /// Returns once the broker's thread has had a turn. An error means that it has died.

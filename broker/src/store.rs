@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use roost_host::clock::Clock;
 use roost_host::db::{self, Cached, Format};
 use rusqlite::{Connection, ErrorCode};
 use tokio::sync::Notify;
@@ -20,10 +21,9 @@ use tokio::sync::Notify;
 use self::batch::Batch;
 pub(crate) use self::{
     batch::{Change, Row, SessionRecord, SubscriptionRecord, Unstored},
-    restore::RowSummary,
+    restore::{RowSummary, stored_logins},
 };
 use crate::{
-    deadline::{Deadline, Now},
     message::{Manner, Message, Parcel},
     wire::{Code, Fault},
 };
@@ -32,7 +32,7 @@ pub(crate) const FILE: &str = "broker.db";
 
 const FORMAT: Format = Format {
     application: *b"RstB",
-    migrations: &[include_str!("store/1.sql")],
+    migrations: &[include_str!("store/1.sql"), include_str!("store/2.sql")],
     page_bytes: 4_096,
     recovery: "put back broker.db from a backup (docs/operations.md); or move it away, to start without its logins and queues",
 };
@@ -43,12 +43,23 @@ const MAX_BATCH_BYTES: usize = 16 << 20;
 /// How many backlog messages one commit releases.
 const MAX_SENT_MARKS: usize = 16_384;
 
+/// More keys than one run uses: a million a second for 19 hours, or a hundred a second for 20 years.
+const KEYS_PER_RUN: i64 = 1 << 36;
+
 /// The number of a commit. 0 is always done.
 pub(crate) type Commit = u64;
 /// The key of a queued message. Keys only grow, even across restarts.
 pub(crate) type RowId = i64;
 /// The key of a stored session.
 pub(crate) type SessionKey = i64;
+
+/// Why a queued message cannot be had.
+#[derive(Debug)]
+pub(crate) enum ReadError {
+    /// It is not what was stored.
+    Damaged,
+    Failed(anyhow::Error),
+}
 
 /// How a commit ended.
 pub(crate) struct Outcome {
@@ -81,19 +92,22 @@ pub(crate) struct Store {
 
 impl Store {
     /// `finished` is notified whenever a commit has ended.
-    pub(crate) fn open(data: &Path, now: Now, finished: std::sync::Arc<Notify>) -> Result<Self> {
+    pub(crate) fn open(data: &Path, finished: std::sync::Arc<Notify>) -> Result<(Self, Clock)> {
         let path = data.join(FILE);
         let writer = db::open(&path, FORMAT)?;
         let reader = db::connect(&path)?;
         reader.execute_batch("PRAGMA cache_size = -512; PRAGMA query_only = ON")?;
         let last_row = reader.first(
-            "SELECT max((SELECT ifnull(max(id), 0) FROM message), ifnull(max(key), 0)) FROM session",
+            "SELECT max(key, (SELECT ifnull(max(id), 0) FROM message), (SELECT ifnull(max(key), 0) FROM session))
+             FROM key_floor",
             [],
             |row| row.get::<_, RowId>(0),
         );
         let last_row = last_row.map_err(|error| explain(&path, error.into()))?;
-        // A row's key also names one copy of a command in the job history, so an emptied table must not start again at 1.
-        let next_row = (last_row.unwrap_or(0) + 1).max(now.wall << 12);
+        // A row's key also names one copy of a command in the job history, so neither an emptied table nor a restored
+        // backup may use one again.
+        let next_row = last_row.unwrap_or(0) + fastrand::i64(1..KEYS_PER_RUN);
+        let clock = db::load_clock(&reader).map_err(|error| explain(&path, error.into()))?;
         let (to_thread, batches) = mpsc::channel::<Batch>();
         let (done, from_thread) = mpsc::channel();
         let commit_each = move || {
@@ -104,12 +118,14 @@ impl Store {
             }
         };
         thread::Builder::new().name("store".into()).spawn(commit_each).context("cannot start a thread")?;
-        let (open, spare) = (Batch::default(), Some(Batch::default()));
+        let mut open = Batch::default();
+        open.change(Change::Boot(clock.now().boot().clone()));
+        open.change(Change::KeyFloor(next_row + KEYS_PER_RUN));
         let readable_below = next_row;
-        Ok(Self {
+        let store = Self {
             open,
             urgent: false,
-            spare,
+            spare: Some(Batch::default()),
             settled: 0,
             succeeded: 0,
             queued_bytes: 0,
@@ -120,13 +136,19 @@ impl Store {
             reader,
             to_thread,
             from_thread,
-        })
+        };
+        Ok((store, clock))
     }
 
     /// The commit that will hold all that has been written so far. Asking makes it urgent.
     pub(crate) fn barrier(&mut self) -> Commit {
         self.urgent = !self.open.is_empty();
         self.settled + u64::from(self.spare.is_none()) + u64::from(self.urgent)
+    }
+
+    /// The commit that will hold the next write.
+    pub(crate) fn next_commit(&self) -> Commit {
+        self.settled + u64::from(self.spare.is_none()) + 1
     }
 
     /// The commit to wait for until the changes up to `commit` are on disk, whatever became of that one.
@@ -170,10 +192,10 @@ impl Store {
         self.next_row - 1
     }
 
-    pub(crate) fn insert(&mut self, row: Row, message: &Message, manner: &Manner, now: Now) -> RowId {
+    pub(crate) fn insert(&mut self, row: Row, message: &Message, manner: &Manner) -> RowId {
         let id = self.new_key();
         self.queued_bytes += message.size() as u64;
-        self.open.insert(id, row, message, manner, now);
+        self.open.insert(id, row, message, manner);
         id
     }
 
@@ -243,16 +265,19 @@ impl Store {
     }
 
     /// Reads share one transaction until [`Store::end_read`].
-    pub(crate) fn read(&self, row: RowId, expires: Deadline) -> Result<Parcel> {
-        if self.reader.is_autocommit() {
-            self.reader.run("BEGIN", [])?;
-        }
-        let sql = "SELECT topic, properties, payload, flags, subscription_ids FROM message WHERE id = ?1";
-        let parcel = self.reader.first(sql, [row], |row| {
-            let manner = batch::manner(row.get(3)?, row.get_ref(4)?.as_blob()?);
-            Ok(Parcel { message: restore::message(row, expires)?, manner })
-        });
-        parcel?.with_context(|| format!("queued message {row} is missing"))
+    pub(crate) fn read(&self, row: RowId) -> Result<Parcel, ReadError> {
+        let sql = "SELECT topic, properties, payload, expires, checksum, flags, subscription_ids FROM message WHERE id = ?1";
+        let read = || {
+            if self.reader.is_autocommit() {
+                self.reader.run("BEGIN", [])?;
+            }
+            let parcel = self.reader.first(sql, [row], |row| {
+                let manner = batch::manner(row.get(5)?, row.get_ref(6)?.as_blob()?);
+                Ok(restore::message(row).map(|message| Parcel { message, manner }))
+            });
+            parcel?.with_context(|| format!("queued message {row} is missing"))
+        };
+        read().map_err(ReadError::Failed)?.ok_or(ReadError::Damaged)
     }
 
     pub(crate) fn end_read(&self) {

@@ -5,8 +5,9 @@ mod encode;
 
 use std::borrow::Cow;
 
-pub(crate) use decode::{Decoder, MAX_CONNECT_BYTES, is_clean_text};
-pub(crate) use encode::{Dialect, Numbered, put_variable};
+pub(crate) use decode::{Decoder, MAX_CONNECT_BYTES};
+pub(crate) use encode::{Dialect, Numbered};
+pub(crate) use roost_proto::filter::is_clean_text;
 
 pub(crate) const NO_MATCHING_SUBSCRIBERS: u8 = 0x10;
 pub(crate) const PACKET_ID_NOT_FOUND: u8 = 0x92;

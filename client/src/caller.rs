@@ -10,7 +10,6 @@ use roost_proto::{
     needs::Component,
     verbs::{Answer, Verb},
 };
-use tokio::time::timeout;
 
 use crate::{
     Accepted, Client, Connected, Event, Events, Failure, Incoming, Message, Options, Profile, PublishError,
@@ -31,6 +30,9 @@ pub enum AskError {
     NoFleet,
     #[error("the fleet service did not answer")]
     NoAnswer,
+    /// It could not do its work, so nothing is known about what was asked.
+    #[error("{0}")]
+    Failed(String),
     /// By the broker.
     #[error("the broker refused the request")]
     Denied,
@@ -92,7 +94,8 @@ impl Caller {
     async fn receive(&mut self) -> Event {
         match self.events.next().await {
             Some(Event::Message(incoming)) => {
-                Event::Message(Incoming { message: incoming.acknowledged(), receipt: None })
+                let transit = incoming.transit;
+                Event::Message(Incoming { message: incoming.acknowledged(), receipt: None, transit })
             }
             Some(event) => event,
             None => std::future::pending().await,
@@ -125,13 +128,15 @@ impl Caller {
             expiry: Some(patience),
             ..Message::encoded(topic, Encoding::Cbor, request)
         };
-        let answer = timeout(patience, self.exchange(request)).await;
+        let answer = self.client.clone().within(patience, self.exchange(request)).await;
         let answer = answer
-            .map_err(|_| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs"))??;
+            .ok_or_else(|| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs"))??;
         match answer.encoding().decode(&answer.payload)? {
             Answer::Ok(answer) => Ok(answer),
-            Answer::Error { cause, hint: None } => Err(anyhow!(AskError::Declined(cause))),
-            Answer::Error { cause, hint: Some(hint) } => Err(anyhow!(AskError::Declined(cause)).hint(hint)),
+            Answer::Error { cause, hint, failed } => {
+                let error = anyhow!(if failed { AskError::Failed(cause) } else { AskError::Declined(cause) });
+                Err(hint.into_iter().fold(error, Hinted::hint))
+            }
         }
     }
 
@@ -148,6 +153,9 @@ impl Caller {
                     return Err(anyhow!(reason)
                         .context(AskError::Denied)
                         .hint("use a login whose role may ask this, such as an admin"));
+                }
+                Err(PublishError::Refused { kind: crate::Refusal::Full, reason, .. }) => {
+                    return Err(anyhow!(AskError::Failed(reason)).hint("try again"));
                 }
                 Err(error @ PublishError::Refused { .. }) => {
                     return Err(error.explain().context(AskError::Denied));

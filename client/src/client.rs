@@ -1,17 +1,36 @@
 //! The handle through which a program publishes, and the events that it receives.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
-use anyhow::Result;
-use roost_proto::needs::{Component, Interest};
-use rumqttc::v5::mqttbytes::QoS;
-use tokio::sync::{mpsc, oneshot};
+use anyhow::{Result, ensure};
+use roost_proto::{
+    Incarnation, filter,
+    needs::{Component, Interest},
+    text::quoted,
+};
+use rumqttc::v5::mqttbytes::{
+    QoS,
+    v5::{Packet, Unsubscribe},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep, timeout},
+};
 
 use crate::{
-    Accepted, Failure, Incoming, Message, Profile, PublishError,
-    connection::{Dialler, Shared},
+    Accepted, Address, Failure, Incoming, Message, Profile, PublishError,
+    dialler::{Dialler, Progress, Shared},
+    link::Link,
     tls,
 };
+
+/// Between the tries of [`Client::deliver`], and between the looks of [`Client::within`].
+const PAUSE: Duration = Duration::from_millis(250);
+/// A message that the broker keeps failing on is tried no more often than this in the end.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// QoS 1 messages are bounded far below this by Receive Maximum. A QoS 0 message that finds it full is dropped.
 const EVENT_BACKLOG: usize = 65_536;
@@ -24,15 +43,25 @@ pub struct Options {
     /// Stored retained messages are not asked for.
     pub subscriptions: Vec<Interest>,
     pub will: Option<Message>,
-    /// How many QoS 1 messages may be unacknowledged, in each direction.
+    /// How many QoS 1 messages the broker may send ahead of their acknowledgements.
     pub window: u16,
     pub keep_alive: Duration,
+    /// The size of the socket's send buffer. A small one keeps an upload from filling a slow link's queues.
+    pub send_buffer: Option<u32>,
 }
 
 impl Options {
     pub fn new(profile: Profile) -> Self {
         let keep_alive = Duration::from_secs(15);
-        Self { profile, persistent: false, subscriptions: Vec::new(), will: None, window: 256, keep_alive }
+        Self {
+            profile,
+            persistent: false,
+            subscriptions: Vec::new(),
+            will: None,
+            window: 256,
+            keep_alive,
+            send_buffer: None,
+        }
     }
 
     /// The session and subscriptions that `ctl acl check` expects of this component.
@@ -96,6 +125,11 @@ pub struct Client(Arc<Shared>);
 impl Client {
     /// Starts connecting, in a task on the current runtime.
     pub fn start(options: Options) -> Result<(Self, Events)> {
+        for Interest { filter, .. } in &options.subscriptions {
+            let is_valid = filter::split_shared(filter).is_some() && filter::is_clean_text(filter);
+            ensure!(is_valid, "{} is not a topic filter", quoted(filter));
+        }
+        options.will.iter().try_for_each(Message::check)?;
         let tls = tls::client_config(&options.profile.security)?;
         let (events, receiver) = mpsc::channel(EVENT_BACKLOG);
         let shared = Arc::new(Shared::default());
@@ -106,9 +140,12 @@ impl Client {
     /// Publishes once, at QoS 1, and gives the broker's answer. Messages leave in the order of these calls.
     pub fn publish(&self, message: Message) -> impl Future<Output = Result<Accepted, PublishError>> + use<> {
         let (answer, answered) = oneshot::channel();
-        match &mut *self.0.window() {
-            Some(window) => window.push(message.into_publish(QoS::AtLeastOnce), answer),
-            None => _ = answer.send(Err(PublishError::Offline)),
+        match message.check().and_then(|()| self.link().ok_or(PublishError::Offline)) {
+            Ok(link) => {
+                let publish = message.into_publish(QoS::AtLeastOnce);
+                link.write(|outgoing, liveness| outgoing.publish(publish, answer, liveness));
+            }
+            Err(error) => _ = answer.send(Err(error)),
         }
         async {
             answered.await.unwrap_or_else(|_| {
@@ -119,51 +156,98 @@ impl Client {
 
     /// Publishes until the broker gives a clear answer, across reconnects. The message may arrive more than once.
     pub async fn deliver(&self, message: Message) -> Result<Accepted, PublishError> {
+        message.check()?;
+        let mut pause = PAUSE;
         loop {
             self.connected().await;
             match self.publish(message.clone()).await {
-                Err(PublishError::Offline | PublishError::Unknown(_)) => {
-                    tokio::time::sleep(Duration::from_millis(250)).await
-                }
+                Err(PublishError::Offline | PublishError::Unknown(_)) => sleep(pause).await,
                 answer => return answer,
             }
+            pause = LONGEST_PAUSE.min(pause.mul_f64(1.25));
         }
     }
 
     /// Publishes at QoS 0 if there is a connection. Nobody learns whether it arrived.
     pub fn announce(&self, message: Message) {
-        if let Some(window) = &*self.0.window() {
-            window.hand_over(message.into_publish(QoS::AtMostOnce));
+        if let Some(link) = self.link().filter(|_| message.check().is_ok()) {
+            link.write(|outgoing, liveness| {
+                outgoing.announce(message.into_publish(QoS::AtMostOnce), liveness)
+            });
         }
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.0.window().is_some()
+    fn link(&self) -> Option<Arc<Link>> {
+        self.0.progress.borrow().link.clone()
     }
 
-    /// Returns once there is a connection.
+    async fn wait_for(&self, condition: impl FnMut(&Progress) -> bool) {
+        _ = self.0.progress.subscribe().wait_for(condition).await;
+    }
+
+    /// Whether the broker has let the client in, though it may not have answered the subscriptions yet.
+    pub fn is_admitted(&self) -> bool {
+        self.link().is_some()
+    }
+
+    /// Whether there is a connection whose subscriptions have been answered.
+    pub fn is_connected(&self) -> bool {
+        self.0.progress.borrow().is_subscribed
+    }
+
+    /// Returns once [`Client::is_connected`].
     pub async fn connected(&self) {
-        self.0.wait_for(true).await;
+        self.wait_for(|progress| progress.is_subscribed).await;
+    }
+
+    /// The one of the profile's addresses at which it is admitted.
+    pub fn address(&self) -> Option<Address> {
+        self.0.progress.borrow().address.clone()
+    }
+
+    /// Of this client's login, while it is admitted. Only Roost's own broker tells it.
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        self.link()?.incarnation()
+    }
+
+    /// Whether something large is crossing a slow link, so that other messages are late through nobody's fault.
+    pub fn is_behind(&self) -> bool {
+        self.link().is_some_and(|link| link.liveness().is_behind(Instant::now()))
+    }
+
+    /// Waits for something for so long, not counting the time in which the link [is behind](Client::is_behind).
+    pub async fn within<T>(&self, mut patience: Duration, awaited: impl Future<Output = T>) -> Option<T> {
+        let mut awaited = std::pin::pin!(awaited);
+        while !patience.is_zero() {
+            if let Ok(value) = timeout(PAUSE.min(patience), &mut awaited).await {
+                return Some(value);
+            } else if !self.is_behind() {
+                patience = patience.saturating_sub(PAUSE);
+            }
+        }
+        None
     }
 
     /// Ends a subscription until the next connection. It does not wait for the broker's answer.
     pub fn unsubscribe(&self, filter: &str) {
-        if let Some(window) = &*self.0.window() {
-            _ = window.connection.try_unsubscribe(filter);
-        }
+        let Some(link) = self.link() else { return };
+        link.write(|outgoing, liveness| {
+            let unsubscribe = Unsubscribe { pkid: outgoing.next_id(), ..Unsubscribe::new(filter, None) };
+            outgoing.send(&Packet::Unsubscribe(unsubscribe), liveness);
+        });
     }
 
     /// Ends this connection without firing the will, and makes another.
     pub fn reconnect(&self) {
-        if let Some(window) = &*self.0.window() {
-            _ = window.connection.try_disconnect();
+        if let Some(link) = self.link() {
+            link.leave();
         }
     }
 
     /// Says goodbye, so that the will does not fire, and connects no more.
     pub async fn disconnect(&self) {
-        self.0.stop();
+        self.0.stopped.store(true, Ordering::Relaxed);
         self.reconnect();
-        _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(false)).await;
+        _ = timeout(Duration::from_secs(1), self.wait_for(|progress| progress.link.is_none())).await;
     }
 }

@@ -2,13 +2,7 @@
 
 use anyhow::anyhow;
 use roost_host::report::Hinted;
-use rumqttc::v5::{
-    ConnectionError, StateError, TlsError,
-    mqttbytes::{
-        Error as CodecError,
-        v5::{ConnectReturnCode, DisconnectReasonCode},
-    },
-};
+use rumqttc::v5::mqttbytes::v5::{ConnAck, ConnectReturnCode, Disconnect, DisconnectReasonCode};
 
 use crate::Profile;
 
@@ -28,40 +22,38 @@ pub enum Failure {
     Tls(String),
     #[error("another client has connected under the same login and client id")]
     TakenOver,
-    #[error("the broker does not let this login in: its password is wrong, or its role is gone")]
+    #[error("the broker does not let this login in: its password is wrong, or its will is not allowed")]
     NotAuthorized,
     #[error("the name or the password is wrong")]
     BadLogin,
 }
 
 impl Failure {
-    pub(crate) fn of(error: ConnectionError) -> Self {
-        use ConnectionError::{ConnectionRefused, Io, MqttState, Timeout, Tls};
-        match error {
-            ConnectionRefused(ConnectReturnCode::BadUserNamePassword) => Self::BadLogin,
-            ConnectionRefused(ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned) => {
-                Self::NotAuthorized
+    pub(crate) fn turned_away(ack: ConnAck) -> Self {
+        match ack.code {
+            ConnectReturnCode::BadUserNamePassword => Self::BadLogin,
+            ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned => Self::NotAuthorized,
+            code => {
+                let reason = ack.properties.and_then(|properties| properties.reason_string);
+                Self::Lost(format!(
+                    "the broker turned the connection away ({})",
+                    reason.unwrap_or(format!("{code:?}"))
+                ))
             }
-            ConnectionRefused(code) => {
-                Self::Lost(format!("the broker turned the connection away ({code:?})"))
-            }
-            Io(error) => Self::Unreachable(error.to_string()),
-            Timeout(_) => Self::Unreachable("it did not answer in time".into()),
-            Tls(TlsError::Io(error)) => Self::Tls(error.to_string()),
-            Tls(error) => Self::Tls(error.to_string()),
-            MqttState(StateError::ServerDisconnect {
-                reason_code: DisconnectReasonCode::SessionTakenOver,
-                ..
-            }) => Self::TakenOver,
-            MqttState(StateError::ServerDisconnect { reason_code, reason_string }) => {
-                Self::Dismissed(reason_string.unwrap_or(format!("{reason_code:?}")))
-            }
-            MqttState(StateError::ConnectionAborted | StateError::Deserialization(CodecError::Io(_))) => {
-                Self::Lost("the other end closed the connection".into())
-            }
-            MqttState(StateError::AwaitPingResp) => Self::Lost("the broker has stopped answering".into()),
-            other => Self::Lost(other.to_string()),
         }
+    }
+
+    pub(crate) fn dismissed(Disconnect { reason_code, properties }: Disconnect) -> Self {
+        let reason = properties.and_then(|properties| properties.reason_string);
+        match reason_code {
+            DisconnectReasonCode::SessionTakenOver => Self::TakenOver,
+            code => Self::Dismissed(reason.unwrap_or(format!("{code:?}"))),
+        }
+    }
+
+    /// A log has one line for each kind of failure, so the many ways in which a socket ends are one.
+    pub(crate) fn closed(_: std::io::Error) -> Self {
+        Self::Lost("the other end closed the connection".into())
     }
 
     pub(crate) fn before_subscribing(self) -> Self {

@@ -1,5 +1,8 @@
-//! Roost's one wrapper around rumqttc: it reconnects for ever, confirms each publish, and asks the fleet service.
-//! It speaks only standard MQTT 5.
+//! Roost's client: it reconnects for ever, confirms each publish, and asks the fleet service. It speaks only standard
+//! MQTT 5.
+//!
+//! The packets are rumqttc's, and its event loop is not used: that gives up a connection whose ping is late, even while
+//! a large message is arriving, and tries a name's addresses under one timeout.
 //!
 //! ```no_run
 //! use roost_client::{Client, Event, Message, Options};
@@ -19,13 +22,17 @@ mod backoff;
 mod caller;
 mod client;
 mod connection;
+mod dial;
+mod dialler;
 mod failure;
 mod join;
+mod link;
+mod liveness;
 mod message;
+mod outgoing;
 mod profile;
 mod terms;
 pub mod tls;
-mod window;
 
 pub use caller::{AskError, Caller};
 pub use client::{Client, Connected, Event, Events, Options};

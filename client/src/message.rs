@@ -1,19 +1,18 @@
 //! Messages in both directions, and what the broker can say to one.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use bytes::Bytes;
 use roost_host::report::Hinted;
-use roost_proto::Encoding;
-use rumqttc::v5::{
-    AsyncClient,
-    mqttbytes::{
-        QoS,
-        v5::{LastWill, LastWillProperties, PubAck, PubAckReason, Publish, PublishProperties},
-    },
+use roost_proto::{Encoding, Incarnation, Ttl, filter, property, text::quoted};
+use rumqttc::v5::mqttbytes::{
+    QoS,
+    v5::{LastWill, LastWillProperties, Packet, PubAck, PubAckReason, Publish, PublishProperties},
 };
 use serde::Serialize;
+
+use crate::link::Link;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Message {
@@ -47,6 +46,46 @@ impl Message {
     /// The last user property of this name. The broker adds its own after the sender's.
     pub fn user_property(&self, name: &str) -> Option<&str> {
         self.user_properties.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Adds a user property, if there is a value.
+    pub fn with_property(mut self, name: &str, value: Option<impl ToString>) -> Self {
+        self.user_properties.extend(value.map(|value| (name.into(), value.to_string())));
+        self
+    }
+
+    /// Gives a command its deadline.
+    pub fn with_ttl(self, ttl: Ttl) -> Self {
+        Self { expiry: Some(ttl.left()), ..self }.with_property(property::TTL, Some(ttl.property()))
+    }
+
+    /// A command's deadline, as of when the broker sent it.
+    pub fn ttl(&self) -> Ttl {
+        Ttl::read(self.expiry, self.user_property(property::TTL))
+    }
+
+    /// Of the sender of a command, or of the command that a reply is for.
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        self.user_property(property::LOGIN)?.parse().ok()
+    }
+
+    /// Refuses what a broker would answer by closing the connection, each time that it was sent again.
+    pub(crate) fn check(&self) -> Result<(), PublishError> {
+        let topics = || [&self.topic].into_iter().chain(&self.response_topic);
+        if let Some(topic) = topics().find(|topic| !filter::is_topic(topic)) {
+            return Err(PublishError::invalid(format!("{} is not a topic to publish on", quoted(topic))));
+        }
+        let user_texts = self.user_properties.iter().flat_map(|(name, value)| [name, value]);
+        let fits = |length: usize| length <= u16::MAX.into();
+        let mut texts = topics().chain(&self.content_type).chain(user_texts);
+        if let Some(text) = texts.find(|text| !fits(text.len()) || !filter::is_clean_text(text)) {
+            let reason = format!("{} has a control character, or more than 65,535 bytes", quoted(text));
+            return Err(PublishError::invalid(reason));
+        }
+        if !fits(self.correlation.as_ref().map_or(0, Bytes::len)) {
+            return Err(PublishError::invalid("the Correlation Data has more than 65,535 bytes".into()));
+        }
+        Ok(())
     }
 
     fn expiry_s(&self) -> Option<u32> {
@@ -84,10 +123,12 @@ pub struct Incoming {
     pub message: Message,
     /// Present for QoS 1.
     pub receipt: Option<Receipt>,
+    /// How long a slow link may have held it up since the broker sent it.
+    pub transit: Duration,
 }
 
 impl Incoming {
-    pub(crate) fn new(publish: Publish, connection: &AsyncClient) -> Self {
+    pub(crate) fn new(publish: Publish, link: &Arc<Link>) -> Self {
         let properties = publish.properties.unwrap_or_default();
         let message = Message {
             topic: String::from_utf8_lossy(&publish.topic).into_owned(),
@@ -99,9 +140,10 @@ impl Incoming {
             expiry: properties.message_expiry_interval.map(|seconds| Duration::from_secs(seconds.into())),
             user_properties: properties.user_properties,
         };
-        let receipt = (publish.qos != QoS::AtMostOnce)
-            .then(|| Receipt { connection: connection.clone(), id: publish.pkid });
-        Self { message, receipt }
+        let receipt =
+            (publish.qos != QoS::AtMostOnce).then(|| Receipt { link: link.clone(), id: publish.pkid });
+        let transit = link.liveness().transit(tokio::time::Instant::now());
+        Self { message, receipt, transit }
     }
 
     /// Acknowledges the message at once, for a reader that has nothing to save first.
@@ -114,14 +156,14 @@ impl Incoming {
 /// The duty to acknowledge a message. The broker delivers it again, on the next connection, until that is done.
 #[derive(Debug)]
 pub struct Receipt {
-    connection: AsyncClient,
+    link: Arc<Link>,
     id: u16,
 }
 
 impl Receipt {
     /// MQTT wants acknowledgements in the order of arrival. It does nothing once its own connection has ended.
     pub fn acknowledge(self) {
-        _ = self.connection.try_ack(&Publish { qos: QoS::AtLeastOnce, pkid: self.id, ..Publish::default() });
+        self.link.send(&Packet::PubAck(PubAck::new(self.id, None)));
     }
 }
 
@@ -156,6 +198,9 @@ pub enum PublishError {
 }
 
 impl PublishError {
+    pub(crate) fn invalid(reason: String) -> Self {
+        Self::Refused { kind: Refusal::Invalid, reason, hint: None }
+    }
     /// The error, with the broker's hint if it gave one.
     pub fn explain(self) -> anyhow::Error {
         match &self {

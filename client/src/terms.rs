@@ -1,6 +1,8 @@
 //! What a broker has granted in its CONNACK and SUBACK, held against what Roost relies on.
 
-use roost_proto::needs::Interest;
+use std::time::Duration;
+
+use roost_proto::{Incarnation, needs::Interest, property};
 use rumqttc::v5::mqttbytes::{
     QoS,
     v5::{ConnAck, ConnAckProperties, SubAck, SubscribeReasonCode},
@@ -11,6 +13,8 @@ use crate::{Connected, Options};
 /// Room for the largest message that an agent sends: two full outputs in CBOR.
 const NEEDED_PACKET_BYTES: u32 = 300 * 1024;
 
+const MQTT_MAX_PACKET_BYTES: u32 = 268_435_455;
+
 #[derive(Debug)]
 pub(crate) struct Terms(pub(crate) ConnAck);
 
@@ -19,8 +23,18 @@ impl Terms {
         self.0.properties.as_ref().and_then(property)
     }
 
+    /// The broker's own choice. It may ask for none, but a client needs its pings to notice a dead link.
+    pub(crate) fn keep_alive(&self) -> Option<Duration> {
+        let seconds = self.get(|it| it.server_keep_alive).filter(|&seconds| seconds > 0)?;
+        Some(Duration::from_secs(seconds.into()))
+    }
+
+    pub(crate) fn incarnation(&self) -> Option<Incarnation> {
+        self.get(|it| it.user_properties.iter().find(|(key, _)| key == property::LOGIN)?.1.parse().ok())
+    }
+
     pub(crate) fn max_packet(&self) -> u32 {
-        self.get(|it| it.max_packet_size).unwrap_or(u32::MAX)
+        self.get(|it| it.max_packet_size).unwrap_or(u32::MAX).min(MQTT_MAX_PACKET_BYTES)
     }
 
     pub(crate) fn receive_max(&self) -> u16 {

@@ -107,27 +107,20 @@ async fn explain(
         .role(role.as_ref().or(role_of_login.as_ref()).unwrap_or(who))
         .with_context(|| format!("cannot tell the role of `{who}`"));
     let role = role.hint("name a login or a role; with --rules, name a login's role with --role")?;
-    // The retain flag needs both grants.
-    let lacking = match operation {
-        Operation::Subscribe => (!role.allows(operation, who, judged)).then_some(operation),
-        _ => role.lacks_for_publish(who, judged, operation == Operation::Retain),
-    };
-    let (grant, refusal) = (
-        role.grant_for(operation, who, judged).filter(|_| lacking.is_none()),
-        lacking.map(|lacking| role.refusal(lacking, who, judged)),
-    );
+    let refusal = role.refusal(operation, who, judged);
+    let grant = role.grant_for(operation, who, judged).filter(|_| refusal.is_none());
     match (grant, &refusal) {
         _ if session.json => terminal::json_lines([json!({
             "allowed": refusal.is_none(), "role": role.name, "grant": grant.map(ToString::to_string),
-            "cause": refusal.as_ref().map(|it| &it.cause), "fix": refusal.as_ref().map(|it| &it.fix),
+            "cause": refusal.as_ref().map(|it| &it.cause), "fix": refusal.as_ref().map(|it| it.fix.to_string()),
         })]),
         (Some(grant), _) => terminal::say(format!(
             "{GOOD}allowed{GOOD:#} by {grant} in roles.{}.{operation}, with {{id}} = {who}",
             role.name
         )),
-        (None, refusal) => refusal
-            .iter()
-            .for_each(|it| terminal::say(format!("{BAD}denied{BAD:#}: {it}\n    fix: {}", it.fix))),
+        (None, refusal) => refusal.iter().for_each(|it| {
+            terminal::say(format!("{BAD}denied{BAD:#}: {it}\n    fix: {}", printable(&it.fix.to_string())))
+        }),
     }
     Ok(if refusal.is_none() { Exit::Ok } else { Exit::NeverRan })
 }

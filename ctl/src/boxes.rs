@@ -18,8 +18,8 @@ use crate::{
     terminal::{self, BAD, DIM, GOOD, OPEN},
 };
 
-pub(crate) const HEADS: [&str; 9] =
-    ["NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "QUEUED", "TAGS", "NOTE"];
+pub(crate) const HEADS: [&str; 10] =
+    ["NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "RUNNING", "QUEUED", "TAGS", "NOTE"];
 /// Less is the network's delay, and the heartbeat's rounding.
 const NOTABLE_SKEW_S: u64 = 5;
 
@@ -32,9 +32,10 @@ pub(crate) fn state_cell(state: State) -> Cell {
     Cell::styled(state.as_str(), style)
 }
 
-pub(crate) fn row(agent: &Agent) -> [Cell; 9] {
+pub(crate) fn row(agent: &Agent) -> [Cell; 10] {
     let beat = agent.heartbeat.clone().unwrap_or_default();
     let percent = |value: Option<f64>| Cell::or_empty(value.map(|value| format!("{value:.0}%")));
+    let count = |jobs: u64| Cell::or_empty((jobs > 0).then_some(jobs));
     let skew = agent.skew_s.filter(|skew| skew.unsigned_abs() >= NOTABLE_SKEW_S).map(|skew| {
         format!(
             "its clock is {} {}",
@@ -50,7 +51,8 @@ pub(crate) fn row(agent: &Agent) -> [Cell; 9] {
         Cell::or_empty(beat.load1.map(|load| format!("{load:.2}"))),
         percent(beat.mem_used_pct),
         percent(beat.disk_used_pct),
-        Cell::or_empty((agent.queued > 0).then_some(agent.queued)),
+        count(agent.running),
+        count(agent.queued.saturating_sub(agent.running)),
         agent.tags.iter().map(|tag| &**tag).collect::<Vec<_>>().join(",").into(),
         Cell::styled(notes.join("; "), OPEN),
     ]

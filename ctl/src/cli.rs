@@ -100,7 +100,7 @@ pub(crate) struct Send {
     /// Sending again under the same id never runs it again [default: random]
     #[arg(long)]
     pub(crate) id: Option<CommandId>,
-    /// The deadline for starting, up to 30d [default: the action's own, else 24h]
+    /// The deadline for starting, up to the action's own `ttl` or else 30d [default: the action's own, else 24h]
     #[arg(long, value_name = "DURATION")]
     pub(crate) ttl: Option<Span>,
     /// Wait this long for results, even of boxes that are down [default: while the box is up]

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anstyle::Style;
 use anyhow::anyhow;
+use jiff::Timestamp;
 use roost_host::report::{self, Hinted};
 use roost_proto::{Name, Reply, Status, text::printable, time::Span};
 
@@ -32,6 +33,8 @@ pub(crate) struct Outcome {
     pub(crate) reply: Reply,
     /// The broker's advice, if it refused.
     pub(crate) hint: Option<String>,
+    /// Set if this is the result of an earlier send under the same id: when that finished, if it is known.
+    pub(crate) earlier: Option<Option<Timestamp>>,
 }
 
 pub(crate) fn style_of(status: Status) -> Style {
@@ -59,7 +62,23 @@ pub(crate) fn why(reply: &Reply) -> Option<String> {
 impl Outcome {
     /// Of a job in the history.
     pub(crate) fn known(reply: Reply) -> Option<Self> {
-        Some(Self { agent: reply.agent.clone()?, reach: Reach::Answered, reply, hint: None })
+        Some(Self::new(reply.agent.clone()?, Reach::Answered, reply))
+    }
+
+    pub(crate) fn new(agent: Name, reach: Reach, reply: Reply) -> Self {
+        Self { agent, reach, reply, hint: None, earlier: None }
+    }
+
+    /// Says that nothing has run now, if that is so.
+    pub(crate) fn note_if_earlier(&self) {
+        let Some(finished) = self.earlier else { return };
+        let when =
+            finished.map(|time| format!(", from {time:.0} ({})", terminal::ago(time))).unwrap_or_default();
+        let id = shell_word(self.reply.id.as_deref().unwrap_or_default());
+        terminal::note(format!(
+            "note: nothing has run on {} now: this is the earlier result under the id {id}{when}; a new run needs a new id",
+            self.agent
+        ));
     }
 
     pub(crate) fn is_final(&self) -> bool {
@@ -88,6 +107,10 @@ impl Outcome {
         let mut object =
             serde_json::json!(Reply { agent: Some(self.agent.clone()), offsets: None, ..self.reply.clone() });
         object["status"] = self.label().into();
+        if let Some(finished) = self.earlier {
+            object["earlier"] = true.into();
+            object["finished"] = serde_json::json!(finished);
+        }
         object
     }
 
@@ -141,7 +164,10 @@ impl Outcome {
             }
             (_, Status::Expired) => (
                 format!("`{action}` for {agent} expired, and has not run"),
-                Some("send it again with a longer --ttl".into()),
+                Some(
+                    "send it again under a new id; --ttl can give it longer, up to the action's own `ttl`"
+                        .into(),
+                ),
             ),
             (_, Status::Interrupted) => (
                 format!("nobody knows how `{action}` ended on {agent}"),

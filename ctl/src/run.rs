@@ -17,7 +17,7 @@ use crate::{
     plan::{Call, Plan, Step},
     session::Session,
     terminal::{self, shell_word},
-    tracker::{Order, Past, Tracker, Update, Wait},
+    tracker::{Order, Past, Recall, Tracker, Update, Wait},
 };
 
 /// Leaves room for the step in a command id.
@@ -69,12 +69,18 @@ pub(crate) async fn run(
         return Ok(Exit::Ok);
     }
     let resume = format!("ctl run {} --id {id}", shell_word(&path.to_string_lossy()));
-    let (tracker, verdict) = (Tracker::new(caller, true)?, interrupted.map(|verdict| (verdict, agent)));
+    let (tracker, verdict) =
+        (Tracker::new(caller, Recall::Possible)?, interrupted.map(|verdict| (verdict, agent)));
     let mut runner =
         Runner { session, tracker, id, plan: plan.digest(), wait: wait.map(|wait| wait.0), verdict, resume };
     runner.notes("1", BTreeMap::new()).await?;
     terminal::note(format!("run {}; if it stops, `{}` resumes it", runner.id, runner.resume));
-    runner.forward(&plan.steps).await
+    // From here on steps may have run, so no error may read as "nothing was sent".
+    Ok(runner.forward(&plan.steps).await.unwrap_or_else(|error| {
+        terminal::note(roost_host::report::render(&error).trim_end());
+        terminal::note(format!("the run is paused; `{}` resumes it", runner.resume));
+        Exit::Unreached
+    }))
 }
 
 impl Runner<'_> {

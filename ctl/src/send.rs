@@ -8,6 +8,7 @@ use roost_host::report::{self, Hinted};
 use roost_proto::{
     Args, Command, CommandId, Encoding, MAX_TTL, Name, Reply, Status, Term,
     text::quoted,
+    time::Span,
     verbs::{Addressee, Resolve},
 };
 
@@ -17,7 +18,7 @@ use crate::{
     outcome::{self, Outcome, Reach},
     session::Session,
     terminal::{self, shell_word},
-    tracker::{Order, Past, Tracker, Update, Wait},
+    tracker::{Order, Past, Recall, Tracker, Update, Wait},
 };
 
 /// A command to named boxes goes ahead without a fleet service that takes longer than this.
@@ -51,17 +52,17 @@ pub(crate) fn check(args: &Args, ttl: Option<Duration>) -> Result<()> {
         .context("the command is too large")
 }
 
-/// The boxes, and whether a fleet service has named them.
+/// The boxes, and whether the history can be asked about them.
 async fn resolve(
     caller: &mut Caller,
     target: &str,
     terms: &[Term],
     action: &Name,
-) -> Result<(Vec<Addressee>, bool)> {
+) -> Result<(Vec<Addressee>, Recall)> {
     let request = Resolve { target: target.into(), action: action.clone(), check: None };
     let names = terms.iter().map(|term| if let Term::Name(name) = term { Some(name.clone()) } else { None });
     let Some(names) = names.collect::<Option<std::collections::BTreeSet<_>>>() else {
-        return Ok((caller.ask(&request).await?, true));
+        return Ok((caller.ask(&request).await?, Recall::Possible));
     };
     match caller.ask_within(FLEET_PATIENCE, &request).await {
         Err(error) if !matches!(error.downcast_ref(), Some(AskError::Declined(_))) => {
@@ -71,10 +72,14 @@ async fn resolve(
                     .into_iter()
                     .map(|name| Addressee { name, patience_ms, ttl_s: None, objection: None })
                     .collect(),
-                false,
+                match error.downcast_ref() {
+                    Some(AskError::NoAnswer) => Recall::Failing,
+                    Some(AskError::NoFleet) => Recall::Impossible,
+                    _ => Recall::Possible,
+                },
             ))
         }
-        answer => Ok((answer?, true)),
+        answer => Ok((answer?, Recall::Possible)),
     }
 }
 
@@ -122,7 +127,7 @@ pub(crate) async fn send(
         let mut caller = session.connect().await?;
         resolve(&mut caller, &target, &terms, &action).await.map(|resolved| (caller, resolved))
     };
-    let (caller, (boxes, has_fleet)) = prepare.await.map_err(|error| match Exit::of_error(&error) {
+    let (caller, (boxes, recall)) = prepare.await.map_err(|error| match Exit::of_error(&error) {
         Exit::Unreached => {
             error.context(format!("`{action}` was not sent; a retry is safe with --id {}", shell_word(&id)))
         }
@@ -142,6 +147,11 @@ pub(crate) async fn send(
     let wait = if detach { Wait::UntilStored } else { wait.map_or(Wait::WhileUp, |wait| Wait::For(wait.0)) };
     let order = Order { action: &action, args: &args, ttl, wait, past };
     let (mut relay, name_width) = (Relay::default(), boxes.iter().map(|it| it.name.len()).max().unwrap_or(0));
+    let shortest =
+        boxes.iter().filter_map(|it| it.ttl_s).min().map(|seconds| Duration::from_secs(seconds.into()));
+    if let Some(shortest) = shortest.filter(|&shortest| ttl.is_some_and(|ttl| ttl > shortest)) {
+        terminal::note(format!("note: --ttl cannot lengthen the action's own `ttl` of {}", Span(shortest)));
+    }
     let mut show = |update: Update<'_>| match update {
         Update::Settled(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
         Update::Settled(outcome) if only.is_none() => outcome.print_line(name_width),
@@ -152,7 +162,7 @@ pub(crate) async fn send(
         }
         _ => {}
     };
-    let (mut tracker, mut outcomes) = (Tracker::new(caller, has_fleet)?, Vec::<Outcome>::new());
+    let (mut tracker, mut outcomes) = (Tracker::new(caller, recall)?, Vec::<Outcome>::new());
     let mut batches = boxes.chunks(batch.map_or(usize::MAX, Into::into));
     for batch in batches.by_ref() {
         let batch: Vec<_> = batch.iter().map(|addressee| (addressee, id.clone())).collect();
@@ -169,9 +179,10 @@ pub(crate) async fn send(
             action: Some(action.clone()),
             ..Reply::because(Status::Queued, "an earlier batch did not succeed")
         };
-        outcomes.push(Outcome { agent: addressee.name.clone(), reach: Reach::Skipped, reply, hint: None });
+        outcomes.push(Outcome::new(addressee.name.clone(), Reach::Skipped, reply));
         show(Update::Settled(&outcomes[outcomes.len() - 1]));
     }
+    outcomes.iter().for_each(Outcome::note_if_earlier);
     conclude(session, &outcomes, only.is_some(), &id);
     let counts = |exit: &Exit| !detach || matches!(exit, Exit::Unreached | Exit::NeverRan);
     Ok(Exit::worst(outcomes.iter().map(Outcome::exit).filter(counts)))

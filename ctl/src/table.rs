@@ -9,6 +9,9 @@ const GAP: &str = "  ";
 /// No column is squeezed below this.
 const NARROWEST: usize = 6;
 
+/// Where nothing limits the width, a longer cell sticks out of its column, and does not widen the other rows.
+const WIDEST_ALIGNED: usize = 80;
+
 pub(crate) struct Cell(String, Style);
 
 impl Cell {
@@ -34,10 +37,13 @@ pub(crate) fn render<const N: usize>(
 ) -> Vec<String> {
     let rows: Vec<_> = [heads.map(|head| Cell::styled(head, DIM))].into_iter().chain(rows).collect();
     let has_content = |column: &usize| rows[1..].iter().any(|row| !row[*column].0.is_empty());
-    let natural =
-        |column: usize| (column, rows.iter().map(|row| width_of(&row[column].0)).max().unwrap_or(0));
-    let (mut columns, room): (Vec<_>, _) =
-        ((0..N).filter(has_content).map(natural).collect(), terminal::size().0);
+    let room = terminal::size().0;
+    let is_unlimited = room == usize::MAX;
+    let natural = |column: usize| {
+        let widths = rows.iter().map(|row| width_of(&row[column].0));
+        (column, widths.filter(|&width| !is_unlimited || width <= WIDEST_ALIGNED).max().unwrap_or(0))
+    };
+    let mut columns: Vec<_> = (0..N).filter(has_content).map(natural).collect();
     while columns.iter().map(|(_, width)| width + GAP.len()).sum::<usize>().saturating_sub(GAP.len()) > room {
         let several = columns.len() > 1;
         // The first column names the row, and is what one types next.
@@ -49,7 +55,7 @@ pub(crate) fn render<const N: usize>(
     }
     let line = |row: &[Cell; N]| {
         let cells = columns.iter().map(|&(column, width)| {
-            let (text, style) = (fit(&row[column].0, width), row[column].1);
+            let (text, style) = (fit(&row[column].0, if is_unlimited { room } else { width }), row[column].1);
             let styled = if text.is_empty() { String::new() } else { format!("{style}{text}{style:#}") };
             styled + &" ".repeat(width.saturating_sub(width_of(&text)))
         });

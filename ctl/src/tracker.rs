@@ -6,7 +6,7 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt};
-use roost_client::{Caller, Event};
+use roost_client::{AskError, Caller, Event};
 use roost_proto::{
     Args, CommandId, Heartbeat, Name, Reply, Status, Topic,
     verbs::{self, Addressee},
@@ -25,6 +25,7 @@ use crate::{
 
 /// How long boxes get to reconnect after `ctl` itself has had to.
 const RECONNECT_GRACE: Duration = Duration::from_secs(30);
+const SILENCE_EXCUSED: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +48,20 @@ pub(crate) struct Order<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Past {
     Fresh,
-    /// A person sends it again. A job that never started gets another chance.
+    /// A person sends it again. What the broker had refused gets another chance.
     Retry,
-    /// The same send goes on. A job that was cancelled or has expired meanwhile is not revived.
+    /// The same send goes on. Nothing is sent until the history has said that the job is not over.
     Resume,
+}
+
+/// Whether the history can be asked about earlier copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recall {
+    Possible,
+    /// The fleet service has just failed to answer, and is not waited for again.
+    Failing,
+    /// There is no fleet service, or this login may not ask it.
+    Impossible,
 }
 
 pub(crate) enum Update<'a> {
@@ -63,7 +74,7 @@ pub(crate) enum Update<'a> {
 /// A connection on which commands are sent and followed.
 pub(crate) struct Tracker {
     pub(crate) caller: Caller,
-    has_fleet: bool,
+    recall: Recall,
     interrupt: Signal,
     /// Ctrl-C has been pressed.
     pub(crate) interrupted: bool,
@@ -73,11 +84,11 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub(crate) fn new(caller: Caller, has_fleet: bool) -> Result<Self> {
+    pub(crate) fn new(caller: Caller, recall: Recall) -> Result<Self> {
         let interrupt = signal(SignalKind::interrupt())?;
         Ok(Self {
             caller,
-            has_fleet,
+            recall,
             interrupt,
             interrupted: false,
             up_until: HashMap::new(),
@@ -96,15 +107,15 @@ impl Tracker {
             self.up_until.entry(addressee.name.clone()).or_insert(until);
         }
         let (started, mut flight) = (Instant::now(), Flight::new(order, boxes, report));
-        if order.past != Past::Fresh {
-            self.recall(&mut flight, order.past).await;
-        }
+        let recalled =
+            if order.past == Past::Fresh { Ok(()) } else { self.recall(&mut flight, order.past).await };
         self.interrupted |= self.interrupt.recv().now_or_never().is_some();
-        (0..flight.tracks.len())
-            .filter(|_| !self.interrupted)
-            .for_each(|index| flight.send(&self.caller, index, Duration::ZERO));
+        if !self.interrupted {
+            flight.send_all(&self.caller, order.past, recalled);
+        }
 
         let (mut ticks, mut first_open, mut ending) = (interval(TICK), 0, None);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         while ending.is_none() {
             first_open += flight.tracks[first_open..]
                 .iter()
@@ -119,6 +130,10 @@ impl Tracker {
                 Some((index, answer)) = flight.answers.next() => flight.on_answer(&self.caller, index, answer),
                 _ = ticks.tick() => {
                     flight.show_progress(started, |track| self.is_done(order.wait, track, started));
+                    self.excuse_silence();
+                    if flight.recall_again.take_if(|due| *due <= Instant::now()).is_some() {
+                        self.resume(&mut flight).await;
+                    }
                     ending = flight.reason_to_give_up(&self.caller, started);
                 }
                 event = self.caller.next() => self.on_event(&mut flight, event).await,
@@ -145,6 +160,21 @@ impl Tracker {
             (flight.report)(Update::Settled(&track.outcome));
         }
         flight.tracks.into_iter().map(|track| track.outcome).collect()
+    }
+
+    /// While something large crosses `ctl`'s own link, the heartbeats behind it are not missing.
+    fn excuse_silence(&mut self) {
+        if self.caller.client.is_behind() {
+            let now = Instant::now();
+            for until in self.up_until.values_mut().filter(|until| **until > now) {
+                *until = (now + SILENCE_EXCUSED).max(*until);
+            }
+        }
+    }
+
+    async fn resume(&mut self, flight: &mut Flight<'_>) {
+        let recalled = self.recall(flight, Past::Resume).await;
+        flight.send_all(&self.caller, Past::Resume, recalled);
     }
 
     fn is_up(&self, track: &Track) -> bool {
@@ -174,8 +204,7 @@ impl Tracker {
                     .values_mut()
                     .filter(|until| **until > self.resolved)
                     .for_each(|until| *until = grace.max(*until));
-                self.recall(flight, Past::Resume).await;
-                (0..flight.tracks.len()).for_each(|index| flight.send(&self.caller, index, Duration::ZERO));
+                self.resume(flight).await;
             }
             Event::Message(incoming) => match Topic::parse(&incoming.message.topic) {
                 Some(Topic::Heartbeat(name)) => {
@@ -191,12 +220,15 @@ impl Tracker {
         }
     }
 
-    /// Takes what the history has of earlier copies.
-    async fn recall(&mut self, flight: &mut Flight<'_>, past: Past) {
+    /// Takes what the history has of earlier copies. An error is never taken for "nothing".
+    async fn recall(&mut self, flight: &mut Flight<'_>, past: Past) -> Result<(), String> {
+        if self.recall == Recall::Failing && past == Past::Retry {
+            return Err(AskError::NoAnswer.to_string());
+        }
         let mut ids: Vec<_> = flight
             .tracks
             .iter()
-            .filter(|track| self.has_fleet && !track.outcome.is_final())
+            .filter(|track| self.recall == Recall::Possible && !track.outcome.is_final())
             .map(|track| track.id.clone())
             .collect();
         ids.sort();
@@ -210,18 +242,36 @@ impl Tracker {
                 after,
                 ..Default::default()
             };
-            for job in all_pages(&mut self.caller, request).await.unwrap_or_default() {
+            let jobs = match all_pages(&mut self.caller, request).await {
+                Ok(jobs) => jobs,
+                Err(error) => match error.downcast_ref() {
+                    // It has no job with that id.
+                    Some(AskError::Declined(_)) => continue,
+                    Some(AskError::Denied | AskError::NoFleet) => {
+                        self.recall = Recall::Impossible;
+                        return Ok(());
+                    }
+                    _ => return Err(roost_host::report::layers(&error).join(": ")),
+                },
+            };
+            for job in jobs {
                 let Some(index) = flight.index_of(&job.reply) else { continue };
-                let status = job.reply.status;
-                // A box that is up answers for itself, unless it may have lost the journal that knew the id.
-                let box_cannot_say = status == Status::Interrupted || !self.is_up(&flight.tracks[index]);
-                match past {
-                    Past::Resume if status.is_final() => flight.settle(index, job.reply, None),
-                    _ if job.reply.never_started() => {}
-                    _ if status.is_final() && box_cannot_say => flight.settle(index, job.reply, None),
-                    _ => flight.tracks[index].earlier = Some(job.reply),
+                let (status, track) = (job.reply.status, &mut flight.tracks[index]);
+                if past == Past::Retry && status == Status::Refused {
+                    continue;
+                } else if past == Past::Retry {
+                    track.outcome.earlier = job.finished.map(Some);
+                }
+                // A box that is up answers for itself, unless it may have lost the journal that knew the id, or never had it.
+                let box_cannot_say =
+                    status == Status::Interrupted || job.reply.never_started() || !self.is_up(track);
+                if status.is_final() && (past == Past::Resume || box_cannot_say) {
+                    flight.settle(index, job.reply, None);
+                } else {
+                    track.earlier = Some(job.reply);
                 }
             }
         }
+        Ok(())
     }
 }

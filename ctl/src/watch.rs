@@ -93,6 +93,7 @@ impl Watch {
             skew_s,
             tags,
             queued: 0,
+            running: 0,
             warning,
             heartbeat,
         };

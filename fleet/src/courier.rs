@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
 use roost_acl::Operation;
+use roost_host::report::Hinted;
 use roost_proto::{
     Blob, Digest, Name, Reply, Route, Topic,
     courier::{Key, PackedCommand, PackedResult, Queue, Slot},
@@ -12,7 +12,7 @@ use roost_proto::{
 };
 
 use crate::{
-    history::{self, Mark},
+    history::{self, Event, History, Report},
     service::Service,
 };
 
@@ -32,11 +32,17 @@ impl Service {
         &self,
         verbs::CourierPack { after }: verbs::CourierPack,
     ) -> Result<Page<Parcel, u64>> {
+        // A box holds the deadlines on a drive against its own clock.
+        let no_date = "this machine's clock has not been set, so the commands' deadlines have no date";
+        self.now()
+            .date()
+            .context(no_date)
+            .hint("set the clock; after a boot, it counts as set within five minutes")?;
         if after.is_none() {
-            self.sync().await;
+            self.sync().await?;
         }
         let Page { items, next } =
-            self.db.call(move |db| history::open_after(db, after.unwrap_or(0))).await?;
+            self.read(move |history| history::open_after(history, after.unwrap_or(0))).await?;
         let is_down = |agent: &Name| {
             self.roster().members.get(agent).is_some_and(|member| member.state(Instant::now()) != State::Up)
         };
@@ -46,17 +52,18 @@ impl Service {
             Some((job.number, self.packable(&agent, job).map_err(|error| error.to_string()), agent))
         };
         let jobs: Vec<_> = items.into_iter().filter_map(checked).collect();
-        let seal = move |db: &rusqlite::Connection| {
+        let seal = move |history: History<'_>| {
             let mut parcels = Vec::new();
             for (job, packable, agent) in jobs {
                 // One that the broker has dropped meanwhile has been reported as never run, and so must not leave.
-                if history::by_number(db, job)?.1.finished.is_some() {
+                if history::by_number(history, job)?.finished.is_some() {
                     continue;
                 }
                 let file = match packable {
                     Ok((key, command)) => {
-                        let command =
-                            PackedCommand { cancelled: history::mark(db, job, Mark::Packed)?, ..command };
+                        let cancelled = history.mark(job, Event::Untracked)?;
+                        let incarnation = history::incarnation_of(history.db, job)?;
+                        let command = PackedCommand { cancelled, incarnation, ..command };
                         Ok(Blob(key.seal(Slot { agent: &agent, queue: Queue::Commands, job }, &command)?))
                     }
                     Err(why) => Err(why),
@@ -65,13 +72,13 @@ impl Service {
             }
             Ok(parcels)
         };
-        Ok(Page { items: self.db.commit(seal).await?, next })
+        Ok(Page { items: self.commit(seal).await?, next })
     }
 
     fn packable(
         &self,
         agent: &Name,
-        Job { sender, args, deadline, reply, .. }: Job,
+        Job { sender, args, sent, deadline, reply, .. }: Job,
     ) -> Result<(Key, PackedCommand)> {
         let Reply { id, action, digest, .. } = reply;
         let (id, action) = id.zip(action).context("it has no id, so it could run twice")?;
@@ -88,8 +95,18 @@ impl Service {
             .role_of(&sender)
             .is_some_and(|role| role.allows(Operation::Publish, &sender, &topic));
         anyhow::ensure!(granted, "`{sender}` may no longer send it");
-        let command =
-            PackedCommand { sender, action, id, args, deadline, packed: Timestamp::now(), cancelled: false };
+        let packed = self.now().show(self.now().stamp());
+        let command = PackedCommand {
+            sender,
+            action,
+            id,
+            args,
+            deadline,
+            packed,
+            cancelled: false,
+            incarnation: None,
+            sent: Some(sent),
+        };
         Ok((self.courier_key(agent)?, command))
     }
 
@@ -97,10 +114,10 @@ impl Service {
         &self,
         verbs::CourierUnpack { agent, job, file }: verbs::CourierUnpack,
     ) -> Result<Reply> {
-        let PackedResult { sender, reply } =
+        let PackedResult { sender, reply, incarnation } =
             self.courier_key(&agent)?.open(Slot { agent: &agent, queue: Queue::Results, job }, &file.0)?;
-        let (name, result) = (agent.clone(), reply.clone());
-        self.apply(self.db.commit(move |db| history::record_carried(db, &sender, &name, &result)).await?);
+        let report = Report { sender, incarnation, agent: agent.clone(), reply: reply.clone() };
+        self.apply(self.commit(move |history| history.record_carried(&report)).await?);
         Ok(Reply { agent: Some(agent), ..reply })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use roost_acl::{Operation, Role};
-use roost_proto::{DEFAULT_TTL, Name, Route, Topic, builtin};
+use roost_proto::{Name, Route, Topic, Ttl, builtin};
 use serde_json::{Value, json};
 
 use crate::{
@@ -99,7 +99,7 @@ fn buttons(name: &Name, member: &Member, (presser, role): (&Name, &Role)) -> Ent
     let Some(info) = &member.record.info else { return Entities::new() };
     let plain = info.actions.iter().filter(|(_, action)| !action.needs_arguments());
     let built_in = [builtin::PING, builtin::INFO].map(|action| (Name::known(action), None));
-    let button = |(action, ttl_s): (Name, Option<u32>)| {
+    let button = |(action, ttl): (Name, Option<std::time::Duration>)| {
         let route = Route { agent: name.clone(), action: action.clone(), sender: presser.clone() };
         let topic = Topic::Command(route).to_string();
         // It has no availability, or a press could not queue for a box that is away.
@@ -108,11 +108,11 @@ fn buttons(name: &Name, member: &Member, (presser, role): (&Name, &Role)) -> Ent
             "command_topic": topic,
             "command_template": PRESS,
             "qos": 1,
-            "message_expiry_interval": ttl_s.map_or(DEFAULT_TTL.as_secs(), u64::from),
+            "message_expiry_interval": Ttl::asked(None).under(ttl).left().as_secs(),
         });
         role.allows(Operation::Publish, presser, &topic).then(|| (format!("{BUTTON}{action}"), config))
     };
-    plain.map(|(action, info)| (action.clone(), info.ttl_s)).chain(built_in).filter_map(button).collect()
+    plain.map(|(action, info)| (action.clone(), info.ttl())).chain(built_in).filter_map(button).collect()
 }
 
 /// Stand-ins for entities that are gone. Home Assistant removes only what it has discovered since it started.

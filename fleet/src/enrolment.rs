@@ -1,5 +1,7 @@
 //! Join tokens. Each is a login that may only ask to join, and that lasts until the token expires.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use roost_acl::{Directory, Login};
 use roost_host::{
@@ -7,15 +9,14 @@ use roost_host::{
     report::Hinted,
 };
 use roost_proto::{
-    Blob, Name,
+    Blob, Name, SecretHash,
     courier::KeyOffer,
     needs::Component,
-    time::{from_ms, now_ms},
     verbs::{self, Invitation, Joined, TokenInfo, Whereabouts},
 };
 use rusqlite::params;
 
-use crate::{NewLogin, roster::Courier, service::Service};
+use crate::{NewLogin, history::History, roster::Courier, service::Service};
 
 const MAX_TOKEN_TTL_S: u64 = 366 * 86_400;
 
@@ -37,19 +38,85 @@ impl Service {
         invitation.tags.iter().try_for_each(Name::check_unreserved)?;
         self.check_invitation(&invitation)?;
         let _alone = self.changing.lock().await;
-        let (token, expires) = (invitation.token.clone(), now_ms() + 1_000 * ttl_s as i64);
+        let row = invitation.clone();
         // The row goes first: a login without one would never expire.
-        let insert = move |db: &rusqlite::Connection| {
+        let insert = move |History { db, now }: History<'_>| {
+            let expires = now.after(Duration::from_secs(ttl_s));
             Ok(db.run(
                 "INSERT OR IGNORE INTO token VALUES (?1, ?2, ?3)",
-                params![&*invitation.token, expires, db::cbor(&invitation)],
+                params![&*row.token, expires, db::cbor(&row)],
             )?)
         };
-        self.db.commit(insert).await?;
+        self.commit(insert).await?;
+        self.keep_place(&invitation).await?;
         broker
-            .add_login(NewLogin { name: token, role: Component::Joiner.role(), hash, replace: false })
+            .add_login(NewLogin {
+                name: invitation.token,
+                role: Component::Joiner.role(),
+                hash,
+                replace: false,
+            })
             .await?;
         Ok(whereabouts)
+    }
+
+    /// Gives the one box that a token names a login that nobody can use yet, so that commands queue for it.
+    async fn keep_place(&self, Invitation { name, role, tags, reusable, .. }: &Invitation) -> Result<()> {
+        let Some(name) = name.as_ref().filter(|_| !reusable) else { return Ok(()) };
+        self.make_way(name, role).await?;
+        let is_wanted = {
+            let directory = self.directory.borrow();
+            directory.rules.role(role)?.takes_commands()
+                && directory.logins.get(name).is_none_or(Login::is_unclaimed)
+        };
+        if is_wanted {
+            let login = NewLogin {
+                name: name.clone(),
+                role: role.clone(),
+                hash: SecretHash::unclaimed(),
+                replace: false,
+            };
+            self.broker("enrolment")?.add_login(login).await?;
+            self.roster().edit(name, |member| member.record.tags.clone_from(tags));
+            self.save_boxes().await?;
+        }
+        Ok(())
+    }
+
+    /// Frees a name for a login of another role, if it is only kept for a box that has nothing queued.
+    pub(crate) async fn make_way(&self, name: &Name, role: &Name) -> Result<()> {
+        let is_in_way =
+            self.directory.borrow().logins.get(name).is_some_and(|it| it.is_unclaimed() && it.role != *role);
+        if is_in_way { self.give_up_place(name).await } else { Ok(()) }
+    }
+
+    async fn give_up_place(&self, name: &Name) -> Result<()> {
+        self.sync().await?;
+        let is_awaited = self.roster().members.get(name).is_some_and(|member| member.queued > 0);
+        if is_awaited { Ok(()) } else { self.remove_login(name.clone()).await }
+    }
+
+    /// A place lasts while a token promises it or a command waits there.
+    async fn prune_places(&self) -> Result<()> {
+        let _alone = self.changing.lock().await;
+        let is_idle = |name: &Name| self.roster().members.get(name).is_none_or(|member| member.queued == 0);
+        let places: Vec<Name> = {
+            let directory = self.directory.borrow();
+            directory
+                .logins
+                .iter()
+                .filter(|(_, login)| login.is_unclaimed())
+                .map(|(name, _)| name.clone())
+                .collect()
+        };
+        if places.is_empty() {
+            return Ok(());
+        }
+        let tokens = self.tokens().await?;
+        for name in places.iter().filter(|name| is_idle(name) && !is_promised(name, &tokens)) {
+            self.give_up_place(name).await?;
+        }
+        Ok(())
     }
 
     fn check_invitation(
@@ -60,6 +127,7 @@ impl Service {
         Directory::check_new(&directory.rules, name.as_ref().unwrap_or(token), role)?;
         ensure!(directory.logins.get(token).is_none_or(is_token), "`{token}` is a login");
         match name.as_ref().filter(|_| !reusable).map(|name| (name, directory.logins.get(name))) {
+            Some((_, Some(login))) if login.is_unclaimed() => Ok(()),
             Some((name, Some(_))) if !replace => Err(anyhow!("the login `{name}` exists")
                 .hint(format!("to give its name and its queue to a box that was flashed anew, use `ctl enroll {name} --replace`"))),
             Some((name, Some(login))) if login.role != *role => Err(anyhow!("`{name}` has the role `{}`", login.role).hint("name that with --role")),
@@ -71,14 +139,30 @@ impl Service {
 
     pub(crate) async fn tokens(&self) -> Result<Vec<TokenInfo>> {
         self.broker("enrolment")?;
-        let sql = "SELECT invitation, expires, (SELECT count(*) FROM joined WHERE token = login) FROM token WHERE expires > ?1 ORDER BY expires";
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok(TokenInfo { invitation: row.cbor(0)?, expires: from_ms(row.get(1)?), uses: row.get(2)? })
+        let all = self.all_tokens().await?;
+        Ok(all.into_iter().filter(|(_, has_expired)| !has_expired).map(|(token, _)| token).collect())
+    }
+
+    /// Each with whether it has expired.
+    async fn all_tokens(&self) -> Result<Vec<(TokenInfo, bool)>> {
+        let sql = "SELECT invitation, expires, (SELECT count(*) FROM joined WHERE token = login) FROM token ORDER BY expires";
+        let read = move |History { db, now }: History<'_>| {
+            Ok(db.rows(sql, [], |row| {
+                let expires = row.get(1)?;
+                let token =
+                    TokenInfo { invitation: row.cbor(0)?, expires: now.show(expires), uses: row.get(2)? };
+                Ok((token, now.until(expires) <= 0))
+            })?)
         };
-        self.db.call(move |db| Ok(db.rows(sql, [now_ms()], read)?)).await
+        self.read(read).await
     }
 
     pub(crate) async fn revoke(&self, verbs::Revoke { token }: verbs::Revoke) -> Result<()> {
+        self.end_token(token).await?;
+        self.prune_places().await
+    }
+
+    async fn end_token(&self, token: Name) -> Result<()> {
         let broker = self.broker("enrolment")?;
         let _alone = self.changing.lock().await;
         if self.directory.borrow().logins.get(&token).is_some_and(is_token) {
@@ -96,13 +180,10 @@ impl Service {
     }
 
     pub(crate) async fn prune_tokens(&self) -> Result<()> {
-        let expired = self.db.call(|db| {
-            Ok(db.rows("SELECT login FROM token WHERE expires <= ?1", [now_ms()], |row| row.parsed(0))?)
-        });
-        for token in expired.await? {
-            self.revoke(verbs::Revoke { token }).await?;
+        for (token, _) in self.all_tokens().await?.into_iter().filter(|(_, has_expired)| *has_expired) {
+            self.end_token(token.invitation.token).await?;
         }
-        Ok(())
+        self.prune_places().await
     }
 
     /// Each step can be repeated, so a join that was cut short anywhere is finished by the next try.
@@ -137,7 +218,11 @@ impl Service {
         };
         let is_anothers = |name: &Name| {
             !invitation.replace
-                && self.directory.borrow().credentials(name).is_some_and(|(_, known)| known != hash)
+                && self
+                    .directory
+                    .borrow()
+                    .credentials(name)
+                    .is_some_and(|(_, known)| known != hash && known != SecretHash::unclaimed())
         };
         if earlier.is_none() && *uses > 0 && !invitation.reusable {
             let error = anyhow!("another box has used this token");
@@ -187,17 +272,18 @@ impl Service {
             return self.check_invitation(invitation).map(|()| name.clone());
         }
         let (stem, directory) = (invitation.name.as_ref().unwrap_or(host_name), self.directory.borrow());
-        let promised = |name: &Name| {
-            tokens
-                .iter()
-                .any(|TokenInfo { invitation: it, .. }| !it.reusable && it.name.as_ref() == Some(name))
-        };
         let numbered = (2..).filter_map(|number| Name::exact(&format!("{stem:.55}-{number}")));
         let free = |name: &Name| {
-            name.check_unreserved().is_ok() && !directory.logins.contains_key(name) && !promised(name)
+            name.check_unreserved().is_ok()
+                && !directory.logins.contains_key(name)
+                && !is_promised(name, tokens)
         };
         std::iter::once(stem.clone()).chain(numbered).find(free).context("no name is free")
     }
+}
+
+fn is_promised(name: &Name, tokens: &[TokenInfo]) -> bool {
+    tokens.iter().any(|TokenInfo { invitation: it, .. }| !it.reusable && it.name.as_ref() == Some(name))
 }
 
 /// Agrees on a courier key, and gives this side's half. The same offer gets the same answer.

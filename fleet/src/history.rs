@@ -1,30 +1,34 @@
 //! The job history: how commands, replies and the broker's notices change it.
-//!
-//! A job is one command to one box. A retry is another copy of the same job. The history says that a job never ran only
-//! when the broker has given up every copy unsent.
 
+mod gap;
 mod prune;
 mod query;
+mod standing;
 
 use anyhow::Result;
-use roost_host::db::{self, Cached, Columns};
-use roost_proto::{
-    Blob, CommandId, Digest, Dropped, Name, Reply, Request, Route, Status, time::now_ms, verbs::Job,
+use roost_host::{
+    clock::{Now, Stamp},
+    db::{self, Cached, Columns},
 };
-use rusqlite::{Connection, params};
+use roost_proto::{
+    Blob, CommandId, Digest, Dropped, Incarnation, Name, Reply, Request, Route, Status, verbs::Job,
+};
+use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
+use self::standing::{Effect, Standing};
 pub(crate) use self::{
-    prune::prune,
-    query::{Search, by_number, last_number, open_after, open_counts, resolve_id, search},
+    gap::{identity_of, note_origin},
+    prune::Pruner,
+    query::{
+        Search, Untold, by_number, incarnation_of, last_number, open_after, open_counts, resolve_id, search,
+        untold,
+    },
+    standing::{Copy, Event},
 };
 
-/// Stands for a copy whose fate the broker will never tell: one on a drive, or in another broker's queue.
-const UNTRACKED: &str = "untracked";
-const CANCELLED: &str = "cancelled";
-/// Past this many tracked copies, further ones are untracked.
-const MAX_COPIES: usize = 64;
 const OPEN: &str = "status != 'ok' AND status IN ('queued', 'running')";
+const SELECT: &str = "SELECT number, status, from_agent, copies FROM job";
 
 /// How the sender of a job is answered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,261 +41,351 @@ pub(crate) struct Caller {
 #[derive(Clone, Debug)]
 pub(crate) struct Sighting {
     pub(crate) route: Route,
+    pub(crate) incarnation: Option<Incarnation>,
     pub(crate) request: Request,
-    pub(crate) deadline: i64,
-    pub(crate) copy: Option<String>,
+    /// Its id was made up for this send.
+    pub(crate) is_fresh: bool,
+    pub(crate) deadline: Stamp,
+    pub(crate) copy: Copy,
     pub(crate) caller: Caller,
+}
+
+/// What a box has said of a command.
+#[derive(Clone, Debug)]
+pub(crate) struct Report {
+    pub(crate) sender: Name,
+    pub(crate) incarnation: Option<Incarnation>,
+    pub(crate) agent: Name,
+    pub(crate) reply: Reply,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Entry {
     Command(Sighting),
     Dropped(Sighting, Dropped, Option<String>),
-    Reply { sender: Name, agent: Name, reply: Reply },
+    Reply(Report),
 }
 
-/// What an entry did to one box's jobs.
+/// What an entry did to one of a box's jobs.
 #[derive(Debug)]
 pub(crate) struct Change {
     pub(crate) agent: Name,
-    pub(crate) opened: i64,
+    /// `None` for a new job.
+    pub(crate) before: Option<Status>,
+    pub(crate) after: Status,
+    /// With a new outcome, or with the one that a copy came too late for.
     pub(crate) finished: Option<Job>,
     /// Set if the sender can learn the outcome only from the fleet service.
-    pub(crate) tell: Option<Caller>,
+    pub(crate) tell: Option<(Caller, Option<Incarnation>)>,
+    /// A copy of this job, which is over, waits in the broker's queue.
+    pub(crate) withdraw: bool,
 }
 
-/// The columns that decide what an entry does to a job.
-struct Standing {
+/// A job's row, as far as it decides what an event does.
+struct Found {
     number: u64,
-    status: Status,
-    from_agent: bool,
-    copies: Vec<String>,
+    standing: Standing,
 }
 
-/// The job that a message is about. Commands without an id are told apart by their copy, or else by their order.
-fn find(
-    db: &Connection,
-    sender: &Name,
-    agent: &Name,
-    id: Option<&CommandId>,
-    digest: Option<&Digest>,
-    copy: Option<&str>,
-) -> Result<Option<Standing>> {
-    const SELECT: &str = "SELECT number, status, from_agent, copies FROM job";
-    // A removed sender's job that is still open can still get its result.
-    const SAME: &str =
-        "agent = ?2 AND sender = ?3 AND (orphaned = 0 OR finished IS NULL) AND (?4 IS NULL OR digest = ?4)";
-    let params = params![id.map(|id| &**id), &**agent, &**sender, digest.map(|digest| &digest.0)];
-    let read = |row: &rusqlite::Row<'_>| {
-        Ok(Standing {
-            number: row.get(0)?,
-            status: row.parsed(1)?,
-            from_agent: row.get(2)?,
-            copies: row.cbor(3)?,
-        })
-    };
-    if id.is_some() {
-        return Ok(db.first(
-            &format!("{SELECT} INDEXED BY job_by_id WHERE id = ?1 AND {SAME}"),
-            params,
-            read,
-        )?);
+fn found(row: &Row<'_>) -> rusqlite::Result<Found> {
+    let standing = Standing { status: row.parsed(1)?, from_agent: row.get(2)?, copies: row.cbor(3)? };
+    Ok(Found { number: row.get(0)?, standing })
+}
+
+/// What a message tells of the job that it is about.
+struct Key<'a> {
+    sender: &'a Name,
+    incarnation: Option<&'a Incarnation>,
+    agent: &'a Name,
+    id: Option<&'a CommandId>,
+    digest: Option<&'a Digest>,
+    copy: Option<&'a Copy>,
+}
+
+/// The history within one transaction.
+#[derive(Clone, Copy)]
+pub(crate) struct History<'a> {
+    pub(crate) db: &'a Connection,
+    pub(crate) now: &'a Now,
+}
+
+impl History<'_> {
+    pub(crate) fn record(self, entry: &Entry) -> Result<Option<Change>> {
+        match entry {
+            Entry::Command(sighting) => self.on_command(sighting),
+            Entry::Dropped(sighting, why, reason) => self.on_dropped(sighting, *why, reason.as_deref()),
+            Entry::Reply(report) => self.on_reply(report),
+        }
     }
-    let mut statement = db.prepare_cached(&format!(
-        "{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND id IS ?1 AND {SAME} ORDER BY number"
-    ))?;
-    let wanted = |job: &Standing| copy.is_none_or(|copy| job.copies.iter().any(|known| known == copy));
-    Ok(statement.query_map(params, read)?.find(|job| job.as_ref().map_or(true, wanted)).transpose()?)
-}
 
-impl Sighting {
-    fn find(&self, db: &Connection) -> Result<Option<Standing>> {
-        let Self { route, request, copy, .. } = self;
-        match (&request.id, copy) {
-            (None, None) => Ok(None),
-            (id, _) => {
-                find(db, &route.sender, &route.agent, id.as_ref(), Some(&request.digest), copy.as_deref())
+    /// Commands without an id are told apart by their copy, or else by their order.
+    fn find(self, Key { sender, incarnation, agent, id, digest, copy }: Key<'_>) -> Result<Option<Found>> {
+        // A removed sender's job that is still open can still get its result.
+        const SAME: &str = "agent = ?2 AND sender = ?3 AND (orphaned = 0 OR finished IS NULL) AND (?4 IS NULL OR digest = ?4)
+                            AND ifnull(incarnation = ?5, true)";
+        let (id, digest) = (id.map(|id| &**id), digest.map(|digest| &digest.0));
+        let params = params![id, &**agent, &**sender, digest, incarnation.map(|it| &**it)];
+        if id.is_some() {
+            return Ok(self.db.first(
+                &format!("{SELECT} INDEXED BY job_by_id WHERE id = ?1 AND {SAME}"),
+                params,
+                found,
+            )?);
+        }
+        let sql =
+            format!("{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND id IS ?1 AND {SAME} ORDER BY number");
+        self.first_with(copy, &sql, params)
+    }
+
+    fn first_with(
+        self,
+        copy: Option<&Copy>,
+        sql: &str,
+        params: impl rusqlite::Params,
+    ) -> Result<Option<Found>> {
+        for job in self.db.prepare_cached(sql)?.query_map(params, found)? {
+            let job = job?;
+            if copy.is_none_or(|copy| job.standing.copies.contains(copy)) {
+                return Ok(Some(job));
             }
         }
+        Ok(None)
     }
 
-    fn insert(&self, db: &Connection, copies: &[&str]) -> Result<u64> {
-        let Self { route: Route { agent, action, sender }, request, deadline, caller, .. } = self;
-        let args = db::cbor(&request.args.clone().unwrap_or_default());
-        db.run(
-            "INSERT INTO job (id, sender, agent, action, digest, sent, deadline, status, copies, caller, args)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, 'queued', ?8, ?9, ?10)",
-            params![request.id.as_deref(), &**sender, &**agent, &**action, request.digest.0, now_ms(), deadline, db::cbor(&copies), db::cbor(caller), args],
-        )?;
-        Ok(db.last_insert_rowid() as u64)
-    }
-}
-
-pub(crate) fn record(db: &Connection, entry: &Entry) -> Result<Option<Change>> {
-    match entry {
-        Entry::Command(sighting) => on_command(db, sighting),
-        Entry::Dropped(sighting, why, reason) => on_dropped(db, sighting, *why, reason.as_deref()),
-        Entry::Reply { sender, agent, reply } => on_reply(db, sender, agent, reply),
-    }
-}
-
-fn on_command(db: &Connection, sighting: &Sighting) -> Result<Option<Change>> {
-    let opened = Some(Change { agent: sighting.route.agent.clone(), opened: 1, finished: None, tell: None });
-    let copy = sighting.copy.as_deref().unwrap_or(UNTRACKED);
-    let Some(Standing { number, status, from_agent, mut copies }) = sighting.find(db)? else {
-        return sighting.insert(db, &[copy]).map(|_| opened);
-    };
-    if from_agent {
-        return Ok(None);
-    }
-    // What only the fleet service had closed is open again: this copy can still run.
-    let copy = if copies.len() < MAX_COPIES { copy } else { UNTRACKED };
-    if !copies.iter().any(|known| known == copy) {
-        copies.push(copy.into());
-    }
-    db.run(
-        "UPDATE job SET copies = ?2, caller = ?3, deadline = max(deadline, ?4), status = ?5, finished = NULL, outcome = NULL WHERE number = ?1",
-        params![number, db::cbor(&copies), db::cbor(&sighting.caller), sighting.deadline, if status.is_final() { Status::Queued } else { status }.as_str()],
-    )?;
-    Ok(opened.filter(|_| status.is_final()))
-}
-
-fn on_dropped(
-    db: &Connection,
-    sighting: &Sighting,
-    why: Dropped,
-    reason: Option<&str>,
-) -> Result<Option<Change>> {
-    let reply = match why {
-        Dropped::Expired => {
-            Reply::because(Status::Expired, "its deadline passed while it waited in the broker's queue")
-        }
-        Dropped::Withdrawn => Reply::withdrawn("it was withdrawn from the broker's queue before it started"),
-        Dropped::Revoked => {
-            Reply::withdrawn("its box's session, its sender or its grant was removed before it was sent")
-        }
-        Dropped::Refused => {
-            Reply::because(Status::Refused, reason.unwrap_or("it did not fit the box's queue or packet size"))
-        }
-    };
-    // The broker adds its reason last, and only to a command that it never queued. A copy there is the sender's invention.
-    if reason.is_some() && why == Dropped::Refused {
-        if sighting.request.id.is_some() && sighting.find(db)?.is_some() {
+    fn find_sighted(
+        self,
+        Sighting { route, incarnation, request, copy, .. }: &Sighting,
+    ) -> Result<Option<Found>> {
+        if request.id.is_none() && *copy == Copy::Untracked {
             return Ok(None);
         }
-        let number = sighting.insert(db, &[])?;
-        return finish(db, number, &reply, false)
-            .map(|change| Some(Change { opened: 0, tell: None, ..change }));
+        self.find(Key {
+            sender: &route.sender,
+            incarnation: incarnation.as_ref(),
+            agent: &route.agent,
+            id: request.id.as_ref(),
+            digest: Some(&request.digest),
+            copy: Some(copy),
+        })
     }
-    let Some(Standing { number, status, mut copies, .. }) = sighting.find(db)? else { return Ok(None) };
-    copies.retain(|copy| Some(copy) != sighting.copy.as_ref());
-    set_copies(db, number, &copies)?;
-    (copies.is_empty() && status == Status::Queued).then(|| finish(db, number, &reply, false)).transpose()
-}
 
-fn set_copies(db: &Connection, number: u64, copies: &[impl Serialize]) -> Result<()> {
-    Ok(db
-        .run("UPDATE job SET copies = ?2 WHERE number = ?1", params![number, db::cbor(&copies)])
-        .map(drop)?)
-}
-
-/// Something that leaves a job's outcome to its box alone. It is kept among the copies, as one that is never given up.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Mark {
-    /// It may reach its box by drive.
-    Packed,
-    /// It could not be withdrawn, and its box has been asked to cancel it.
-    Cancelled,
-}
-
-/// Adds a mark, and says whether the job has been marked as cancelled.
-pub(crate) fn mark(db: &Connection, number: u64, mark: Mark) -> Result<bool> {
-    let copies =
-        db.first("SELECT copies FROM job WHERE number = ?1", [number], |row| row.cbor::<Vec<String>>(0))?;
-    let cancelled = matches!(mark, Mark::Cancelled) || copies.iter().flatten().any(|copy| copy == CANCELLED);
-    set_copies(db, number, &[if cancelled { CANCELLED } else { UNTRACKED }]).map(|()| cancelled)
-}
-
-fn on_reply(db: &Connection, sender: &Name, agent: &Name, reply: &Reply) -> Result<Option<Change>> {
-    let Some(job) = find(db, sender, agent, reply.id.as_ref(), reply.digest.as_ref(), None)?
-        .filter(|job| !job.from_agent)
-    else {
-        return Ok(None);
-    };
-    // Only a box that has lost its journal says that it never started what it may have run.
-    if reply.never_started() && matches!(job.status, Status::Running | Status::Interrupted) {
-        let unknown =
-            Reply::because(Status::Interrupted, "it had started, and the box no longer knows of that");
-        return (job.status == Status::Running).then(|| finish(db, job.number, &unknown, false)).transpose();
-    } else if reply.status.is_final() {
-        let opened = if job.status.is_final() { 0 } else { -1 };
-        return finish(db, job.number, reply, true).map(|change| Some(Change { opened, ..change }));
+    fn insert(self, sighting: &Sighting, standing: Standing) -> Result<Found> {
+        let Sighting {
+            route: Route { agent, action, sender }, incarnation, request, deadline, caller, ..
+        } = sighting;
+        self.db.run(
+            "INSERT INTO job (id, sender, incarnation, agent, action, digest, sent, deadline, status, copies, caller, args)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'queued', ?9, ?10, ?11)",
+            params![
+                request.id.as_deref(),
+                &**sender,
+                incarnation.as_deref(),
+                &**agent,
+                &**action,
+                request.digest.0,
+                self.now.stamp(),
+                deadline,
+                db::cbor(&standing.copies),
+                db::cbor(caller),
+                db::cbor(&request.args.clone().unwrap_or_default()),
+            ],
+        )?;
+        Ok(Found { number: self.db.last_insert_rowid() as u64, standing })
     }
-    if (job.status, reply.status) == (Status::Queued, Status::Running) {
-        db.run("UPDATE job SET status = 'running' WHERE number = ?1", [job.number])?;
+
+    fn on_command(self, sighting: &Sighting) -> Result<Option<Change>> {
+        let (agent, sent) = (&sighting.route.agent, Event::Sent(sighting.copy.clone()));
+        let Some(job) = self.find_sighted(sighting)? else {
+            let mut standing = Standing::new();
+            standing.apply(sent);
+            if sighting.request.id.is_some() && !sighting.is_fresh && self.has_gap()? {
+                standing.apply(Event::Untracked);
+            }
+            self.insert(sighting, standing)?;
+            return Ok(Some(Change::of_status(agent, None, Status::Queued)));
+        };
+        if job.standing.from_agent {
+            return Ok(None);
+        }
+        let sql = "UPDATE job SET caller = ?2, deadline = max(deadline, ?3), box_told = box_told AND finished IS NOT NULL,
+                   args = iif(pruned AND status = 'refused', ?4, args) WHERE number = ?1";
+        let args = db::cbor(&sighting.request.args.clone().unwrap_or_default());
+        self.db.run(sql, params![job.number, db::cbor(&sighting.caller), sighting.deadline, args])?;
+        self.advance(agent, job, sent, None)
     }
-    Ok(None)
+
+    fn on_dropped(self, sighting: &Sighting, why: Dropped, reason: Option<&str>) -> Result<Option<Change>> {
+        let reply = match why {
+            Dropped::Expired => {
+                Reply::because(Status::Expired, "its deadline passed while it waited in the broker's queue")
+            }
+            Dropped::Withdrawn => {
+                Reply::withdrawn("it was withdrawn from the broker's queue before it started")
+            }
+            Dropped::Revoked => {
+                Reply::withdrawn("its box's session or its sender was removed before it was sent")
+            }
+            Dropped::Refused => Reply::because(
+                Status::Refused,
+                reason.unwrap_or("it did not fit the box's queue or packet size"),
+            ),
+            Dropped::Damaged => Reply::because(
+                Status::Refused,
+                "it was damaged on the broker's disk; check that, and send it again",
+            ),
+        };
+        let (agent, dropped) = (&sighting.route.agent, Event::Dropped(sighting.copy.clone(), reply.status));
+        // The broker adds its reason last, and only to a command that it never queued. A copy there is the sender's invention.
+        if reason.is_some() && why == Dropped::Refused {
+            if sighting.request.id.is_some() && self.find_sighted(sighting)?.is_some() {
+                return Ok(None);
+            }
+            let change =
+                self.advance(agent, self.insert(sighting, Standing::new())?, dropped, Some(&reply))?;
+            return Ok(change.map(|change| Change { before: None, tell: None, ..change }));
+        }
+        let job = if why == Dropped::Damaged {
+            let sql = format!("{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND agent = ?1");
+            self.first_with(Some(&sighting.copy), &sql, [&**agent])?
+        } else {
+            self.find_sighted(sighting)?
+        };
+        job.map_or(Ok(None), |job| self.advance(agent, job, dropped, Some(&reply)))
+    }
+
+    fn on_reply(self, Report { sender, incarnation, agent, reply }: &Report) -> Result<Option<Change>> {
+        let (id, digest) = (reply.id.as_ref(), reply.digest.as_ref());
+        let job =
+            self.find(Key { sender, incarnation: incarnation.as_ref(), agent, id, digest, copy: None })?;
+        let said = Event::Said { status: reply.status, never_started: reply.never_started() };
+        job.map_or(Ok(None), |job| self.advance(agent, job, said, Some(reply)))
+    }
+
+    /// A result that came by drive. Its sender is told, since the agent could not.
+    pub(crate) fn record_carried(self, report: &Report) -> Result<Option<Change>> {
+        let Some(mut change) = self.on_reply(report)? else { return Ok(None) };
+        if let Some(job) = change.finished.as_mut().filter(|_| change.tell.is_none()) {
+            job.reply = Reply { agent: Some(report.agent.clone()), ..report.reply.clone() };
+            change.tell = Some(self.caller(job.number)?);
+        }
+        Ok(Some(change))
+    }
+
+    /// Notes a way to its box that leaves a job's outcome to that box alone. Gives whether it is to be cancelled.
+    pub(crate) fn mark(self, number: u64, event: Event) -> Result<bool> {
+        let Some(mut job) = self.db.first(&format!("{SELECT} WHERE number = ?1"), [number], found)? else {
+            return Ok(false);
+        };
+        job.standing.apply(event);
+        self.db.run(
+            "UPDATE job SET copies = ?2 WHERE number = ?1",
+            params![number, db::cbor(&job.standing.copies)],
+        )?;
+        Ok(job.standing.is_cancel_asked())
+    }
+
+    /// Closes the open jobs of a box that `is_lost` picks by number, sender, id and copies. A late result still corrects them.
+    pub(crate) fn interrupt(
+        self,
+        agent: &Name,
+        reason: &str,
+        is_lost: impl Fn(u64, &(Name, Option<CommandId>), &[Copy]) -> bool,
+    ) -> Result<Vec<Change>> {
+        let sql = format!(
+            "SELECT number, status, from_agent, copies, sender, id FROM job INDEXED BY job_not_ok WHERE {OPEN} AND agent = ?1"
+        );
+        let open = self
+            .db
+            .rows(&sql, [&**agent], |row| Ok((found(row)?, (row.parsed(4)?, row.parsed_or_null(5)?))))?;
+        let (reply, mut changes) = (Reply::because(Status::Interrupted, reason), Vec::new());
+        for (job, command) in open {
+            if is_lost(job.number, &command, &job.standing.copies) {
+                changes.extend(self.advance(agent, job, Event::Lost, Some(&reply))?);
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Applies an event, whose own account of the outcome is `account`, and stores what follows.
+    fn advance(
+        self,
+        agent: &Name,
+        job: Found,
+        event: Event,
+        account: Option<&Reply>,
+    ) -> Result<Option<Change>> {
+        let Found { number, standing: before } = job;
+        let mut standing = before.clone();
+        let effect = standing.apply(event);
+        let mut change = Change::of_status(agent, Some(before.status), standing.status);
+        match (effect, account) {
+            (Effect::Finished, Some(reply)) => self.finish(number, &standing, reply)?,
+            (Effect::Contradicted, _) => {
+                let unknown =
+                    Reply::because(standing.status, "it had started, and the box no longer knows of that");
+                self.finish(number, &standing, &unknown)?;
+            }
+            (Effect::TooLate, _) => change.withdraw = true,
+            _ if standing == before => return Ok(None),
+            _ if standing.status.is_final() => return Ok(None),
+            _ => {
+                let sql = "UPDATE job SET status = ?2, copies = ?3, finished = NULL, outcome = NULL, pruned = 0 WHERE number = ?1";
+                self.db.run(sql, params![number, standing.status.as_str(), db::cbor(&standing.copies)])?;
+                return Ok(Some(change));
+            }
+        }
+        change.finished = Some(by_number(self, number)?);
+        change.tell = (!standing.from_agent).then(|| self.caller(number)).transpose()?;
+        Ok(Some(change))
+    }
+
+    fn finish(self, number: u64, standing: &Standing, reply: &Reply) -> Result<()> {
+        let Reply { exit_code, truncated, duration_ms, started, stdout, stderr, .. } = reply;
+        let reason = reply.reason.as_deref().map(|reason| roost_proto::text::clipped(reason, 500));
+        // An agent of ours sends no more. Any other must not make a job too large to be listed.
+        let [stdout_kept, stderr_kept] =
+            [stdout, stderr].map(|output| &output.0[..output.0.len().min(query::MAX_OUTPUT_BYTES)]);
+        let truncated = *truncated || stdout_kept.len() + stderr_kept.len() < stdout.0.len() + stderr.0.len();
+        self.db.run(
+            "UPDATE job SET status = ?2, from_agent = ?3, copies = ?4, finished = ?5, outcome = ?6, stdout = ?7, stderr = ?8,
+             box_told = 0, pruned = 0 WHERE number = ?1",
+            params![
+                number,
+                standing.status.as_str(),
+                standing.from_agent,
+                db::cbor(&standing.copies),
+                self.now.stamp(),
+                db::cbor(&(exit_code, truncated, duration_ms, reason, started)),
+                stdout_kept,
+                stderr_kept,
+            ],
+        )?;
+        Ok(())
+    }
+
+    fn caller(self, number: u64) -> Result<(Caller, Option<Incarnation>)> {
+        let sql = "SELECT caller, incarnation FROM job WHERE number = ?1";
+        Ok(self
+            .db
+            .first(sql, [number], |row| Ok((row.cbor(0)?, row.parsed_or_null(1)?)))?
+            .unwrap_or_default())
+    }
+
+    pub(crate) fn note_box_told(self, number: u64) -> Result<()> {
+        self.db.run("UPDATE job SET box_told = 1 WHERE number = ?1", [number])?;
+        Ok(())
+    }
+
+    /// Keeps a removed login's jobs from a later login of the same name.
+    pub(crate) fn orphan(self, name: &Name) -> Result<()> {
+        self.db.run("UPDATE job SET orphaned = orphaned | 1 WHERE sender = ?1", [&**name])?;
+        self.db.run("UPDATE job SET orphaned = orphaned | 2 WHERE agent = ?1", [&**name])?;
+        Ok(())
+    }
 }
 
-/// A result that came by drive. Its sender is told, since the agent could not.
-pub(crate) fn record_carried(
-    db: &Connection,
-    sender: &Name,
-    agent: &Name,
-    reply: &Reply,
-) -> Result<Option<Change>> {
-    let Some(change) = on_reply(db, sender, agent, reply)? else { return Ok(None) };
-    let tell = change.finished.as_ref().map(|job| caller(db, job.number)).transpose()?;
-    let finished = change
-        .finished
-        .map(|job| Job { reply: Reply { agent: Some(agent.clone()), ..reply.clone() }, ..job });
-    Ok(Some(Change { tell, finished, ..change }))
-}
-
-fn caller(db: &Connection, number: u64) -> Result<Caller> {
-    Ok(db.first("SELECT caller FROM job WHERE number = ?1", [number], |row| row.cbor(0))?.unwrap_or_default())
-}
-
-fn finish(db: &Connection, number: u64, reply: &Reply, from_agent: bool) -> Result<Change> {
-    let Reply { status, exit_code, truncated, duration_ms, started, stdout, stderr, .. } = reply;
-    let reason = reply.reason.as_deref().map(|reason| roost_proto::text::clipped(reason, 500));
-    // An agent of ours sends no more. Any other must not make a job too large to be listed.
-    let [stdout_kept, stderr_kept] =
-        [stdout, stderr].map(|output| &output.0[..output.0.len().min(query::MAX_OUTPUT_BYTES)]);
-    let truncated = *truncated || stdout_kept.len() + stderr_kept.len() < stdout.0.len() + stderr.0.len();
-    db.run(
-        "UPDATE job SET status = ?2, finished = ?3, from_agent = ?4, outcome = ?5, stdout = ?6, stderr = ?7 WHERE number = ?1",
-        params![number, status.as_str(), now_ms(), from_agent, db::cbor(&(exit_code, truncated, duration_ms, reason, started)), stdout_kept, stderr_kept],
-    )?;
-    let (agent, job) = by_number(db, number)?;
-    Ok(Change {
-        agent,
-        opened: -1,
-        finished: Some(job),
-        tell: (!from_agent).then(|| caller(db, number)).transpose()?,
-    })
-}
-
-/// Closes a box's open jobs up to a number, but for those that it says it holds. A late result still corrects them.
-pub(crate) fn interrupt(
-    db: &Connection,
-    agent: &Name,
-    up_to: u64,
-    held: &[(Name, Option<CommandId>)],
-    reason: &str,
-) -> Result<Vec<Change>> {
-    let sql = format!(
-        "SELECT number, sender, id FROM job INDEXED BY job_not_ok WHERE {OPEN} AND agent = ?1 AND number <= ?2"
-    );
-    let open = db.rows(&sql, params![&**agent, up_to], |row| {
-        Ok((row.get(0)?, (row.parsed(1)?, row.parsed_or_null(2)?)))
-    })?;
-    let lost = open.into_iter().filter(|(_, key)| !held.contains(key));
-    lost.map(|(number, _)| finish(db, number, &Reply::because(Status::Interrupted, reason), false)).collect()
-}
-
-/// Keeps a removed login's jobs from a later login of the same name.
-pub(crate) fn orphan(db: &Connection, name: &Name) -> Result<()> {
-    db.run("UPDATE job SET orphaned = orphaned | 1 WHERE sender = ?1", [&**name])?;
-    Ok(db.run("UPDATE job SET orphaned = orphaned | 2 WHERE agent = ?1", [&**name]).map(drop)?)
+impl Change {
+    fn of_status(agent: &Name, before: Option<Status>, after: Status) -> Self {
+        Self { agent: agent.clone(), before, after, finished: None, tell: None, withdraw: false }
+    }
 }

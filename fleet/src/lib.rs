@@ -18,6 +18,7 @@ mod enrolment;
 mod history;
 mod jobs;
 mod presence;
+mod reconcile;
 mod recorder;
 mod requests;
 mod roster;
@@ -43,7 +44,7 @@ use serde::Deserialize;
 use tokio::{net::TcpListener, sync::watch};
 
 pub use self::{
-    service::{FILE, Fleet},
+    service::{FILE, Fleet, mark_as_copy},
     standalone::{Standalone, load_rules},
 };
 
@@ -60,7 +61,10 @@ pub trait Broker: Debug + Send + Sync {
     /// Takes the copies of a command that were never sent out of the queue. Each comes back as a notice.
     fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>>;
 
-    /// Sets the deadlines, by action, for an agent's commands that name none.
+    /// The copies that wait in an agent's queue, and have never been sent.
+    fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<String>>>;
+
+    /// Tells it the `ttl` of each of an agent's actions, so that a command expires in the queue when it would on the box.
     fn set_deadlines(&self, agent: Name, seconds: BTreeMap<Name, u32>) -> BoxFuture<'_, Result<()>>;
 
     fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>>;
@@ -88,6 +92,8 @@ pub struct Config {
     pub web: Option<TcpListener>,
     pub verifier: Arc<Verifier>,
     pub retention: Retention,
+    /// The data directory has never been used where it is now, so a store in it comes from a backup.
+    pub was_copied: bool,
 }
 
 /// How much job history is kept. The oldest finished jobs go first.

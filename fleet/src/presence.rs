@@ -3,20 +3,26 @@
 mod announce;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use jiff::Timestamp;
 use roost_client::Message;
-use roost_host::db::{self, Cached};
+use roost_host::{
+    clock::EARLIEST_DATE_MS,
+    db::{self, Cached},
+};
 use roost_proto::{
     Args, Clock, Command, CommandId, Digest, Encoding, Heartbeat, Info, Name, Reply, Route, Topic, builtin,
 };
 
-use crate::{history, roster::Member, service::Service};
+use crate::{
+    history::{self, Copy, History},
+    roster::Member,
+    service::Service,
+};
 
 const TICK: Duration = Duration::from_millis(200);
 /// 2,500 boxes a second, so that a large fleet's start does not crowd out commands.
@@ -39,18 +45,37 @@ pub(crate) fn status_topic(name: &Name, fact: &'static str) -> String {
     Topic::Status { name: name.clone(), fact: Name::known(fact) }.to_string()
 }
 
+/// A built-in command under the fleet service's own name.
+pub(crate) fn command(
+    agent: Name,
+    action: &'static str,
+    id: CommandId,
+    args: Args,
+    ttl: Duration,
+) -> Message {
+    let topic = Topic::Command(Route { agent, action: Name::known(action), sender: Name::fleet() });
+    let command = Command { id: Some(id), args, progress: false };
+    Message { expiry: Some(ttl), ..Message::encoded(topic, Encoding::Cbor, &command) }
+}
+
 impl Service {
     pub(crate) fn on_heartbeat(self: &Arc<Self>, name: &Name, message: &Message) {
         let Some(beat) = Heartbeat::decode(&message.payload).filter(|_| !message.retain) else { return };
         let (now, mut roster) = (Instant::now(), self.roster());
-        let Some((was_up, is_up)) = roster.hear(name, beat, now) else { return };
+        let Some((was_up, is_up)) = roster.hear(name, beat, now, &self.now()) else { return };
         if was_up != is_up {
             self.retain(name, fact::ONLINE, if is_up { "" } else { "OFF" });
         }
         let Some(member) = roster.members.get_mut(name).filter(|_| is_up) else { return };
         self.client.announce(Message::new(status_topic(name, fact::ONLINE), "ON"));
 
-        let Some(Heartbeat { journal: Some(journal), actions, version, .. }) = &member.beat else { return };
+        let Some(Heartbeat { journal: Some(journal), actions, version, problem, .. }) = &member.beat else {
+            return;
+        };
+        // A box that cannot read its config does not know its actions, and those that it told last are kept.
+        if actions.is_none() && problem.is_some() {
+            return;
+        }
         let known = member.record.info.as_ref();
         let new_journal = known.is_some_and(|info| info.journal != *journal);
         let changed = new_journal
@@ -70,27 +95,13 @@ impl Service {
     async fn ask_for_info(self: Arc<Self>, agent: Name, new_journal: bool) -> Result<()> {
         let (mut args, mut last_job) = (Args::default(), 0);
         if new_journal {
-            self.sync().await;
+            self.sync().await?;
             last_job = self.db.call(|db| history::last_number(db)).await?;
             args.0.insert("open".into(), "true".into());
         }
         let id = format!("{last_job}-{}", roost_proto::random_id()).parse()?;
-        self.command(agent, builtin::INFO, id, args, INFO_PATIENCE).await
-    }
-
-    /// Sends a built-in command under the fleet service's own name.
-    pub(crate) async fn command(
-        &self,
-        agent: Name,
-        action: &'static str,
-        id: CommandId,
-        args: Args,
-        ttl: Duration,
-    ) -> Result<()> {
-        let topic = Topic::Command(Route { agent, action: Name::known(action), sender: Name::fleet() });
-        let command = Command { id: Some(id), args, progress: false };
-        let message = Message { expiry: Some(ttl), ..Message::encoded(topic, Encoding::Cbor, &command) };
-        self.client.publish(message).await.map(drop).map_err(|error| error.explain())
+        self.client.publish(command(agent, builtin::INFO, id, args, INFO_PATIENCE)).await?;
+        Ok(())
     }
 
     pub(crate) async fn on_info(&self, agent: &Name, reply: &Reply) -> Result<()> {
@@ -106,9 +117,17 @@ impl Service {
             let last_job = reply.id.as_ref().and_then(|id| id.split('-').next()?.parse().ok()).unwrap_or(0);
             let (name, reason) =
                 (agent.clone(), "the box took it and then lost its journal; was its card flashed anew?");
-            self.apply(
-                self.db.commit(move |db| history::interrupt(db, &name, last_job, &open, reason)).await?,
-            );
+            // What the rules hold back in the broker has not reached any journal.
+            let unsent = match &self.broker {
+                Some(broker) => broker.unsent_copies(agent.clone()).await?,
+                None => Vec::new(),
+            };
+            let unsent: BTreeSet<String> = unsent.into_iter().collect();
+            let is_unsent = move |copy: &Copy| matches!(copy, Copy::Queued(key) if unsent.contains(key));
+            let is_lost = move |number, command: &_, copies: &[Copy]| {
+                number <= last_job && !open.contains(command) && !copies.iter().all(&is_unsent)
+            };
+            self.apply(self.commit(move |history| history.interrupt(&name, reason, is_lost)).await?);
         }
         self.roster().edit(agent, |member| {
             member.asked_for_info = None;
@@ -148,18 +167,23 @@ impl Service {
 
     pub(crate) async fn watch_boxes(self: Arc<Self>) {
         let mut clock_sent: Option<Instant> = None;
+        let mut was_unsure = false;
         let watch = async {
             loop {
+                self.tend_clock();
                 let now = Instant::now();
                 // Also without a connection, or the status page would stay lit.
                 self.roster().expire(now);
                 if self.client.is_connected() {
                     let mut roster = self.roster();
                     let pause = if roster.clock_wanted { CLOCK_PAUSE } else { CLOCK_INTERVAL };
-                    if clock_sent.is_none_or(|sent| now >= sent + pause) {
-                        (clock_sent, roster.clock_wanted) = (Some(now), false);
-                        let clock =
-                            Message::encoded(Topic::Clock, Encoding::Json, &Clock { time: Timestamp::now() });
+                    let time = self.now();
+                    let clock = Clock { time: time.show(time.stamp()), unsure: time.date().is_none() };
+                    let is_due =
+                        clock_sent.is_none_or(|sent| now >= sent + pause) || (was_unsure && !clock.unsure);
+                    if is_due && clock.time.as_millisecond() >= EARLIEST_DATE_MS {
+                        (clock_sent, roster.clock_wanted, was_unsure) = (Some(now), false, clock.unsure);
+                        let clock = Message::encoded(Topic::Clock, Encoding::Json, &clock);
                         self.client.announce(Message { expiry: Some(CLOCK_PAUSE), ..clock });
                     }
                     for _ in 0..ANNOUNCED_PER_TICK {
@@ -196,7 +220,7 @@ impl Service {
             unsaved.iter().map(|name| (name.clone(), record(name))).collect()
         };
         let names: Vec<_> = records.iter().map(|(name, _)| name.clone()).collect();
-        let store = move |db: &rusqlite::Connection| {
+        let store = move |History { db, .. }: History<'_>| {
             for (name, record) in &records {
                 match record {
                     Some(record) => db.run("REPLACE INTO box VALUES (?1, ?2)", (&**name, record))?,
@@ -206,8 +230,7 @@ impl Service {
             Ok(())
         };
         // Even with nothing to store it waits its turn, behind another caller's save of the same records.
-        let saved =
-            if names.is_empty() { self.db.call(|_| Ok(())).await } else { self.db.commit(store).await };
+        let saved = if names.is_empty() { self.db.call(|_| Ok(())).await } else { self.commit(store).await };
         saved.inspect_err(|_| self.roster().unsaved.extend(names))
     }
 }

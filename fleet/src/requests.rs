@@ -11,7 +11,12 @@ use roost_proto::{
     verbs::{self, Addressee, Agent, Answer, Page, RulesInForce, State, User, Verb},
 };
 
-use crate::{NewLogin, history, service::Service, target};
+use crate::{
+    NewLogin,
+    history::History,
+    service::{Service, Unavailable},
+    target,
+};
 
 /// An agent takes under 1 KiB in JSON, so a page fits a packet.
 const PAGE_ITEMS: usize = 1_500;
@@ -34,7 +39,7 @@ impl Service {
         macro_rules! dispatch {
             ($($verb:ident: $handle:expr,)*) => {
                 match &**verb {
-                    _ if busy => Err(anyhow!("the fleet service has too many requests at once").hint("try again")),
+                    _ if busy => Err(anyhow!(Unavailable("the fleet service has too many requests at once")).hint("try again")),
                     $(verbs::$verb::NAME => async {
                         let asked: verbs::$verb = encoding.decode(&request.payload)?;
                         let answer: <verbs::$verb as Verb>::Answer = $handle(asked).await?;
@@ -66,7 +71,8 @@ impl Service {
         };
         let failure = |error: anyhow::Error| {
             let (cause, hint) = (report::layers(&error).join(": "), report::hint_of(&error).map(Into::into));
-            encoding.encode(&Answer::<()>::Error { cause, hint })
+            let failed = error.is::<Unavailable>() || error.is::<rusqlite::Error>();
+            encoding.encode(&Answer::<()>::Error { cause, hint, failed })
         };
         let branch = Topic::reply(&sender, &Name::fleet());
         let topic =
@@ -82,7 +88,7 @@ impl Service {
             })
         };
         if let Err(error @ PublishError::Refused { .. }) = reply(answer.unwrap_or_else(failure)).await {
-            _ = reply(failure(error.explain().context("the answer cannot be sent"))).await;
+            _ = reply(failure(error.explain().context(Unavailable("the answer cannot be sent")))).await;
         }
     }
 
@@ -93,13 +99,13 @@ impl Service {
     }
 
     fn agents(&self, verbs::Agents { target, after: cursor }: verbs::Agents) -> Result<Page<Agent, Name>> {
-        let (roster, now) = (self.roster(), Instant::now());
+        let (roster, now, time) = (self.roster(), Instant::now(), self.now());
         let chosen = target.map(|target| target::resolve(&roster.members, &target, |_| true)).transpose()?;
         let members = roster
             .members
             .range(after(cursor))
             .filter(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(*name)));
-        Ok(page(members.map(|(name, member)| member.describe(name, now)), |agent| agent.name.clone()))
+        Ok(page(members.map(|(name, member)| member.describe(name, now, &time)), |agent| agent.name.clone()))
     }
 
     fn resolve(
@@ -132,13 +138,10 @@ impl Service {
     /// Judges a command as the broker and the box would, as far as the rules and the box's actions are known.
     fn check(&self, route: Route, args: &Args, info: Option<&Info>) -> Result<(), String> {
         let topic = Topic::Command(route.clone()).to_string();
-        if let Some(role) = self
-            .directory
-            .borrow()
-            .role_of(&route.sender)
-            .filter(|role| !role.allows(Operation::Publish, &route.sender, &topic))
+        if let Some(role) = self.directory.borrow().role_of(&route.sender)
+            && let Some(refusal) = role.refusal(Operation::Publish, &route.sender, &topic)
         {
-            return Err(role.refusal(Operation::Publish, &route.sender, &topic).cause);
+            return Err(refusal.cause);
         }
         match info.filter(|_| !builtin::ALL.contains(&&*route.action)) {
             Some(info) => {
@@ -206,31 +209,35 @@ impl Service {
     }
 
     async fn add_user(&self, verbs::UserAdd { name, role, hash }: verbs::UserAdd) -> Result<()> {
-        self.broker("adding a login")?.add_login(NewLogin { name, role, hash, replace: false }).await
+        let broker = self.broker("adding a login")?;
+        let _alone = self.changing.lock().await;
+        self.make_way(&name, &role).await?;
+        broker.add_login(NewLogin { name, role, hash, replace: false }).await
     }
 
     async fn remove_user(&self, sender: &Name, verbs::UserRemove { name }: verbs::UserRemove) -> Result<()> {
-        let broker = self.broker("removing a login")?;
+        self.broker("removing a login")?;
         if name == *sender {
             return Err(anyhow!("a login cannot remove itself").hint("use another admin's profile"));
         }
         let _alone = self.changing.lock().await;
-        broker.remove_login(name.clone()).await.hint("`ctl user list` shows the logins")?;
-        self.roster().remove(&name);
-        // The notices of its unsent commands come first. What is open after them may have reached the box.
-        self.sync().await;
-        let close = move |db: &rusqlite::Connection| {
-            let changes = history::interrupt(
-                db,
-                &name,
-                i64::MAX as u64,
-                &[],
-                "its box was removed before it reported",
-            )?;
-            history::orphan(db, &name)?;
-            crate::runs::forget(db, &name).map(|()| changes)
+        self.remove_login(name).await.hint("`ctl user list` shows the logins")
+    }
+
+    /// The caller holds `changing`.
+    pub(crate) async fn remove_login(&self, name: Name) -> Result<()> {
+        self.broker("removing a login")?.remove_login(name.clone()).await?;
+        self.roster().remove(&name, self.now().stamp());
+        // The notices of its unsent commands come first. What is open after them, or without them, may have reached the box.
+        _ = self.sync().await;
+        let close = move |history: History<'_>| {
+            let reason =
+                "its box was removed before it reported; a box that is out of reach does not learn of that";
+            let changes = history.interrupt(&name, reason, |_, _, _| true)?;
+            history.orphan(&name)?;
+            crate::runs::forget(history.db, &name).map(|()| changes)
         };
-        self.apply(self.db.commit(close).await?);
+        self.apply(self.commit(close).await?);
         self.save_boxes().await
     }
 }

@@ -9,8 +9,14 @@ use std::{
 
 use anyhow::Result;
 use roost_acl::{Directory, Operation};
-use roost_host::db::{Cached, Columns};
-use roost_proto::{Digest, Heartbeat, Name, Topic, Vital, time::now_ms, verbs::Job};
+use roost_host::{
+    clock::{Now, Stamp},
+    db::{Cached, Columns},
+};
+use roost_proto::{
+    Digest, Heartbeat, Name, Status, Topic, Vital,
+    verbs::{Job, State},
+};
 use rusqlite::Connection;
 use tokio::sync::watch;
 
@@ -72,8 +78,10 @@ impl Roster {
                 members.entry(name).or_insert(Member::new(record, true)).expected_until = expected_until;
             }
         }
-        for (name, queued) in crate::history::open_counts(db)? {
-            members.entry(name).or_default().queued = queued;
+        for (name, queued, running) in crate::history::open_counts(db)? {
+            let member = members.entry(name).or_default();
+            member.queued = queued;
+            member.running = running;
         }
         let (unsaved, due) = Default::default();
         Ok(Self {
@@ -92,7 +100,7 @@ impl Roster {
     }
 
     /// Makes a box of each login that may beat or take commands, and removes those whose login is gone.
-    pub(crate) fn follow_logins(&mut self, embedded: bool) {
+    pub(crate) fn follow_logins(&mut self, embedded: bool, now: impl Fn() -> Stamp) {
         if !self.directory.has_changed().unwrap_or(false) {
             return;
         }
@@ -101,7 +109,7 @@ impl Roster {
         let directory = watched.borrow_and_update();
         self.open = !embedded && directory.logins.len() <= 1;
         let gone = self.members.keys().filter(|name| !self.open && !directory.logins.contains_key(*name));
-        gone.cloned().collect::<Vec<_>>().iter().for_each(|name| self.remove(name));
+        gone.cloned().collect::<Vec<_>>().iter().for_each(|name| self.remove(name, now()));
         let agent_roles: BTreeSet<&str> =
             directory.rules.roles().filter(|role| role.takes_commands()).map(|role| &*role.name).collect();
         for (name, login) in &directory.logins {
@@ -112,7 +120,13 @@ impl Roster {
                 })
             };
             match self.members.get_mut(name) {
-                Some(member) => member.takes_commands = takes_commands,
+                Some(member) => {
+                    // While its role is missing, a box stays what it was.
+                    member.missing_role =
+                        directory.rules.role(&login.role).is_err().then(|| login.role.clone());
+                    let was_agent = member.record.info.is_some() || !member.record.seen;
+                    member.takes_commands = takes_commands || (member.missing_role.is_some() && was_agent);
+                }
                 None if takes_commands || beats() => self.admit(name, takes_commands),
                 None => {}
             }
@@ -141,11 +155,10 @@ impl Roster {
         self.due.entry(name.clone()).or_default().everything = true;
     }
 
-    pub(crate) fn remove(&mut self, name: &Name) {
+    pub(crate) fn remove(&mut self, name: &Name, now: Stamp) {
         if let Some(Member { record, .. }) = self.members.remove(name) {
             let retired = &record.entities | &record.retired;
-            self.removed
-                .insert(name.clone(), Record { retired, removed: Some(now_ms()), ..Record::default() });
+            self.removed.insert(name.clone(), Record { retired, removed: Some(now), ..Record::default() });
             self.unsaved.insert(name.clone());
             self.due.entry(name.clone()).or_default().everything = true;
         }
@@ -165,18 +178,44 @@ impl Roster {
         Some(value)
     }
 
-    /// Notes a change in a box's open jobs.
-    pub(crate) fn count_jobs(&mut self, name: &Name, opened: i64, finished: Option<Job>) {
+    /// The journal of each box that is up with the one that the history knows.
+    pub(crate) fn live_journals(&self, now: Instant) -> BTreeMap<Name, String> {
+        let live = self.members.iter().filter(|(_, member)| member.state(now) == State::Up);
+        let journal = |(name, member): (&Name, &Member)| {
+            let known = &member.record.info.as_ref()?.journal;
+            (member.beat.as_ref()?.journal.as_ref() == Some(known)).then(|| (name.clone(), known.clone()))
+        };
+        live.filter_map(journal).collect()
+    }
+
+    /// Notes that one of a box's jobs has changed its status.
+    pub(crate) fn count_job(
+        &mut self,
+        name: &Name,
+        before: Option<Status>,
+        after: Status,
+        finished: Option<Job>,
+    ) {
         if let Some(member) = self.members.get_mut(name) {
+            let change =
+                |counts: fn(Status) -> bool| i64::from(counts(after)) - i64::from(before.is_some_and(counts));
+            member.queued = member.queued.saturating_add_signed(change(|status| !status.is_final()));
+            member.running = member.running.saturating_add_signed(change(|status| status == Status::Running));
             self.version += 1;
-            (member.queued, member.version) = (member.queued.saturating_add_signed(opened), self.version);
+            member.version = self.version;
             member.last_job = finished.map(Box::new).or(member.last_job.take());
             self.due.entry(name.clone()).or_default();
         }
     }
 
     /// Notes a heartbeat or a will. Gives whether the box was up before and is now, unless the message counts for nothing.
-    pub(crate) fn hear(&mut self, name: &Name, beat: Heartbeat, now: Instant) -> Option<(bool, bool)> {
+    pub(crate) fn hear(
+        &mut self,
+        name: &Name,
+        beat: Heartbeat,
+        now: Instant,
+        time: &Now,
+    ) -> Option<(bool, bool)> {
         if self.open && !self.members.contains_key(name) && self.members.len() < MAX_UNLISTED {
             self.admit(name, beat.journal.is_some());
             self.membership_version = self.version;
@@ -193,9 +232,9 @@ impl Roster {
         let is_up = beat.status == Vital::Up;
         let arrived = self.edit(name, |member| {
             // A will is the broker's word, not the box's.
-            member.heard = if beat.status == Vital::Lost { member.heard } else { Some(now_ms()) };
+            member.heard = if beat.status == Vital::Lost { member.heard } else { Some(time.stamp()) };
             if is_up {
-                return member.go_up(beat, now);
+                return member.go_up(beat, now, time);
             }
             member.go_down();
             false

@@ -1,23 +1,23 @@
 //! How far each run of a plan has got, so that it can be resumed from any machine.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, anyhow};
 use roost_host::{
-    db::{self, Cached, Columns},
+    clock::Stamp,
+    db::{Cached, Columns},
     report::Hinted,
 };
 use roost_proto::{
     MAX_TTL, Name, Status,
-    time::now_ms,
     verbs::{self, Note},
 };
 use rusqlite::{Connection, params};
 
-use crate::{Retention, service::Service};
+use crate::{Retention, history::History, service::Service};
 
 /// Agents remember an id for a day longer than this.
-const RESUMABLE_MS: i64 = MAX_TTL.as_millis() as i64;
+const RESUMABLE: Duration = MAX_TTL;
 
 impl Service {
     pub(crate) async fn run(
@@ -30,16 +30,16 @@ impl Service {
             "the step's name or the plan's digest is too long"
         );
         let sender = sender.clone();
-        let update = move |db: &Connection| {
+        let update = move |History { db, now }: History<'_>| {
             let (sender, id) = (&*sender, &*id);
             db.run(
                 "INSERT OR IGNORE INTO run VALUES (?1, ?2, ?3, ?4)",
-                params![sender, id, plan.0, now_ms()],
+                params![sender, id, plan.0, now.stamp()],
             )?;
             let known = db.first(
                 "SELECT plan, started FROM run WHERE sender = ?1 AND id = ?2",
                 [sender, id],
-                |row| <(String, i64)>::try_from(row),
+                |row| <(String, Stamp)>::try_from(row),
             )?;
             match known {
                 Some((known, _)) if known != plan.0 => {
@@ -50,7 +50,7 @@ impl Service {
                         "put the plan and the tags back as they were, or start anew under another --id",
                     ));
                 }
-                Some((_, started)) if started + RESUMABLE_MS < now_ms() => {
+                Some((_, started)) if now.since(started) > RESUMABLE => {
                     let error = anyhow!(
                         "the run `{id}` is over 30 days old, and the boxes may have forgotten its steps"
                     );
@@ -70,7 +70,7 @@ impl Service {
             })?;
             Ok(notes.into_iter().collect())
         };
-        self.db.commit(update).await
+        self.commit(update).await
     }
 }
 
@@ -79,14 +79,12 @@ pub(crate) fn forget(db: &Connection, sender: &Name) -> Result<()> {
     Ok(db.run("DELETE FROM run WHERE sender = ?1", [&**sender]).map(drop)?)
 }
 
-pub(crate) fn prune(db: &Connection, retention: Retention) -> Result<()> {
-    let oldest_kept = now_ms() - (retention.max_age.0.as_millis() as i64).max(2 * RESUMABLE_MS);
-    // A transaction that changes nothing writes nothing.
-    db::transact(db, |db| {
-        db.run(
-            "DELETE FROM note WHERE (sender, run) IN (SELECT sender, id FROM run WHERE started < ?1)",
-            [oldest_kept],
-        )?;
-        Ok(db.run("DELETE FROM run WHERE started < ?1", [oldest_kept]).map(drop)?)
-    })
+pub(crate) fn prune(History { db, now }: History<'_>, retention: Retention) -> Result<()> {
+    let oldest_kept = now.certainly_ago(retention.max_age.0.max(2 * RESUMABLE));
+    db.run(
+        "DELETE FROM note WHERE (sender, run) IN (SELECT sender, id FROM run WHERE started < ?1)",
+        [oldest_kept],
+    )?;
+    db.run("DELETE FROM run WHERE started < ?1", [oldest_kept])?;
+    Ok(())
 }

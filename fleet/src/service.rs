@@ -1,6 +1,7 @@
 //! The running service: its shared state, and the loop that hands each message to the part that wants it.
 
 use std::{
+    path::Path,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering},
@@ -12,7 +13,8 @@ use anyhow::{Result, anyhow};
 use roost_acl::Directory;
 use roost_client::{Client, Event, Events, Incoming, Message, Options, Profile};
 use roost_host::{
-    db::{Db, Format},
+    clock::{self, Clock, Now, Reading},
+    db::{self, Db, Format},
     password::Verifier,
     report::{self, Hinted},
 };
@@ -26,14 +28,19 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{Broker, Config, Retention, roster::Roster, web};
+use crate::{
+    Broker, Config, Retention,
+    history::{self, History, Pruner},
+    roster::Roster,
+    web,
+};
 
 /// The store's name in the data directory.
 pub const FILE: &str = "fleet.db";
 
 const FORMAT: Format = Format {
     application: *b"RstF",
-    migrations: &[include_str!("1.sql")],
+    migrations: &[include_str!("1.sql"), include_str!("2.sql")],
     page_bytes: 4_096,
     recovery: "put back fleet.db from a backup (docs/operations.md); or move it away, to start without the history, tags, tokens and courier keys",
 };
@@ -44,8 +51,19 @@ pub(crate) const WINDOW: u16 = 1_024;
 const MAX_REQUESTS: usize = 4_096;
 /// Past this many refusals on their way, further requests go unanswered.
 const MAX_REFUSALS: usize = 16_384;
-/// After this, a request is answered from the history as it stands.
+/// After this, the history counts as behind.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The service cannot do its work at present. Unlike a refusal, that says nothing about what was asked.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Unavailable(pub(crate) &'static str);
+
+/// Makes the history in a backup know that it is one, even if it is later written over the original.
+pub fn mark_as_copy(data: &Path) -> Result<()> {
+    db::open(&data.join(FILE), FORMAT)?.execute_batch("UPDATE store SET identity = 'a backup'")?;
+    Ok(())
+}
 
 #[derive(Debug)]
 pub(crate) struct Service {
@@ -55,6 +73,7 @@ pub(crate) struct Service {
     pub(crate) broker: Option<Arc<dyn Broker>>,
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) retention: Retention,
+    clock: Mutex<Clock>,
     roster: Mutex<Roster>,
     /// Held while logins, tokens or stored boxes change.
     pub(crate) changing: tokio::sync::Mutex<()>,
@@ -78,9 +97,19 @@ pub struct Fleet {
 
 impl Fleet {
     pub async fn start(
-        Config { data, profile, directory, broker, web, verifier, retention }: Config,
+        Config { data, profile, directory, broker, web, verifier, retention, was_copied }: Config,
     ) -> Result<Self> {
-        let db = Db::open(&data.join(FILE), FORMAT)?;
+        let path = data.join(FILE);
+        let has_boxes = {
+            let directory = directory.borrow();
+            directory
+                .logins
+                .keys()
+                .any(|login| directory.role_of(login).is_none_or(|role| role.takes_commands()))
+        };
+        let is_suspect = broker.is_some() && if path.try_exists()? { was_copied } else { has_boxes };
+        let db = Db::open(&path, FORMAT)?;
+        let clock = db.call(|db| Ok(db::load_clock(db)?)).await?;
         let watched = directory.clone();
         let roster = db.call(move |db| Roster::load(db, watched)).await?;
         let (client, events) =
@@ -92,6 +121,7 @@ impl Fleet {
             broker,
             verifier,
             retention,
+            clock: Mutex::new(clock),
             roster: Mutex::new(roster),
             changing: tokio::sync::Mutex::default(),
             history_version: AtomicU64::new(0),
@@ -100,6 +130,13 @@ impl Fleet {
             markers_sent: AtomicU64::new(0),
             markers_seen: watch::Sender::new(0),
         });
+        let identity = history::identity_of(&path)?;
+        if service.commit(move |history| history::note_origin(history, &identity, is_suspect)).await? {
+            tracing::warn!(
+                "{} is a copy or is new, so only a box can say that one of its commands never ran",
+                path.display()
+            );
+        }
         service.share_deadlines(None).await?;
         // Several windows, since those of earlier connections may still be waiting for a disk that has failed.
         let (to_recorder, for_recorder) = mpsc::channel(16 * usize::from(WINDOW));
@@ -108,6 +145,7 @@ impl Fleet {
         tasks.spawn(service.clone().record(for_recorder));
         tasks.spawn(service.clone().watch_boxes());
         tasks.spawn(service.clone().tidy());
+        tasks.spawn(service.clone().keep_reconciling());
         web.into_iter().for_each(|listener| _ = tasks.spawn(web::serve(service.clone(), listener)));
         Ok(Self { service, started: tasks.len(), tasks: tasks.into() })
     }
@@ -134,7 +172,7 @@ impl Fleet {
                 .filter(|it| !it.confirmed)
                 .for_each(|it| self.service.client.unsubscribe(&it.filter));
             // A broker works through a connection in order, so this returns after they have taken effect.
-            self.service.sync().await;
+            _ = self.service.sync().await;
         }
         self.service.client.disconnect().await;
         tasks.shutdown().await;
@@ -148,8 +186,40 @@ impl Service {
     /// The boxes, brought up to date with the logins.
     pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
         let mut roster = self.roster.lock().expect("not poisoned");
-        roster.follow_logins(self.broker.is_some());
+        roster.follow_logins(self.broker.is_some(), || self.now().stamp());
         roster
+    }
+
+    pub(crate) fn now(&self) -> Now {
+        let mut clock = self.clock.lock().expect("not poisoned");
+        clock.advance(clock::uptime_ms());
+        clock.now().clone()
+    }
+
+    /// Weighs the wall clock. The next commit stores what has changed.
+    pub(crate) fn tend_clock(&self) {
+        self.clock.lock().expect("not poisoned").tend(Reading::take());
+    }
+
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(History<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let now = self.now();
+        self.db.call(move |db| work(History { db, now: &now })).await
+    }
+
+    /// One transaction, which also stores the boot that its stamps refer to.
+    pub(crate) async fn commit<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(History<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let now = self.now();
+        let transaction = move |db: &rusqlite::Connection| {
+            db::save_boot(db, now.boot())?;
+            work(History { db, now: &now })
+        };
+        self.db.commit(transaction).await
     }
 
     /// The embedded broker, for something that needs it.
@@ -219,18 +289,18 @@ impl Service {
     }
 
     /// Returns once the history has all that the broker had accepted before the call.
-    pub(crate) async fn sync(&self) {
+    pub(crate) async fn sync(&self) -> Result<(), Unavailable> {
         let marker = self.markers_sent.fetch_add(1, Ordering::Relaxed) + 1;
         let message = Message {
             expiry: Some(SYNC_PATIENCE),
             ..Message::new(needs::sync_topic(), format!("{} {marker}", self.instance))
         };
         let round_trip = async {
-            if self.client.publish(message).await.is_ok() {
-                _ = self.markers_seen.subscribe().wait_for(|seen| *seen >= marker).await;
-            }
+            self.client.publish(message).await.ok()?;
+            self.markers_seen.subscribe().wait_for(|seen| *seen >= marker).await.ok().map(drop)
         };
-        _ = tokio::time::timeout(SYNC_PATIENCE, round_trip).await;
+        let returned = tokio::time::timeout(SYNC_PATIENCE, round_trip).await;
+        returned.ok().flatten().ok_or(Unavailable("the job history is behind the broker"))
     }
 
     pub(crate) fn on_marker(&self, payload: &[u8]) {
@@ -244,8 +314,9 @@ impl Service {
 
     /// Prunes what has aged out. It writes nothing if there is nothing.
     async fn tidy(self: Arc<Self>) {
+        let mut pruner = Pruner::default();
         loop {
-            if let Err(error) = self.prune_history().await.and(self.prune_tokens().await) {
+            if let Err(error) = self.prune_history(&mut pruner).await.and(self.prune_tokens().await) {
                 tracing::debug!("cannot prune: {}", report::line(&error));
             }
             tokio::time::sleep(Duration::from_secs(5)).await;

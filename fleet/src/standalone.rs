@@ -72,6 +72,7 @@ impl Standalone {
             web,
             verifier,
             retention,
+            was_copied: false,
         })
         .await?;
         let obey = async {

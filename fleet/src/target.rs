@@ -24,7 +24,9 @@ pub(crate) fn resolve(
                 found =
                     members.get_key_value(name).filter(|(_, member)| eligible(member)).into_iter().collect();
                 missing = if members.contains_key(name) {
-                    format!("`{name}` is a sensor, and takes no commands")
+                    format!(
+                        "`{name}` is a sensor, and takes no commands: its role may not subscribe to roost/cmd/{{id}}/#"
+                    )
                 } else {
                     format!("no such agent: `{name}`")
                 };
@@ -47,10 +49,10 @@ pub(crate) fn resolve(
             }
         }
         if found.is_empty() {
-            return Err(anyhow!(missing).hint(suggestion.map_or(
-                "`ctl agents` lists the boxes; one with a token exists once it has joined".into(),
-                |word| format!("did you mean `{word}`?"),
-            )));
+            return Err(anyhow!(missing)
+                .hint(suggestion.map_or("`ctl agents` lists the boxes".into(), |word| {
+                    format!("did you mean `{word}`?")
+                })));
         }
         chosen.extend(found.into_iter().map(|(name, _)| name.clone()));
     }

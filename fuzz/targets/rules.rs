@@ -10,14 +10,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     for role in rules.roles() {
         for topic in ["roost/cmd/pi1/ping/ana", "#", "+/ana/#", "$SYS/x", "é//"] {
             for operation in [Operation::Publish, Operation::Subscribe, Operation::Retain] {
-                if !role.allows(operation, &Name::known("ana"), topic) {
-                    role.refusal(operation, &Name::known("ana"), topic);
-                }
+                role.refusal(operation, &Name::known("ana"), topic);
             }
         }
     }
     let names = rules.roles().map(|role| role.name.parse::<Name>().unwrap());
-    let logins = names.map(|role| (role.clone(), Login { role, hash: None })).collect();
+    let logins = names.map(|role| (role.clone(), Login::of_role(role))).collect();
     let directory = Directory { rules, logins };
     for format in [Format::Mosquitto, Format::Rabbitmq] {
         _ = directory.export(format, true);

@@ -1,5 +1,6 @@
 //! SQLite stores: opened the same way everywhere, versioned, and durable at each commit.
 
+mod boots;
 mod query;
 mod thread;
 
@@ -10,6 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 pub use self::{
+    boots::{load_clock, save_boot},
     query::{Cached, Columns, cbor},
     thread::{Db, transact},
 };

@@ -1,12 +1,14 @@
 //! Reading and writing a courier's drive.
 
-use std::{fs, io::ErrorKind, path::Path};
+use std::{fs, io::ErrorKind, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 use roost_proto::{
     Name,
     courier::{self, Queue, Slot},
 };
+
+use rustix::fs::{Mode, OFlags};
 
 use crate::{files, report::Hinted};
 
@@ -62,10 +64,27 @@ pub fn read(drive: &Path, slot: Slot<'_>) -> Result<Vec<u8>> {
 
 pub fn write(drive: &Path, slot: Slot<'_>, file: &[u8]) -> Result<()> {
     require(drive)?;
-    let (dir, path) = (slot.queue.dir(drive, slot.agent), slot.queue.file(drive, slot.agent, slot.job));
-    // The files are sealed, and the next machine reads them as another user.
-    (files::create_dir_with_mode(&dir, 0o777).and_then(|()| files::write_with_mode(&path, file, 0o666)))
-        .hint(WRITE_HINT)
+    let path = slot.queue.file(drive, slot.agent, slot.job);
+    // The files are sealed, and the next machine reads, adds and removes them as another user.
+    for queue in [Queue::Commands, Queue::Results] {
+        let dir = queue.dir(drive, slot.agent);
+        files::create_dir(&dir).hint(WRITE_HINT)?;
+        for dir in dir.ancestors().take(2) {
+            open_to_all(dir, 0o777);
+        }
+    }
+    files::write(&path, file).hint(WRITE_HINT)?;
+    open_to_all(&path, 0o644);
+    Ok(())
+}
+
+/// Whatever the umask. It fails on FAT, which has no modes, and on what another user has made and opened already.
+fn open_to_all(path: &Path, mode: u32) {
+    // Somebody else has had the drive, so a link on it is not followed.
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    if let Ok(file) = rustix::fs::open(path, flags, Mode::empty()).map(fs::File::from) {
+        _ = file.set_permissions(fs::Permissions::from_mode(mode)).and_then(|()| file.sync_all());
+    }
 }
 
 /// Removes a file if it is there.

@@ -39,14 +39,10 @@ fn xdg(variable: &str, in_home: &str) -> PathBuf {
 
 /// Creates a directory that only its owner can enter, and makes its name durable.
 pub fn create_dir(dir: &Path) -> Result<()> {
-    create_dir_with_mode(dir, 0o700)
-}
-
-pub(crate) fn create_dir_with_mode(dir: &Path, mode: u32) -> Result<()> {
     let create = || {
         let missing: Vec<_> =
             dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
-        fs::DirBuilder::new().recursive(true).mode(mode).create(dir)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         missing.into_iter().try_for_each(sync_parent)
     };
     create().with_context(|| format!("cannot create {}", dir.display()))
@@ -62,20 +58,16 @@ pub(crate) fn sync_parent(path: &Path) -> std::io::Result<()> {
 
 /// Replaces a file at once and durably. Only its owner can read it.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
-    write_with_mode(path, content.as_ref(), 0o600)
-}
-
-pub(crate) fn write_with_mode(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     let write = || {
         let mut file = tempfile::Builder::new()
-            .permissions(fs::Permissions::from_mode(mode))
+            .permissions(fs::Permissions::from_mode(0o600))
             .tempfile_in(parent(path))?;
         // What root writes into a service's directory must stay readable for the service. FAT has no owners.
         if rustix::process::geteuid().is_root() {
             let dir = fs::metadata(parent(path))?;
             _ = std::os::unix::fs::fchown(file.as_file(), Some(dir.uid()), Some(dir.gid()));
         }
-        file.as_file_mut().write_all(content)?;
+        file.as_file_mut().write_all(content.as_ref())?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         sync_parent(path)
@@ -122,6 +114,11 @@ pub struct Lock {
 }
 
 impl Lock {
+    /// False for a new directory, and for a backup.
+    pub fn was_ever_taken(dir: &Path) -> bool {
+        dir.join("lock").exists()
+    }
+
     /// Creates the directory if need be. `None` if another process holds it.
     pub fn try_take(dir: &Path) -> Result<Option<Self>> {
         let take = || {

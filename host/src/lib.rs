@@ -8,6 +8,7 @@
 //! assert_eq!(report::render(&error), "error: cannot listen\ncause: port 1883 is in use\nhint:  try --listen\n");
 //! ```
 
+pub mod clock;
 pub mod db;
 pub mod drive;
 pub mod files;

@@ -1,8 +1,9 @@
 //! Running as a service: logging, signals and systemd's readiness and watchdog.
 
-use std::{io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{io::ErrorKind, net::SocketAddr, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
 use sd_notify::NotifyState;
 use tokio::{
     net::TcpSocket,
@@ -110,6 +111,21 @@ pub fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// If root runs this and the directory is a service's, the calling thread has that user's rights from here on.
+/// Gives the user's name if so.
+pub fn act_as_owner_of(dir: &Path) -> Result<Option<String>> {
+    let owner = dir.metadata().map(|dir| dir.uid()).ok();
+    let service = owner.filter(|&owner| owner != 0 && rustix::process::geteuid().is_root());
+    let Some(user) = service.and_then(uzers::get_user_by_uid) else { return Ok(None) };
+    let groups = user.groups().unwrap_or_default();
+    let groups: Vec<_> =
+        groups.iter().map(|group| Gid::from_raw(group.gid())).filter(|gid| !gid.is_root()).collect();
+    set_thread_groups(&groups)?;
+    set_thread_gid(Gid::from_raw(user.primary_group_id()))?;
+    set_thread_uid(Uid::from_raw(user.uid()))?;
+    Ok(Some(user.name().to_string_lossy().into()))
 }
 
 pub fn host_name() -> String {

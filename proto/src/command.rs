@@ -1,15 +1,11 @@
 //! A command, and what makes two commands the same.
 
-use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{DecodeError, Encoding, Invalid, Name, name::text_type, secret::sha256_hex, text::quoted};
 
-/// The deadline for starting a command that names none.
-pub const DEFAULT_TTL: Duration = Duration::from_secs(86_400);
-/// The longest deadline. It lies inside the 31 days for which an agent remembers an id.
-pub const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
 /// Linux takes no single argument longer than this.
 pub const MAX_COMMAND_BYTES: usize = 128 * 1024;
 
@@ -19,6 +15,22 @@ pub mod builtin {
     pub const INFO: &str = "info";
     pub const CANCEL: &str = "cancel";
     pub const ALL: [&str; 3] = [PING, INFO, CANCEL];
+
+    /// The arguments of `cancel`. All but the first are the fleet service's alone.
+    pub mod cancel_arg {
+        pub const ID: &str = "id";
+        pub const SENDER: &str = "sender";
+        /// With these two, a box can answer for a command that it has not had.
+        pub const ACTION: &str = "action";
+        pub const DIGEST: &str = "digest";
+        /// It does so only if this is its journal.
+        pub const JOURNAL: &str = "journal";
+        /// Nothing is ended. A command that the box has not had gets this status.
+        pub const OVERDUE: &str = "overdue";
+        /// The same, and nobody is told: the history has that status already.
+        pub const CLOSED: &str = "closed";
+        pub const ALL: [&str; 7] = [ID, SENDER, ACTION, DIGEST, JOURNAL, OVERDUE, CLOSED];
+    }
 }
 
 /// 1 to 64 characters, none of them a control character. An id belongs to its sender and agent.

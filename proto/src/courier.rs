@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use ring::{aead, agreement, hkdf, rand::SystemRandom};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Args, Blob, CommandId, Encoding, Invalid, Name, Reply, secret::random};
+use crate::{Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, secret::random};
 
 /// Starts every file, and names its format version.
 const MAGIC: &[u8; 8] = b"ROOSTC01";
@@ -57,18 +57,26 @@ pub struct PackedCommand {
     pub action: Name,
     pub id: CommandId,
     pub args: Args,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sent: Option<Timestamp>,
     pub deadline: Timestamp,
     /// The box knows that it is at least this late.
     pub packed: Timestamp,
     /// It travels only to fetch its outcome: a box that has not taken it yet never runs it.
     #[serde(default)]
     pub cancelled: bool,
+    /// Of the sender, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<Incarnation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PackedResult {
     pub sender: Name,
     pub reply: Reply,
+    /// As in the command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<Incarnation>,
 }
 
 /// One side's half of an X25519 agreement. Only the public part travels.

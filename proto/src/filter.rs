@@ -8,6 +8,14 @@ pub fn is_topic(text: &str) -> bool {
     !text.is_empty() && !text.bytes().any(|byte| matches!(byte, b'+' | b'#' | 0))
 }
 
+/// MQTT forbids U+0000, and lets a receiver close the connection over the other control characters and non-characters.
+/// Mosquitto's clients do, so passing one on would lock a subscriber out of its own queue.
+pub fn is_clean_text(text: &str) -> bool {
+    let is_noncharacter = |c: char| matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe;
+    text.bytes().fold(true, |plain, byte| plain & (0x20..0x7f).contains(&byte))
+        || !text.chars().any(|c| c.is_control() || is_noncharacter(c))
+}
+
 /// Whether each wildcard fills a whole level, and `#` comes last.
 pub fn is_filter(text: &str) -> bool {
     let mut levels = text.rsplit('/');

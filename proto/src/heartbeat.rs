@@ -62,7 +62,7 @@ pub struct Heartbeat {
     /// Changes when the box's actions do.
     #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
     pub actions: Option<Digest>,
-    /// Why the box cannot run commands at present.
+    /// What is wrong on the box, such as why it cannot run commands at present.
     #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
@@ -74,12 +74,14 @@ fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> R
 impl Heartbeat {
     /// Ten times an agent's heartbeat.
     const MAX_BYTES: usize = 4_096;
+    /// A longer `problem` is cut.
+    pub const MAX_PROBLEM_CHARS: usize = 400;
 
     /// `None` for a payload that is no heartbeat, which lights nothing.
     pub fn decode(payload: &[u8]) -> Option<Self> {
         let mut beat: Self =
             (payload.len() <= Self::MAX_BYTES).then(|| Encoding::Json.decode(payload).ok())??;
-        for (text, limit) in [(&mut beat.version, 32), (&mut beat.problem, 200)] {
+        for (text, limit) in [(&mut beat.version, 32), (&mut beat.problem, Self::MAX_PROBLEM_CHARS)] {
             *text = text.take().map(|text| clipped(&text, limit).into_owned());
         }
         Some(beat)
@@ -98,6 +100,9 @@ impl Heartbeat {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clock {
     pub time: Timestamp,
+    /// The machine has just booted, and its clock may not have been set yet. No deadline is judged by this time.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unsure: bool,
 }
 
 #[cfg(test)]

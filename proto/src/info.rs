@@ -26,7 +26,7 @@ pub struct ActionInfo {
     pub description: Option<String>,
     pub args: BTreeMap<String, Argument>,
     pub timeout_s: u64,
-    /// The deadline for starting, where the sender names none.
+    /// The longest that a command for it may wait to start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_s: Option<u32>,
     pub repeatable: bool,
@@ -35,6 +35,9 @@ pub struct ActionInfo {
 }
 
 impl ActionInfo {
+    pub fn ttl(&self) -> Option<std::time::Duration> {
+        self.ttl_s.map(|seconds| std::time::Duration::from_secs(seconds.into()))
+    }
     pub fn needs_arguments(&self) -> bool {
         self.args.values().any(|argument| argument.default().is_none())
     }

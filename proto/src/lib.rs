@@ -14,12 +14,14 @@
 mod argument;
 mod command;
 pub mod courier;
+mod deadline;
 mod encoding;
 pub mod filter;
 mod heartbeat;
 mod info;
 mod name;
 pub mod needs;
+pub mod property;
 mod reply;
 mod secret;
 mod target;
@@ -30,15 +32,14 @@ pub mod topic;
 pub mod verbs;
 
 pub use argument::Argument;
-pub use command::{
-    Args, Command, CommandId, DEFAULT_TTL, Digest, MAX_COMMAND_BYTES, MAX_TTL, Request, Scalar, builtin,
-};
+pub use command::{Args, Command, CommandId, Digest, MAX_COMMAND_BYTES, Request, Scalar, builtin};
+pub use deadline::{ID_MEMORY, MAX_TTL, Ttl};
 pub use encoding::{Blob, DecodeError, Encoding};
 pub use heartbeat::{Clock, DEFAULT_INTERVAL, Heartbeat, Vital, patience};
 pub use info::{ActionInfo, Info, bind, find_action};
 pub use name::{Invalid, Name};
 pub use reply::{Reply, Status};
-pub use secret::{Pin, Secret, SecretHash, random_id};
+pub use secret::{Incarnation, Pin, Secret, SecretHash, random_id};
 pub use target::Term;
 pub use token::Token;
 pub use topic::{Dropped, Route, Topic};

@@ -115,7 +115,8 @@ pub fn sync_topic() -> Topic {
     Topic::Request { verb: Name::known(verbs::SYNC), sender: Name::fleet() }
 }
 
-const OPERATOR_VERBS: [&str; 6] = {
+/// The requests that give no power over other logins.
+pub const OPERATOR_VERBS: [&str; 6] = {
     use verbs::*;
     [Agents::NAME, Resolve::NAME, Actions::NAME, Jobs::NAME, Cancel::NAME, Run::NAME]
 };

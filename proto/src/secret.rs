@@ -61,6 +61,11 @@ impl SecretHash {
         Self(format!("sha256:{}", sha256_hex(secret)))
     }
 
+    /// Matches no password. A box that has been enrolled has this until it joins.
+    pub fn unclaimed() -> Self {
+        Self(format!("sha256:{:064}", 0))
+    }
+
     /// Whether this is the hash of a chosen password, and so slow to verify.
     pub fn is_chosen(&self) -> bool {
         self.0.starts_with("$argon2")
@@ -77,6 +82,31 @@ impl FromStr for SecretHash {
         valid
             .then_some(hash)
             .ok_or(Invalid("a password hash is sha256:<64 hex digits> or an argon2 string".into()))
+    }
+}
+
+/// Tells a login from an earlier one of the same name. It stays when the login gets a new password.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Incarnation(String);
+
+text_type!(Incarnation);
+
+impl Incarnation {
+    /// From the login's first password, so that an `admin.toml` is still the same sender after its store is lost.
+    pub fn of(first: &SecretHash) -> Self {
+        Self(sha256_hex(first.as_bytes())[..12].into())
+    }
+}
+
+impl FromStr for Incarnation {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.len() {
+            1..=32 => Ok(Self(text.into())),
+            _ => Err(Invalid("an incarnation has 1 to 32 bytes".into())),
+        }
     }
 }
 

@@ -49,11 +49,6 @@ impl fmt::Display for Span {
     }
 }
 
-/// Milliseconds since 1970 by this machine's wall clock: the form in which every store keeps a time.
-pub fn now_ms() -> i64 {
-    Timestamp::now().as_millisecond()
-}
-
 pub fn from_ms(ms: i64) -> Timestamp {
     Timestamp::from_millisecond(ms).unwrap_or(Timestamp::MAX)
 }

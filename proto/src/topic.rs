@@ -19,14 +19,19 @@ pub const DROPPED: &str = "roost/dropped/#";
 /// Where Home Assistant says that it has started.
 pub const HOME_ASSISTANT_STATUS: &str = "homeassistant/status";
 
-/// The user property by which the broker tells the fleet service one queued copy of a command from another.
-pub const COPY_PROPERTY: &str = "roost-copy";
-/// The user property in which the broker says why it refused a command.
-pub const REASON_PROPERTY: &str = "roost-reason";
+/// All that is Roost's own, other than its discovery topics.
+pub const ROOST: &str = "roost/#";
+/// The discovery configs of every box.
+pub const DISCOVERY: &str = "homeassistant/device/roost/#";
 
 /// The commands of one agent.
 pub fn commands_for(agent: &Name) -> String {
     format!("roost/cmd/{agent}/#")
+}
+
+/// The measurements of one login.
+pub fn telemetry_of(login: &str) -> String {
+    format!("roost/telemetry/{login}/#")
 }
 
 /// The replies to one sender, from every agent.
@@ -42,6 +47,11 @@ pub fn fleet_replies_to(sender: &Name) -> String {
 /// The agent's level of any topic in the command tree, well-formed or not.
 pub fn addressee(topic: &str) -> Option<&str> {
     topic.strip_prefix("roost/cmd/")?.split('/').next()
+}
+
+/// The sender's level of any topic in the reply tree.
+pub fn reply_recipient(topic: &str) -> Option<&str> {
+    topic.strip_prefix("roost/reply/")?.split('/').next()
 }
 
 /// Who asks whom to do what. All three stand in the topic, so the ACL judges them.
@@ -68,15 +78,19 @@ pub enum Dropped {
     Revoked,
     /// It was never accepted, or was pushed out of a full queue.
     Refused,
+    /// Its stored copy has changed on disk. Only its agent and the number of the copy can be relied on.
+    Damaged,
 }
 
 impl Dropped {
+    const ALL: [Self; 5] = [Self::Expired, Self::Withdrawn, Self::Revoked, Self::Refused, Self::Damaged];
     fn level(self) -> &'static str {
         match self {
             Self::Expired => "expired",
             Self::Withdrawn => "withdrawn",
             Self::Revoked => "revoked",
             Self::Refused => "refused",
+            Self::Damaged => "damaged",
         }
     }
 }
@@ -128,13 +142,10 @@ impl Topic {
             ["cmd", agent, action, sender] => Self::Command(route(agent, action, sender)?),
             ["reply", sender, agent, ..] => Self::Reply { sender: name(sender)?, agent: name(agent)? },
             ["fleet", verb, sender] => Self::Request { verb: name(verb)?, sender: name(sender)? },
-            ["dropped", why, agent, action, sender] => {
-                let all = [Dropped::Expired, Dropped::Withdrawn, Dropped::Revoked, Dropped::Refused];
-                Self::Dropped(
-                    all.into_iter().find(|known| known.level() == why)?,
-                    route(agent, action, sender)?,
-                )
-            }
+            ["dropped", why, agent, action, sender] => Self::Dropped(
+                Dropped::ALL.into_iter().find(|known| known.level() == why)?,
+                route(agent, action, sender)?,
+            ),
             _ => return None,
         })
     }
@@ -176,6 +187,13 @@ pub const SPOKEN_FOR: [(&str, &str, Option<usize>); 8] = [
     ("clock", "roost/control/clock", None),
     ("status", "roost/status/#", None),
     ("notice of a dropped command", DROPPED, None),
+];
+
+/// Topics that are for two logins only: what they carry, a filter for them, and the levels that name the two.
+pub const PRIVATE: [(&str, &str, [usize; 2]); 3] = [
+    ("commands", "roost/cmd/+/+/+", [2, 4]),
+    ("replies", "roost/reply/+/+/#", [2, 3]),
+    ("commands that were dropped", "roost/dropped/+/+/+/+", [3, 5]),
 ];
 
 #[cfg(test)]

@@ -24,7 +24,13 @@ pub const SYNC: &str = "sync";
 #[serde(rename_all = "lowercase")]
 pub enum Answer<T> {
     Ok(T),
-    Error { cause: String, hint: Option<String> },
+    Error {
+        cause: String,
+        hint: Option<String>,
+        /// The service could not do its work. Unlike a refusal, that says nothing about what was asked.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        failed: bool,
+    },
 }
 
 /// Part of a long list. Ask again with `after` set to `next` for the rest.
@@ -141,6 +147,9 @@ pub struct Agent {
     pub tags: BTreeSet<Name>,
     /// Commands that have no final status yet.
     pub queued: u64,
+    /// Those of them that have started.
+    #[serde(default)]
+    pub running: u64,
     pub warning: Option<String>,
     pub heartbeat: Option<Heartbeat>,
 }
@@ -150,7 +159,7 @@ pub struct Addressee {
     pub name: Name,
     /// How long the box may stay silent before it is down. Zero for one that is known to be.
     pub patience_ms: u64,
-    /// The action's own default deadline on this box.
+    /// The action's own `ttl` on this box.
     pub ttl_s: Option<u32>,
     /// Why the command would be refused, if arguments were given to check.
     pub objection: Option<String>,
@@ -194,7 +203,7 @@ pub struct Denial {
     pub topic: String,
     pub count: u64,
     pub last: Timestamp,
-    /// The change to the rules that would allow it.
+    /// The change to the rules that would allow it or, where none is safe, what to do instead.
     pub fix: String,
 }
 

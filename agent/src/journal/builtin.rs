@@ -3,7 +3,9 @@
 use anyhow::Result;
 use roost_host::db::{Cached, Columns};
 use roost_proto::{
-    Args, Blob, CommandId, Digest, Info, Invalid, Name, Reply, Request, Route, Status, builtin, text::quoted,
+    Args, Blob, CommandId, Digest, Info, Invalid, Name, Reply, Request, Route, Status, Ttl,
+    builtin::{self, cancel_arg},
+    text::quoted,
 };
 
 use super::{
@@ -32,11 +34,11 @@ fn parsed<T: std::str::FromStr<Err = Invalid>>(args: &Args, key: &str) -> Result
 }
 
 impl Turn<'_> {
-    pub(super) fn run_builtin(&mut self, entry: &Entry) -> Result<Reply> {
+    pub(super) fn run_builtin(&mut self, entry: &Entry, arrival: &Arrival) -> Result<Reply> {
         // Only the fleet service may see or cancel other senders' commands. It checks who has asked it to.
         let allowed: &[&str] = match (&*entry.action, entry.sender.is_fleet()) {
-            (builtin::CANCEL, true) => &["id", "sender", "action", "digest", "journal"],
-            (builtin::CANCEL, false) => &["id"],
+            (builtin::CANCEL, true) => &cancel_arg::ALL,
+            (builtin::CANCEL, false) => &[cancel_arg::ID],
             (builtin::INFO, true) => &["open"],
             _ => &[],
         };
@@ -49,8 +51,10 @@ impl Turn<'_> {
         }
         match &*entry.action {
             builtin::INFO => self.info(args.contains_key("open")),
-            builtin::CANCEL => match (parsed(args, "id"), parsed(args, "sender")) {
-                (Ok(Some(id)), Ok(sender)) => self.cancel(entry, &sender.unwrap_or(entry.sender.clone()), id),
+            builtin::CANCEL => match (parsed(args, cancel_arg::ID), parsed(args, cancel_arg::SENDER)) {
+                (Ok(Some(id)), Ok(sender)) => {
+                    self.cancel(entry, arrival, &sender.unwrap_or(entry.sender.clone()), id)
+                }
                 _ => Ok(Reply::because(
                     Status::Refused,
                     "`cancel` needs the argument `id`, the id of the command to cancel",
@@ -81,19 +85,26 @@ impl Turn<'_> {
         }?))
     }
 
-    fn cancel(&mut self, request: &Entry, sender: &Name, id: CommandId) -> Result<Reply> {
+    fn cancel(&mut self, request: &Entry, arrival: &Arrival, sender: &Name, id: CommandId) -> Result<Reply> {
         let withdrawn = Reply::withdrawn("it was cancelled on the box before it started");
         let failed = |why: &str| Ok(Reply { exit_code: Some(1), ..Reply::because(Status::Failed, why) });
         if request.sender == *sender && request.id.as_ref() == Some(&id) {
             return failed("a command cannot cancel itself");
         }
-        let Some(known) = rows::known(self.db, sender, &id)? else {
+        let (args, incarnation) = (&request.pending.args, &arrival.cancels_for);
+        let (Ok(overdue), Ok(closed)) = (parsed(args, cancel_arg::OVERDUE), parsed(args, cancel_arg::CLOSED))
+        else {
+            return failed("`overdue` and `closed` take a status");
+        };
+        let caller = Caller { incarnation: incarnation.clone(), ..Caller::plain(sender, &self.step.agent) };
+        let Some(known) = rows::known(self.db, sender, incarnation.as_ref(), &id)? else {
             // It may yet come, by a drive say. The fleet service tells enough of it to answer for it now.
-            let args = &request.pending.args;
-            if args.get("journal").is_some_and(|known| known != self.journal_id) {
+            if args.get(cancel_arg::JOURNAL).is_some_and(|known| known != self.journal_id) {
                 return failed("this box has lost the journal that may have had that command");
             }
-            let (Ok(Some(action)), Some(digest)) = (parsed(args, "action"), args.get("digest")) else {
+            let (Ok(Some(action)), Some(digest)) =
+                (parsed(args, cancel_arg::ACTION), args.get(cancel_arg::DIGEST))
+            else {
                 return failed("this box has no command with that id from this sender");
             };
             let route = Route { agent: self.step.agent.clone(), action, sender: sender.clone() };
@@ -103,21 +114,33 @@ impl Turn<'_> {
                 progress: false,
                 args: Ok(Args::default()),
             };
-            let caller = Some(Caller::plain(sender, &route.agent));
-            self.answer(self.entry(&Arrival { route, request, expires: 0, caller }), true, withdrawn)?;
+            let mut absent =
+                Arrival::unheard(route, request, incarnation.clone(), Ttl::asked(None), arrival.arrived);
+            absent.caller = closed.is_none().then_some(caller);
+            let reply = match overdue.or(closed) {
+                None | Some(Status::Cancelled) => {
+                    Reply::withdrawn("it was cancelled before it reached the box")
+                }
+                Some(Status::Expired) => {
+                    Reply::because(Status::Expired, "its deadline passed before it reached the box")
+                }
+                Some(_) => {
+                    Reply::because(Status::Interrupted, "it may have run, and the box no longer knows")
+                }
+            };
+            self.answer(self.entry(&absent, false), true, reply)?;
             return Ok(printed("cancelled before it arrived"));
         };
         match Entry::open_by_seq(self.db, known.seq)? {
             None => {
-                // The fleet service asks only about what it thinks is open, so the result has not reached it.
+                // The fleet service asks only about what it has no word of from the box.
                 if request.sender.is_fleet() {
-                    rows::owe(
-                        self.db,
-                        known.seq,
-                        &Caller { cbor: true, ..Caller::plain(sender, &self.step.agent) },
-                    )?;
+                    rows::owe(self.db, known.seq, &Caller { cbor: true, ..caller })?;
                 }
                 failed("that command has already finished")
+            }
+            Some(open) if overdue.is_some() || (closed.is_some() && open.started) => {
+                Ok(printed("its result is to come"))
             }
             Some(mut running) if running.started => {
                 if running.pending.after_crash == AfterCrash::Repeat {

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 use roost_host::db::{self, Cached, Columns};
-use roost_proto::{Args, Blob, CommandId, Digest, Name, Reply};
+use roost_proto::{Args, Blob, CommandId, Digest, ID_MEMORY, Incarnation, Name, Reply};
 use rusqlite::{Connection, Params, params};
 use serde::{Deserialize, Serialize};
 
 use crate::{arrival::Caller, clock::Deadline};
 
 /// How long an id is remembered after its command has finished, in the agent's own running time.
-pub(super) const ID_KEPT_MS: i64 = 31 * 86_400_000;
+pub(super) const ID_KEPT_MS: i64 = ID_MEMORY.as_millis() as i64;
 /// Past this, the oldest delivered outputs go. Their ids and statuses stay.
 const OUTPUT_KEPT_BYTES: i64 = 32 << 20;
 /// How many callers wait for one command. Past this the oldest is forgotten.
@@ -24,6 +24,7 @@ pub(crate) type Seq = i64;
 pub(super) enum AfterCrash {
     Interrupted,
     Repeat,
+    /// It has asked for a reboot, so a new boot means that it has succeeded.
     Rebooted,
 }
 
@@ -38,6 +39,12 @@ pub(super) struct Pending {
     /// The boot in which it last started, and its process's id and start time.
     pub(super) boot: Option<String>,
     pub(super) process: Option<(i32, i64)>,
+    /// A courier has brought it, so it does not wait for the broker to let the box in.
+    #[serde(default)]
+    pub(super) by_drive: bool,
+    /// What its result must say about how its deadline was judged.
+    #[serde(default)]
+    pub(super) caveat: Option<String>,
 }
 
 /// A command that has not finished.
@@ -45,6 +52,7 @@ pub(super) struct Pending {
 pub(super) struct Entry {
     pub(super) seq: Seq,
     pub(super) sender: Name,
+    pub(super) incarnation: Option<Incarnation>,
     pub(super) id: Option<CommandId>,
     pub(super) action: Name,
     pub(super) digest: Digest,
@@ -56,24 +64,35 @@ pub(super) struct Known {
     pub(super) seq: Seq,
     pub(super) digest: Digest,
     pub(super) finished: bool,
+    /// In milliseconds since 1970.
+    pub(super) finished_on: Option<i64>,
 }
 
-pub(super) fn known(db: &Connection, sender: &Name, id: &CommandId) -> Result<Option<Known>> {
+/// An incarnation that is not known, on either side, matches any: a command must never run twice for lack of one.
+pub(super) fn known(
+    db: &Connection,
+    sender: &Name,
+    incarnation: Option<&Incarnation>,
+    id: &CommandId,
+) -> Result<Option<Known>> {
     let read = |row: &rusqlite::Row<'_>| {
-        Ok(Known { seq: row.get(0)?, digest: Digest(row.get(1)?), finished: row.get(2)? })
+        Ok(Known {
+            seq: row.get(0)?,
+            digest: Digest(row.get(1)?),
+            finished: row.get(2)?,
+            finished_on: row.get(3)?,
+        })
     };
-    Ok(db.first(
-        "SELECT seq, digest, state = 2 FROM command WHERE sender = ?1 AND id = ?2",
-        [&**sender, &**id],
-        read,
-    )?)
+    let sql = "SELECT seq, digest, state = 2, finished_on FROM command
+               WHERE sender = ?1 AND id = ?2 AND ifnull(incarnation = ?3, true) ORDER BY seq DESC";
+    Ok(db.first(sql, (&**sender, &**id, incarnation.map(|it| &**it)), read)?)
 }
 
 impl Entry {
     /// The open commands that pass an SQL condition, which may end in a LIMIT.
     pub(super) fn open_where(db: &Connection, condition: &str, params: impl Params) -> Result<Vec<Self>> {
         let sql = format!(
-            "SELECT seq, sender, id, action, digest, state, pending FROM command WHERE state < 2 AND {condition}"
+            "SELECT seq, sender, id, action, digest, state, pending, incarnation FROM command WHERE state < 2 AND {condition}"
         );
         Ok(db.rows(&sql, params, |row| {
             let (seq, sender, id, action) =
@@ -86,6 +105,7 @@ impl Entry {
                 digest: Digest(row.get(4)?),
                 started: row.get(5)?,
                 pending: row.cbor(6)?,
+                incarnation: row.parsed_or_null(7)?,
             })
         })?)
     }
@@ -97,10 +117,19 @@ impl Entry {
     /// Gives it its `seq`. With `owns_id` false, its reply names its id but the journal does not remember it by that.
     pub(super) fn insert(&mut self, db: &Connection, owns_id: bool, parallel: bool) -> Result<()> {
         let id = self.id.as_deref().filter(|_| owns_id);
-        let sql = "INSERT INTO command (sender, id, action, digest, state, parallel, pending) VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6)";
+        let sql = "INSERT INTO command (sender, id, action, digest, state, parallel, pending, incarnation)
+                   VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6, ?7)";
         db.run(
             sql,
-            params![&*self.sender, id, &*self.action, self.digest.0, parallel, db::cbor(&self.pending)],
+            params![
+                &*self.sender,
+                id,
+                &*self.action,
+                self.digest.0,
+                parallel,
+                db::cbor(&self.pending),
+                self.incarnation.as_deref()
+            ],
         )?;
         self.seq = db.last_insert_rowid();
         Ok(())
@@ -128,7 +157,7 @@ impl Entry {
     }
 
     /// Stores the final reply, and owes it to every caller.
-    pub(super) fn finish(&self, db: &Connection, reply: Reply, age: i64) -> Result<()> {
+    pub(super) fn finish(&self, db: &Connection, reply: Reply, age: i64, date: Option<i64>) -> Result<()> {
         let mut reply = self.sign(reply);
         let (stdout, stderr) = (std::mem::take(&mut reply.stdout.0), std::mem::take(&mut reply.stderr.0));
         let bytes = stdout.len() + stderr.len();
@@ -136,8 +165,8 @@ impl Entry {
             db.run("REPLACE INTO output VALUES (?1, ?2, ?3)", (self.seq, stdout, stderr))?;
             db.run("UPDATE journal SET output_bytes = output_bytes + ?1", [bytes])?;
         }
-        let sql = "UPDATE command SET state = 2, finished_at = ?2, pending = NULL, reply = ?3 WHERE seq = ?1";
-        db.run(sql, (self.seq, age, db::cbor(&(reply, bytes > 0))))?;
+        let sql = "UPDATE command SET state = 2, finished_at = ?2, pending = NULL, reply = ?3, finished_on = ?4 WHERE seq = ?1";
+        db.run(sql, (self.seq, age, db::cbor(&(reply, bytes > 0)), date))?;
         self.pending.callers.iter().try_for_each(|caller| owe(db, self.seq, caller))
     }
 }

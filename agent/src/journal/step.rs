@@ -1,20 +1,25 @@
 //! One transaction of the journal: what has happened goes in, and what may happen now comes out.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use roost_host::db::{self, Cached, Columns};
-use roost_proto::{Digest, Name, Reply, Request, Route, Status, builtin, courier::PackedCommand};
+use roost_host::{
+    clock::BOOT_ID,
+    db::{self, Cached},
+};
+use roost_proto::{Digest, Incarnation, Name, Reply, Status, builtin, time::from_ms};
 use rusqlite::Connection;
 
-use super::rows::{self, AfterCrash, Entry, ID_KEPT_MS, Pending, Seq};
+use super::{
+    login::Login,
+    rows::{self, AfterCrash, Entry, Pending, Seq},
+};
 use crate::{
     Config,
     action::Invocation,
     arrival::{Arrival, Caller},
-    clock::{Deadline, Moment},
+    clock::{Deadline, Moment, Timing},
     runner,
-    system::BOOT_ID,
 };
 
 /// Past this, commands stay in the broker's queue. It holds some 700,000 ids.
@@ -35,6 +40,10 @@ pub(crate) struct Step {
     /// The broker's clock has arrived or been corrected.
     pub(crate) anchor: bool,
     pub(crate) may_start: bool,
+    /// `None` for a courier's pass, which has no broker.
+    pub(crate) login: Option<Login>,
+    /// Commands that have asked for their reboot.
+    pub(crate) rebooting: Vec<Seq>,
     /// The keys of replies that the broker has taken.
     pub(crate) delivered: Vec<i64>,
     pub(crate) results: Vec<(Seq, Reply)>,
@@ -47,6 +56,7 @@ pub(crate) struct Start {
     pub(crate) invocation: Invocation,
     /// `running`, about this command.
     pub(crate) running: Reply,
+    pub(crate) sender: (Name, Option<Incarnation>),
     pub(crate) watchers: Vec<Caller>,
 }
 
@@ -75,10 +85,26 @@ pub(super) struct Turn<'a> {
     pub(super) step: &'a Step,
     pub(super) journal_id: &'a str,
     pub(super) effects: Effects,
-    age: i64,
+    pub(super) age: i64,
 }
 
 impl Step {
+    /// One with nothing to do.
+    pub(crate) fn new(agent: Name, config: Arc<Config>, now: Moment) -> Self {
+        Self {
+            agent,
+            config,
+            now,
+            recover: false,
+            anchor: false,
+            may_start: true,
+            login: None,
+            rebooting: Vec::new(),
+            delivered: Vec::new(),
+            results: Vec::new(),
+            arrivals: Vec::new(),
+        }
+    }
     pub(super) fn run(&self, db: &Connection, journal_id: &str, age: i64) -> Result<Effects> {
         let (mut turn, changes) =
             (Turn { db, step: self, journal_id, effects: Effects::default(), age }, db.total_changes());
@@ -87,6 +113,13 @@ impl Step {
         }
         if self.anchor {
             turn.anchor_deadlines()?;
+        }
+        let is_welcome = turn.check_login()?;
+        for &seq in &self.rebooting {
+            if let Some(mut entry) = Entry::open_by_seq(db, seq)? {
+                entry.pending.after_crash = AfterCrash::Rebooted;
+                entry.save(db)?;
+            }
         }
         for (seq, reply) in &self.results {
             Entry::open_by_seq(db, *seq)?
@@ -104,9 +137,9 @@ impl Step {
             self.arrivals.iter().try_for_each(|arrival| turn.take(arrival))?;
             turn.take_submissions()?;
         }
-        if self.may_start && used <= MAX_WITH_RESULTS_BYTES {
-            turn.start(false, 1)?;
-            turn.start(true, MAX_PARALLEL)?;
+        if self.may_start && used <= MAX_WITH_RESULTS_BYTES && !self.config.has_mistake() {
+            turn.start(false, 1, is_welcome)?;
+            turn.start(true, MAX_PARALLEL, is_welcome)?;
         }
         turn.expire_waiting()?;
         // A step with nothing to do writes nothing.
@@ -122,7 +155,7 @@ impl Step {
 impl Turn<'_> {
     pub(super) fn finish(&self, entry: &Entry, mut reply: Reply) -> Result<()> {
         // A repeatable action that crashed and cannot start again has not "never run".
-        if !entry.started && entry.pending.starts > 0 {
+        if entry.pending.starts > u32::from(entry.started) {
             match reply.status {
                 Status::Refused | Status::Expired => {
                     let why = reply.reason.unwrap_or_default();
@@ -134,7 +167,10 @@ impl Turn<'_> {
                 _ => reply.started = reply.started.and(Some(true)),
             }
         }
-        entry.finish(self.db, reply, self.age)
+        if let Some(caveat) = entry.pending.caveat.as_ref().filter(|_| !reply.never_started()) {
+            reply.reason = Some(reply.reason.map_or(caveat.clone(), |reason| format!("{reason}; {caveat}")));
+        }
+        entry.finish(self.db, reply, self.age, self.step.now.date())
     }
 
     fn recover(&self, mut entry: Entry) -> Result<()> {
@@ -173,10 +209,16 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn entry(&self, Arrival { route, request, expires, caller }: &Arrival) -> Entry {
+    /// `is_guess`: the command may have waited for longer than it says.
+    pub(super) fn entry(&self, arrival: &Arrival, is_guess: bool) -> Entry {
+        let Arrival { route, request, caller, .. } = arrival;
+        let held_up = Duration::from_millis((self.step.now.own.uptime - arrival.arrived).max(0) as u64);
+        let ttl = arrival.ttl.under(self.step.config.ttl_of(&route.action)).after(held_up);
         let pending = Pending {
             args: request.args.clone().unwrap_or_default(),
-            deadline: Deadline::after(expires - self.step.now.uptime, self.step.now),
+            deadline: Deadline::new(ttl, is_guess, self.step.now),
+            by_drive: false,
+            caveat: None,
             callers: caller.iter().cloned().collect(),
             starts: 0,
             after_crash: AfterCrash::Interrupted,
@@ -187,6 +229,7 @@ impl Turn<'_> {
         Entry {
             seq: 0,
             sender,
+            incarnation: arrival.incarnation.clone(),
             id: request.id.clone(),
             action,
             digest: request.digest.clone(),
@@ -202,14 +245,17 @@ impl Turn<'_> {
     }
 
     fn take(&mut self, arrival: &Arrival) -> Result<()> {
-        let mut entry = self.entry(arrival);
-        if let Some(known) =
-            entry.id.as_ref().map(|id| rows::known(self.db, &entry.sender, id)).transpose()?.flatten()
+        let entry = self.entry(arrival, false);
+        if let Some(id) = &entry.id
+            && let Some(known) = rows::known(self.db, &entry.sender, entry.incarnation.as_ref(), id)?
         {
             return match (&arrival.caller, Entry::open_by_seq(self.db, known.seq)?) {
                 (None, _) => Ok(()),
                 _ if known.digest != entry.digest => self.answer(entry, false, id_taken()),
-                (Some(caller), None) => rows::owe(self.db, known.seq, caller),
+                (Some(caller), None) => {
+                    let earlier = known.finished_on.map(|date| from_ms(date).to_string()).unwrap_or_default();
+                    rows::owe(self.db, known.seq, &Caller { earlier: Some(earlier), ..caller.clone() })
+                }
                 (Some(caller), Some(mut first)) => {
                     self.effects
                         .watchers
@@ -219,10 +265,18 @@ impl Turn<'_> {
                 }
             };
         }
+        self.take_new(entry, arrival)
+    }
+
+    pub(super) fn take_new(&mut self, mut entry: Entry, arrival: &Arrival) -> Result<()> {
         let reply = match &arrival.request.args {
             Err(error) => Reply::because(Status::Refused, &error.0),
-            Ok(_) if arrival.expires <= self.step.now.uptime => expired(),
-            Ok(_) if builtin::ALL.contains(&&*entry.action) => self.run_builtin(&entry)?,
+            Ok(_) if self.timing(&entry) == Timing::Passed => expired(),
+            Ok(_) if builtin::ALL.contains(&&*entry.action) => self.run_builtin(&entry, arrival)?,
+            // Whoever sends now is told. What was sent before waits until the config is mended.
+            Ok(_) if self.step.config.has_mistake() && arrival.is_backlog => {
+                return entry.insert(self.db, true, false);
+            }
             Ok(_) => match self.invocation(&entry) {
                 Ok(invocation) => return entry.insert(self.db, true, invocation.action.parallel),
                 Err(refusal) => Reply::because(Status::Refused, refusal),
@@ -231,47 +285,17 @@ impl Turn<'_> {
         self.answer(entry, true, reply)
     }
 
-    /// Takes in the commands that came by drive. Their deadlines are wall-clock times.
-    fn take_submissions(&mut self) -> Result<()> {
-        let submitted: Vec<PackedCommand> =
-            self.db.rows("SELECT command FROM inbox ORDER BY key", [], |row| row.cbor(0))?;
-        for PackedCommand { sender, action, id, args, deadline, packed, cancelled } in submitted {
-            let sql = "UPDATE journal SET epoch = max(epoch, ?1 - ?2) RETURNING epoch + ?2";
-            let at_least: i64 =
-                self.db.first(sql, [packed.as_millisecond(), self.age], |row| row.get(0))?.unwrap_or(0);
-            let now = self.step.now.broker.unwrap_or(self.step.now.own.max(at_least));
-            let is_new = rows::known(self.db, &sender, &id)?.is_none();
-            let request = Request {
-                id: Some(id),
-                digest: Digest::of_command(&action, &args),
-                progress: false,
-                args: Ok(args),
-            };
-            let route = Route { agent: self.step.agent.clone(), action, sender };
-            let arrival = Arrival {
-                route,
-                request,
-                expires: self.step.now.uptime + deadline.as_millisecond() - now,
-                caller: None,
-            };
-            if is_new && self.age > ID_KEPT_MS && now - packed.as_millisecond() > ID_KEPT_MS {
-                let reason = "the drive is older than the box's memory of ids, so it was not run now, and may have been long ago";
-                self.answer(self.entry(&arrival), true, Reply::because(Status::Interrupted, reason))?;
-            } else if is_new && cancelled {
-                self.answer(
-                    self.entry(&arrival),
-                    true,
-                    Reply::withdrawn("it was cancelled before it reached the box"),
-                )?;
-            } else {
-                self.take(&arrival)?;
-            }
-        }
-        Ok(self.db.run("DELETE FROM inbox WHERE key > 0", []).map(drop)?)
+    fn timing(&self, entry: &Entry) -> Timing {
+        entry.pending.deadline.under(self.step.config.ttl_of(&entry.action)).timing(self.step.now)
     }
 
     /// It is judged on arrival, so that a refusal does not queue, and again at the start, since the config may have changed.
     fn invocation(&self, entry: &Entry) -> Result<Invocation, String> {
+        if let Some(mistake) = &self.step.config.mistake {
+            return Err(mistake.clone());
+        } else if Digest::of_command(&entry.action, &entry.pending.args) != entry.digest {
+            return Err("it was damaged on the box's disk".into());
+        }
         let action = roost_proto::find_action(&self.step.config.actions, &entry.action)?;
         if !action.repeatable && entry.id.is_none() {
             return Err("the command has no `id`, and without one this action could run twice".into());
@@ -287,15 +311,16 @@ impl Turn<'_> {
         let is_idle = self.step.arrivals.is_empty() && self.step.results.is_empty();
         for entry in Entry::open_where(self.db, "state = 0 LIMIT ?1", [if is_idle { 32 } else { 1 }])? {
             self.effects.waiting = true;
-            if entry.pending.deadline.has_passed(self.step.now) == Some(true) {
+            if self.timing(&entry) == Timing::Passed {
                 self.finish(&entry, expired())?;
             }
         }
         Ok(())
     }
 
-    /// Marks the next commands of one lane as started, up to `limit` at a time.
-    fn start(&mut self, parallel: bool, limit: usize) -> Result<()> {
+    /// Marks the next commands of one lane as started, up to `limit` at a time. Unless the box `is_welcome` at the
+    /// broker, only those that have come by drive start.
+    fn start(&mut self, parallel: bool, limit: usize, is_welcome: bool) -> Result<()> {
         let sql = "SELECT count(*) FROM command WHERE state < 2 AND state = 1 AND parallel = ?1";
         let mut running: usize = self.db.first(sql, [parallel], |row| row.get(0))?.unwrap_or(0);
         while running < limit
@@ -303,18 +328,25 @@ impl Turn<'_> {
                 Entry::open_where(self.db, "state = 0 AND parallel = ?1 ORDER BY seq LIMIT 1", [parallel])?
                     .pop()
         {
-            match (entry.pending.deadline.has_passed(self.step.now), self.invocation(&entry)) {
-                (None, _) => break,
-                (Some(true), _) => self.finish(&entry, expired())?,
+            match (self.timing(&entry), self.invocation(&entry)) {
+                (Timing::Passed, _) => self.finish(&entry, expired())?,
+                (Timing::Undecided, _) => break,
+                _ if !is_welcome && !entry.pending.by_drive => break,
                 (_, Err(refusal)) => self.finish(&entry, Reply::because(Status::Refused, refusal))?,
-                (_, Ok(invocation)) => {
+                (Timing::Unknown, Ok(invocation)) if invocation.action.ttl().is_some() => {
+                    let reason = "the box's clock is not set, so it cannot tell that the action's `ttl` has not passed";
+                    self.finish(&entry, Reply::because(Status::Expired, reason))?;
+                }
+                (timing, Ok(invocation)) => {
+                    entry.started = true;
                     let pending = &mut entry.pending;
-                    (entry.started, pending.starts, pending.boot) =
-                        (true, pending.starts + 1, Some(BOOT_ID.clone()));
-                    pending.after_crash = match (invocation.action.reboots, invocation.action.repeatable) {
-                        (true, _) => AfterCrash::Rebooted,
-                        (_, true) => AfterCrash::Repeat,
-                        _ => AfterCrash::Interrupted,
+                    pending.starts += 1;
+                    pending.boot = Some(BOOT_ID.clone());
+                    pending.caveat = caveat(timing).map(Into::into);
+                    pending.after_crash = if invocation.action.repeatable {
+                        AfterCrash::Repeat
+                    } else {
+                        AfterCrash::Interrupted
                     };
                     entry.save(self.db)?;
                     let watchers =
@@ -323,6 +355,7 @@ impl Turn<'_> {
                         seq: entry.seq,
                         invocation,
                         running: entry.sign(Reply::new(Status::Running)),
+                        sender: (entry.sender, entry.incarnation),
                         watchers,
                     });
                     running += 1;
@@ -330,6 +363,14 @@ impl Turn<'_> {
             }
         }
         Ok(())
+    }
+}
+
+fn caveat(timing: Timing) -> Option<&'static str> {
+    match timing {
+        Timing::ByOwnClock => Some("only the box's own clock says that it started before its deadline"),
+        Timing::Unknown => Some("the box's clock was not set, so it may have started after its deadline"),
+        Timing::InTime | Timing::Passed | Timing::Undecided => None,
     }
 }
 

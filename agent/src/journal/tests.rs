@@ -17,26 +17,13 @@ fn journal() -> (Connection, Step) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "actions.work.run = ['true']").unwrap();
     let config = Arc::new(Config::load(Some(file.path())).unwrap());
-    let (agent, now, (results, arrivals)) = (Name::known("pi1"), Clock::new().now(), Default::default());
-    (
-        db,
-        Step {
-            agent,
-            config,
-            now,
-            recover: false,
-            anchor: false,
-            may_start: true,
-            delivered: Vec::new(),
-            results,
-            arrivals,
-        },
-    )
+    (db, Step::new(Name::known("pi1"), config, Clock::new().now()))
 }
 
 fn arrival(id: &str) -> Arrival {
     let [agent, action, sender] = ["pi1", "work", "ana"].map(Name::known);
-    Arrival::read(Route { agent, action, sender }, &Message::new("", format!(r#"{{"id":"{id}"}}"#)))
+    let message = Message::new("", format!(r#"{{"id":"{id}"}}"#));
+    Arrival::read(Route { agent, action, sender }, &message, Default::default(), false)
 }
 
 /// Takes a command in at an age of the journal, and gives its place if that has started it.
@@ -58,7 +45,8 @@ fn an_id_is_kept_for_31_days_of_running_and_until_its_reply_is_delivered() {
     run(&db, &idle, "delivered", 0, 0).unwrap();
     deliver_replies(&db);
     run(&db, &idle, "owed", 0, 0).unwrap();
-    let is_known = |id: &str| rows::known(&db, &Name::known("ana"), &id.parse().unwrap()).unwrap().is_some();
+    let is_known =
+        |id: &str| rows::known(&db, &Name::known("ana"), None, &id.parse().unwrap()).unwrap().is_some();
     run(&db, &idle, "a", 31 * DAY, 0).unwrap();
     assert!(is_known("delivered"));
     run(&db, &idle, "b", 32 * DAY, 0).unwrap();
@@ -80,7 +68,7 @@ fn old_outputs_make_room_and_their_ids_and_statuses_stay() {
 #[test]
 fn the_time_that_a_command_waits_for_a_failing_journal_counts_against_its_deadline() {
     let (db, mut later) = journal();
-    later.now.uptime += 2 * DAY;
+    later.now.own.uptime += 2 * DAY;
     assert_eq!(run(&db, &later, "late", 0, 0), None);
     assert_eq!(rows::reply(&db, 1).unwrap().status, Status::Expired);
 }
@@ -88,12 +76,22 @@ fn the_time_that_a_command_waits_for_a_failing_journal_counts_against_its_deadli
 #[test]
 fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970() {
     let (db, mut idle) = journal();
-    idle.now.own = 0;
+    idle.now.own.wall = 0;
     let mut plug_in = |age: i64| {
         let [sender, action] = ["ana", "work"].map(Name::known);
         let (id, args, packed, deadline) =
             ("old".parse().unwrap(), Args::default(), from_ms(20_000 * DAY), from_ms(20_030 * DAY));
-        let command = PackedCommand { sender, action, id, args, deadline, packed, cancelled: false };
+        let command = PackedCommand {
+            sender,
+            action,
+            id,
+            args,
+            deadline,
+            packed,
+            cancelled: false,
+            sent: None,
+            incarnation: None,
+        };
         db.execute("INSERT INTO inbox (command) VALUES (?1)", [roost_host::db::cbor(&command)]).unwrap();
         let started: Vec<_> = idle.run(&db, "", age).unwrap().starts.iter().map(|start| start.seq).collect();
         idle.results = started.iter().map(|&seq| (seq, Reply::new(Status::Ok))).collect();

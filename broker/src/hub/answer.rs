@@ -2,7 +2,7 @@
 
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenRefused;
-use roost_proto::{Dropped, MAX_COMMAND_BYTES, Route, Topic, text::quoted, topic};
+use roost_proto::{Dropped, MAX_COMMAND_BYTES, Route, Topic, property, text::quoted};
 
 use super::{
     ConnectionId, Hub, SessionId,
@@ -78,12 +78,15 @@ impl Hub {
             && route.sender == login
             && message.payload.len() <= MAX_COMMAND_BYTES
             && self.directory.borrow().role_of(&route.agent).is_some_and(|role| role.takes_commands())
-            && self.refusal_notices.admit(self.now).is_some()
+            && self.refusal_notices.admit(self.clock.now()).is_some()
         {
             self.notify(
                 Dropped::Refused,
                 route,
-                &message.with_user_property(topic::REASON_PROPERTY, &fault.reason),
+                &message.with_user_properties(&[
+                    (property::LOGIN, &self.incarnation_of(&login)),
+                    (property::REASON, &fault.reason),
+                ]),
                 Origin::Broker,
             );
         }

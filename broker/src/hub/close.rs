@@ -47,12 +47,12 @@ impl Hub {
             let Will { mut publication, delay_s, expiry_s } = *will;
             let delay_s = delay_s.min(session.expiry_s);
             publication.message.expires =
-                Deadline::after(self.now, expiry_s.map(|expiry_s| expiry_s.saturating_add(delay_s)));
+                Deadline::after(self.clock.now(), expiry_s.map(|expiry_s| expiry_s.saturating_add(delay_s)));
             match delay_s {
                 0 => self.own_publications.push(publication),
                 _ => {
                     session.delayed_will =
-                        Some(Box::new((Deadline::after(self.now, Some(delay_s)), publication)))
+                        Some(Box::new((Deadline::after(self.clock.now(), Some(delay_s)), publication)))
                 }
             }
         }

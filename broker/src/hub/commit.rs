@@ -18,12 +18,21 @@ impl Hub {
         held: Held,
         write: impl FnOnce(Dialect, &mut Vec<u8>),
     ) {
+        let commit = self.await_commit(id, commit);
         let connection = &mut self.connections[id];
-        let (dialect, commit) = (connection.dialect, if commit > self.store.settled() { commit } else { 0 });
+        let dialect = connection.dialect;
         connection.outbox.send_in_turn(commit, held, |out| write(dialect, out));
-        if commit > 0 && !std::mem::replace(&mut connection.outbox.listed, true) {
+    }
+
+    /// Has the connection's outbox told when the commit ends. Returns 0 for one that has ended.
+    pub(super) fn await_commit(&mut self, id: ConnectionId, commit: Commit) -> Commit {
+        if commit <= self.store.settled() {
+            return 0;
+        }
+        if !std::mem::replace(&mut self.connections[id].outbox.listed, true) {
             self.holding.push(id);
         }
+        commit
     }
 
     /// Has the session pumped again after the next commit or tick.
@@ -78,6 +87,7 @@ impl Hub {
         if let Some((_, unstored)) = &failure {
             self.undo(commit, unstored);
         }
+        self.release_postponed(commit, failure.is_some());
         let fault = failure.map(|(fault, _)| fault);
         for id in std::mem::take(&mut self.holding) {
             let Some(connection) = self.connections.get_mut(id) else { continue };

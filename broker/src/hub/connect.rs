@@ -5,7 +5,7 @@ use std::{net::SocketAddr, num::NonZeroU16};
 use bytestring::ByteString;
 use foldhash::HashMap;
 use rmqtt_codec::v5;
-use roost_proto::{Name, SecretHash};
+use roost_proto::{Name, SecretHash, property};
 
 use super::{
     ConnectionId, Hub, SessionId,
@@ -71,8 +71,8 @@ impl Hub {
         }
         let (login, _) = login;
         let role = self.directory.borrow().role_of(&login).cloned();
-        let role =
-            role.ok_or(Fault::new(Code::NotAuthorized, "the login's role is no longer in the rules"))?;
+        // Not `NotAuthorized`, after which some clients never try again.
+        let role = role.ok_or(Fault::new(Code::Unavailable, "the login's role is missing from the rules"))?;
         if connect.client_id.len() > MAX_CLIENT_ID_BYTES || !is_clean_text(&connect.client_id) {
             return Err(Fault::new(
                 Code::BadClientId,
@@ -99,7 +99,9 @@ impl Hub {
             .is_empty()
             .then(|| ByteString::from(format!("auto-{}", roost_proto::random_id())));
         let client_id = assigned.clone().unwrap_or_else(|| ByteString::from(&*connect.client_id));
-        let expiry_s = if role.persistent { connect.session_expiry_interval_secs } else { 0 };
+        let old = self.by_client.get(&(login.clone(), client_id.clone()));
+        let may_persist = role.persistent || old.is_some_and(|&old| self.sessions[old].is_guarded);
+        let expiry_s = if may_persist { connect.session_expiry_interval_secs } else { 0 };
         if expiry_s != connect.session_expiry_interval_secs {
             self.complain(format_args!(
                 "login {login} asked for a persistent session, which role {} may not have",
@@ -116,7 +118,7 @@ impl Hub {
             peer,
             window: connect.receive_max.map_or(DEFAULT_WINDOW, NonZeroU16::get).min(RECEIVE_MAXIMUM).into(),
             patience_ms: 1_500 * i64::from(connect.keep_alive),
-            last_heard: self.now.monotonic,
+            last_heard: self.clock.now().uptime(),
             aliases: HashMap::default(),
             unreleased: 0,
             will,
@@ -127,6 +129,10 @@ impl Hub {
         self.counts.connections += 1;
         self.count(&login, |usage| usage.connections += 1);
         tracing::debug!("login {login} connected from {peer}");
+        let mut user_properties = Vec::new();
+        if self.sessions[session].is_guarded {
+            user_properties.push((property::LOGIN.into(), self.incarnation_of(&login).into()));
+        }
         let ack = v5::ConnectAck {
             session_present: present,
             session_expiry_interval_secs: (expiry_s != connect.session_expiry_interval_secs)
@@ -135,6 +141,7 @@ impl Hub {
             max_packet_size: Some(self.limits.packet_bytes),
             assigned_client_id: assigned,
             topic_alias_max: TOPIC_ALIAS_MAXIMUM,
+            user_properties,
             ..Default::default()
         };
         self.send_after(id, commit, Held::Promise, |dialect, out| dialect.accept(out, ack));
@@ -169,7 +176,7 @@ impl Hub {
         let mut commit = 0;
         if let Some(&old) = self.by_client.get(&key) {
             let session = &mut self.sessions[old];
-            if !clean && !session.ends.has_passed(self.now) {
+            if !clean && !session.ends.has_passed(self.clock.now()) {
                 let present = !std::mem::take(&mut session.unclaimed);
                 // An agent that comes and goes changes nothing on disk.
                 let unchanged = present && session.expiry_s == expiry_s && session.ends == Deadline::NEVER;
@@ -226,8 +233,8 @@ impl Hub {
     /// Whether to read on. Not from a client that does not read its acknowledgements, nor from one that outruns the disk.
     pub(crate) fn wants_input(&mut self, id: ConnectionId) -> bool {
         let connection = &mut self.connections[id];
-        if connection.feeds_store && self.store.is_backed_up() {
-            connection.last_heard = self.now.monotonic;
+        if connection.feeds_store && (self.store.is_backed_up() || self.postponed.is_full()) {
+            connection.last_heard = self.clock.now().uptime();
             if !std::mem::replace(&mut connection.outbox.listed, true) {
                 self.holding.push(id);
             }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
-use roost_proto::{Dropped, Topic, topic};
+use roost_proto::{Dropped, Name, Route, Topic, property};
 
 use super::{
     Hub, SessionId,
@@ -13,8 +13,9 @@ use super::{
     queue::{Body, InFlight, Stage, Waiting},
 };
 use crate::{
+    deadline::Deadline,
     message::{Manner, Message, Parcel},
-    store::{Row, RowId},
+    store::{ReadError, Row, RowId},
 };
 
 /// One message on its way to its receivers.
@@ -58,7 +59,7 @@ impl Hub {
         let connection = &mut self.connections[session.connection?];
         let dialect = connection.dialect;
         if !session.queue.has_live() && connection.outbox.takes_news() && dialect.fits(message, manner) {
-            connection.outbox.send(|out| dialect.publish(out, message, manner, 0, false, self.now));
+            connection.outbox.send(|out| dialect.publish(out, message, manner, 0, false, self.clock.now()));
             self.counts.delivered += 1;
             return None;
         }
@@ -77,13 +78,15 @@ impl Hub {
         let (message, refusable, vouched) =
             (delivery.message, delivery.origin.is_refusable(), delivery.vouched);
         let (size, expires) = (message.size() as u32, message.expires);
-        if self.sessions[id].role.when_full == WhenFull::DropOldest
+        if self.sessions[id].when_full() == WhenFull::DropOldest
             && delivery.origin != Origin::Notice
             && !self.make_room(id, size)
         {
             return None;
         }
         let session = &mut self.sessions[id];
+        let is_command = session.key.is_some() && session.is_addressee_of(&message.topic);
+        session.is_guarded |= is_command;
         // A stored message can leave with its commit only if a failure of that commit takes it back.
         let direct = session.connection.filter(|&connection| {
             let connection = &self.connections[connection];
@@ -95,18 +98,25 @@ impl Hub {
         });
         let packet_id = if direct.is_some() { session.queue.next_packet_id() } else { 0 };
         let row = session.key.map(|key| {
-            self.store.insert(Row { session: key, packet_id, refusable, vouched }, message, manner, self.now)
+            self.store.insert(Row { session: key, packet_id, refusable, vouched }, message, manner)
         });
         let commit = if row.is_some() { self.store.barrier() } else { 0 };
         if let Some(connection) = direct {
-            session.queue.launch(InFlight { packet_id, stage: Stage::first(manner.qos), row, size, expires });
+            session.queue.launch(InFlight {
+                packet_id,
+                stage: Stage::first(manner.qos),
+                row,
+                size,
+                expires,
+                resends: 0,
+            });
             self.transmit(connection, (commit, Held::Message), (message, manner), packet_id, false);
         } else {
             let body = match row {
-                Some(row) => Body::Stored { row, size, is_command: session.is_addressee_of(&message.topic) },
+                Some(row) => Body::Stored { row, size, is_command },
                 None => Body::Held(delivery.parcel(manner)),
             };
-            session.queue.push(Waiting { body, expires }, self.now);
+            session.queue.push(Waiting { body, expires }, self.clock.now());
             self.pump(id);
         }
         row
@@ -123,7 +133,7 @@ impl Hub {
             let oldest = session.queue.pop();
             session.dropped += u64::from(oldest.is_some() || store_full);
             match oldest {
-                Some(oldest) => self.discard(&oldest, Dropped::Refused),
+                Some(oldest) => self.discard(id, &oldest, Dropped::Refused),
                 // All that it has is in flight. One message may wait behind that.
                 None => return !store_full,
             }
@@ -131,20 +141,33 @@ impl Hub {
     }
 
     /// Forgets a message that was never sent. If it is a command, the fleet service is told that it will never run.
-    pub(super) fn discard(&mut self, waiting: &Waiting, why: Dropped) {
+    pub(super) fn discard(&mut self, id: SessionId, waiting: &Waiting, why: Dropped) {
         let Body::Stored { row, size, is_command } = waiting.body else { return };
-        if is_command
-            && let Ok(Parcel { message, .. }) = self.store.read(row, waiting.expires)
-            && let Some(Topic::Command(route)) = Topic::parse(&message.topic)
-        {
-            self.notify(
-                why,
-                route,
-                &message.with_user_property(topic::COPY_PROPERTY, &row.to_string()),
-                Origin::Notice,
-            );
+        if is_command && let Some((why, route, command)) = self.dropped_command(id, row, why) {
+            let command = command.with_user_properties(&[(property::COPY, &row.to_string())]);
+            self.notify(why, route, &command, Origin::Notice);
         }
         self.store.remove(row, size);
+    }
+
+    /// What can be told of a stored command. With nothing, its job stays open until its box has been asked.
+    fn dropped_command(&self, id: SessionId, row: RowId, why: Dropped) -> Option<(Dropped, Route, Message)> {
+        match self.store.read(row) {
+            Ok(Parcel { message, .. }) => match Topic::parse(&message.topic)? {
+                Topic::Command(route) => Some((why, route, message)),
+                _ => None,
+            },
+            Err(ReadError::Damaged) => {
+                let unknown = Name::known("unknown");
+                let route = Route {
+                    agent: self.sessions[id].login.clone(),
+                    action: unknown.clone(),
+                    sender: unknown,
+                };
+                Some((Dropped::Damaged, route, Message::from_parts("", b"", b"", Deadline::NEVER)))
+            }
+            Err(ReadError::Failed(_)) => None,
+        }
     }
 
     /// Removes the messages that the two tests pick, from those that wait and those in flight. Gives how many.
@@ -156,7 +179,7 @@ impl Hub {
         in_flight: impl Fn(&InFlight) -> bool,
     ) -> usize {
         let dropped = self.sessions[id].queue.extract(waiting);
-        dropped.iter().for_each(|waiting| self.discard(waiting, why));
+        dropped.iter().for_each(|waiting| self.discard(id, waiting, why));
         dropped.len() + std::iter::from_fn(|| self.finish(id, &in_flight).then_some(())).count()
     }
 }

@@ -4,15 +4,14 @@ use std::fmt;
 
 use foldhash::HashMap;
 use roost_acl::{Operation, Role};
-use roost_proto::{Name, text, time, verbs::Denial};
+use roost_host::clock::{Now, Stamp};
+use roost_proto::{Name, verbs::Denial};
 
-use crate::{
-    deadline::Now,
-    wire::{Code, Fault},
-};
+use crate::wire::{Code, Fault};
 
 const MAX_KINDS: usize = 1_000;
-const MAX_TOPIC_CHARS: usize = 200;
+/// Of their topics and fixes, which are kept whole. The list must fit one packet.
+const MAX_BYTES: usize = 512 * 1024;
 /// How long the same denial, or the drops from one queue, are only counted after they were logged.
 pub(super) const QUIET_MS: i64 = 60_000;
 
@@ -44,9 +43,9 @@ impl Pace {
         Self::new(100, 1)
     }
 
-    pub(super) fn admit(&mut self, now: Now) -> Option<Skipped> {
-        let full_at = self.full_at.max(now.monotonic) + self.interval_ms;
-        if full_at - now.monotonic > self.burst * self.interval_ms {
+    pub(super) fn admit(&mut self, now: &Now) -> Option<Skipped> {
+        let full_at = self.full_at.max(now.uptime()) + self.interval_ms;
+        if full_at - now.uptime() > self.burst * self.interval_ms {
             self.skipped += 1;
             return None;
         }
@@ -55,66 +54,93 @@ impl Pace {
     }
 }
 
+/// Who tried what, and where.
+type Key = (Name, Operation, String);
+
 #[derive(Debug)]
 struct Kind {
     role: String,
     fix: String,
     count: u64,
     /// The running number and the time of the last one.
-    last: (u64, i64),
+    last: (u64, Stamp),
     quiet_until: i64,
 }
 
 #[derive(Debug)]
 pub(crate) struct Denials {
-    kinds: HashMap<(Name, Operation, String), Kind>,
+    kinds: HashMap<Key, Kind>,
+    /// At least what the kinds take up.
+    bytes: usize,
     pub(super) total: u64,
     pace: Pace,
 }
 
 impl Default for Denials {
     fn default() -> Self {
-        Self { kinds: HashMap::default(), total: 0, pace: Pace::for_logs() }
+        Self { kinds: HashMap::default(), bytes: 0, total: 0, pace: Pace::for_logs() }
     }
 }
 
 impl Denials {
-    /// Counts and logs a denial, and gives what the client is told.
-    pub(super) fn record(
+    /// Judges an attempt. A denial is counted and logged, and the error is what the client is told.
+    pub(super) fn judge(
         &mut self,
         login: &Name,
         role: &Role,
-        operation: Operation,
+        attempt: Operation,
         topic: &str,
-        now: Now,
-    ) -> Fault {
-        let refusal = role.refusal(operation, login, topic);
+        now: &Now,
+    ) -> Result<(), Fault> {
+        let Some(refusal) = role.refusal(attempt, login, topic) else { return Ok(()) };
         self.total += 1;
-        if self.kinds.len() >= 2 * MAX_KINDS {
-            let mut ages: Vec<_> = self.kinds.values().map(|kind| kind.last.0).collect();
-            let oldest_kept = *ages.select_nth_unstable(MAX_KINDS).1;
-            self.kinds.retain(|_, kind| kind.last.0 >= oldest_kept);
+        if self.kinds.len() >= 2 * MAX_KINDS || self.bytes >= 2 * MAX_BYTES {
+            self.forget_oldest();
         }
-        let key = (login.clone(), operation, text::clipped(topic, MAX_TOPIC_CHARS).into_owned());
-        let new = || Kind {
-            role: role.name.clone(),
-            fix: refusal.fix.clone(),
-            count: 0,
-            last: (0, 0),
-            quiet_until: 0,
-        };
-        let kind = self.kinds.entry(key).or_insert_with(new);
-        (kind.count, kind.last) = (kind.count + 1, (self.total, now.wall));
-        if now.monotonic >= kind.quiet_until
+        let kind =
+            self.kinds.entry((login.clone(), refusal.operation, topic.into())).or_insert_with(|| Kind {
+                role: role.name.clone(),
+                fix: String::new(),
+                count: 0,
+                last: (0, now.stamp()),
+                quiet_until: 0,
+            });
+        // The fix for a retained publish also allows a plain one.
+        if kind.count == 0 || attempt == Operation::Retain {
+            kind.fix = refusal.fix.to_string();
+            self.bytes += topic.len() + kind.fix.len();
+        }
+        kind.count += 1;
+        kind.last = (self.total, now.stamp());
+        if now.uptime() >= kind.quiet_until
             && let Some(skipped) = self.pace.admit(now)
         {
-            kind.quiet_until = now.monotonic + QUIET_MS;
+            kind.quiet_until = now.uptime() + QUIET_MS;
             let times =
                 if kind.count > 1 { format!(" ({} times so far)", kind.count) } else { String::new() };
-            tracing::warn!("denied login `{login}`: {refusal}{times}; to allow it, {}{skipped}", refusal.fix);
+            let fix = roost_proto::text::printable(&kind.fix);
+            tracing::warn!("denied login `{login}`: {refusal}{times}; fix: {fix}{skipped}");
         }
-        Fault::new(Code::NotAuthorized, refusal.cause)
-            .hint(format!("{}, then reload the broker", refusal.fix))
+        Err(Fault::new(Code::NotAuthorized, refusal.cause).hint(refusal.fix.hint()))
+    }
+
+    /// As many as are listed, the latest first, and what they take up.
+    fn latest(&self) -> (Vec<(&Key, &Kind)>, usize) {
+        let mut kinds: Vec<_> = self.kinds.iter().collect();
+        kinds.sort_unstable_by_key(|(_, kind)| std::cmp::Reverse(kind.last));
+        let mut bytes = 0;
+        let fitting = kinds.into_iter().take(MAX_KINDS).take_while(|((.., topic), kind)| {
+            bytes += topic.len() + kind.fix.len();
+            bytes <= MAX_BYTES
+        });
+        (fitting.collect(), bytes)
+    }
+
+    fn forget_oldest(&mut self) {
+        let (latest, bytes) = self.latest();
+        let oldest_kept = latest.last().map_or(0, |(_, kind)| kind.last.0);
+        self.kinds.retain(|_, kind| kind.last.0 >= oldest_kept);
+        self.bytes = bytes;
     }
 
     /// Forgets the denials that the rules no longer cause.
@@ -123,10 +149,8 @@ impl Denials {
     }
 
     /// The latest first.
-    pub(crate) fn list(&self) -> Vec<Denial> {
-        let mut kinds: Vec<_> = self.kinds.iter().collect();
-        kinds.sort_unstable_by_key(|(_, kind)| std::cmp::Reverse(kind.last));
-        let denial = |((login, operation, topic), kind): (&(Name, Operation, String), &Kind)| {
+    pub(crate) fn list(&self, now: &Now) -> Vec<Denial> {
+        let denial = |((login, operation, topic), kind): (&Key, &Kind)| {
             let (login, operation, topic, fix) =
                 (login.clone(), operation.to_string(), topic.clone(), kind.fix.clone());
             Some(Denial {
@@ -135,10 +159,10 @@ impl Denials {
                 operation,
                 topic,
                 count: kind.count,
-                last: time::from_ms(kind.last.1),
+                last: now.show(kind.last.1),
                 fix,
             })
         };
-        kinds.into_iter().take(MAX_KINDS).filter_map(denial).collect()
+        self.latest().0.into_iter().filter_map(denial).collect()
     }
 }

@@ -1,12 +1,14 @@
 //! The gate that every PUBLISH passes.
 
+use std::time::Duration;
+
 use bytestring::ByteString;
 use rmqtt_codec::{
     types::{Publish, QoS},
     v5::{self, Packet, PublishProperties},
 };
-use roost_acl::Role;
-use roost_proto::{DEFAULT_TTL, MAX_TTL, Name, Topic, filter, text::quoted, topic};
+use roost_acl::{Operation, Role};
+use roost_proto::{Name, Topic, Ttl, filter, property, text::quoted, topic};
 
 use super::{
     ConnectionId, Hub, SessionId,
@@ -134,7 +136,7 @@ impl Hub {
         } else if properties.response_topic.as_ref().is_some_and(|topic| !filter::is_topic(topic)) {
             return Err(Fault::protocol("a Response Topic is empty or has a wildcard"));
         }
-        let expires = Deadline::after(self.now, properties.message_expiry_interval.map(Into::into));
+        let expires = Deadline::after(self.clock.now(), properties.message_expiry_interval.map(Into::into));
         Ok(Message { topic, properties: message::pass_through(properties), payload, expires })
     }
 
@@ -162,10 +164,8 @@ impl Hub {
         if let Some(excess) = self.limits.topic_excess(topic) {
             return Err(Fault::new(Code::BadTopic, excess));
         }
-        match role.lacks_for_publish(login, topic, publication.retain) {
-            Some(operation) => Err(self.denials.record(login, role, operation, topic, self.now)),
-            None => Ok(()),
-        }
+        let attempt = if publication.retain { Operation::Retain } else { Operation::Publish };
+        self.denials.judge(login, role, attempt, topic, self.clock.now())
     }
 
     fn admit(
@@ -176,8 +176,7 @@ impl Hub {
     ) -> Result<Routed, Fault> {
         let (who, topic) = (&self.sessions[session], &publication.message.topic);
         let passes = |topic: &str, retain| {
-            self.limits.topic_excess(topic).is_none()
-                && who.role.lacks_for_publish(&who.login, topic, retain).is_none()
+            self.limits.topic_excess(topic).is_none() && who.role.allows_publish(&who.login, topic, retain)
         };
         if !passes(topic, publication.retain) {
             let (login, role) = (who.login.clone(), who.role.clone());
@@ -213,14 +212,15 @@ impl Hub {
         if publication.retain {
             return Err(Fault::new(Code::NotAuthorized, "a command cannot be retained"));
         }
-        let default_s = || self.deadlines.get(&route.agent)?.get(&route.action).copied();
-        let ttl_s = publication
-            .message
-            .expires
-            .left_s(self.now)
-            .or_else(default_s)
-            .unwrap_or(DEFAULT_TTL.as_secs() as u32);
-        publication.message.expires = Deadline::after(self.now, Some(ttl_s.min(MAX_TTL.as_secs() as u32)));
+        let (message, now) = (&publication.message, self.clock.now());
+        let seconds = |count: u32| Duration::from_secs(count.into());
+        let own = self.deadlines.get(&route.agent).and_then(|actions| actions.get(&route.action));
+        let ttl = Ttl::read(message.expires.left_s(now).map(seconds), message.user_property(property::TTL));
+        let ttl = ttl.under(own.copied().map(seconds));
+        let stamps =
+            [(property::TTL, &*ttl.property()), (property::LOGIN, &*self.incarnation_of(&route.sender))];
+        publication.message = message.with_user_properties(&stamps);
+        publication.message.expires = Deadline::after(now, Some(ttl.left().as_secs() as u32));
         // At QoS 0 a command for a box that is away would vanish.
         publication.qos = publication.qos.max(QoS::AtLeastOnce);
         self.route(publication, Some(&route))

@@ -4,14 +4,10 @@ use std::{collections::VecDeque, rc::Rc};
 
 use rmqtt_codec::types::QoS;
 
-use crate::{
-    Limits,
-    deadline::{Deadline, Now},
-    message::Parcel,
-    store::RowId,
-};
+use crate::{Limits, deadline::Deadline, message::Parcel, store::RowId};
+use roost_host::clock::Now;
 
-/// How soon a corrected wall clock is noticed by deadlines that were restored from disk.
+/// How soon deadlines from an earlier boot notice that the wall clock has been set.
 const RECHECK_MS: i64 = 10_000;
 
 #[derive(Debug)]
@@ -36,6 +32,12 @@ pub(super) struct Waiting {
 const _: () = assert!(size_of::<Waiting>() <= 24);
 
 impl Waiting {
+    pub(super) fn row(&self) -> Option<RowId> {
+        match self.body {
+            Body::Stored { row, .. } => Some(row),
+            Body::Held(_) => None,
+        }
+    }
     pub(super) fn size(&self) -> u32 {
         match &self.body {
             Body::Stored { size, .. } => *size,
@@ -68,11 +70,17 @@ pub(super) struct InFlight {
     pub(super) row: Option<RowId>,
     pub(super) size: u32,
     pub(super) expires: Deadline,
+    /// How often this process has sent it again.
+    pub(super) resends: u8,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     waiting: VecDeque<Waiting>,
+    /// What would be waiting if the rules allowed it.
+    withheld: Vec<Waiting>,
+    /// The rules forbid something that is in flight. That cannot be set aside, so nothing stored is sent.
+    is_paused: bool,
     /// Oldest first, each with the count of packet ids that had been handed out before it.
     in_flight: VecDeque<(u64, InFlight)>,
     /// How many of `in_flight`, from the first, have been sent on the present connection.
@@ -88,7 +96,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn len(&self) -> usize {
-        self.waiting.len() + self.in_flight.len()
+        self.waiting.len() + self.withheld.len() + self.in_flight.len()
     }
 
     /// An empty queue takes any one message.
@@ -101,15 +109,39 @@ impl Queue {
         self.waiting.is_empty() && self.on_wire == self.in_flight.len()
     }
 
-    pub(super) fn push(&mut self, waiting: Waiting, now: Now) {
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    /// All that has never been sent.
+    pub(super) fn unsent(&self) -> impl Iterator<Item = &Waiting> {
+        self.waiting.iter().chain(&self.withheld)
+    }
+
+    /// Sets aside the stored messages that `forbidden` picks and, with `release`, puts the others back in their places.
+    /// Gives how many are held back.
+    pub(super) fn withhold(&mut self, forbidden: impl Fn(RowId) -> bool, release: bool) -> usize {
+        let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
+        if release && !self.withheld.is_empty() {
+            waiting.append(&mut self.withheld);
+            waiting.sort_by_key(Waiting::row);
+        }
+        self.withheld.extend(waiting.extract_if(.., |waiting| waiting.row().is_some_and(&forbidden)));
+        self.waiting = waiting.into();
+        let in_flight = self.in_flight.iter().filter(|(_, sent)| sent.row.is_some_and(&forbidden)).count();
+        self.is_paused = in_flight > 0 || (self.is_paused && !release);
+        self.withheld.len() + in_flight
+    }
+
+    pub(super) fn push(&mut self, waiting: Waiting, now: &Now) {
         self.note_deadline(waiting.expires, now);
         self.bytes += waiting.size() as usize;
         self.waiting.push_back(waiting);
     }
 
-    pub(super) fn note_deadline(&mut self, deadline: Deadline, now: Now) {
+    pub(super) fn note_deadline(&mut self, deadline: Deadline, now: &Now) {
         if let Some(left) = deadline.left_ms(now) {
-            self.recheck = Some(self.recheck.unwrap_or(i64::MAX).min(now.monotonic + left.min(RECHECK_MS)));
+            self.recheck = Some(self.recheck.unwrap_or(i64::MAX).min(now.uptime() + left.min(RECHECK_MS)));
         }
     }
 
@@ -121,26 +153,24 @@ impl Queue {
         self.waiting.pop_front().inspect(|waiting| self.bytes -= waiting.size() as usize)
     }
 
-    /// Takes out the waiting messages that `doomed` picks.
+    /// Takes out the unsent messages that `doomed` picks.
     pub(super) fn extract(&mut self, mut doomed: impl FnMut(&Waiting) -> bool) -> Vec<Waiting> {
         let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
-        let taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
+        let mut taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
+        taken.extend(self.withheld.extract_if(.., |waiting| doomed(waiting)));
         self.waiting = waiting.into();
         self.bytes -= taken.iter().map(|waiting| waiting.size() as usize).sum::<usize>();
         taken
     }
 
     /// Takes out what has expired and passes `ready`. It looks only when something may have.
-    pub(super) fn extract_expired(&mut self, now: Now, ready: impl Fn(&Waiting) -> bool) -> Vec<Waiting> {
-        if self.recheck.take_if(|recheck| *recheck <= now.monotonic).is_none() {
+    pub(super) fn extract_expired(&mut self, now: &Now, ready: impl Fn(&Waiting) -> bool) -> Vec<Waiting> {
+        if self.recheck.take_if(|recheck| *recheck <= now.uptime()).is_none() {
             return Vec::new();
         }
         let expired = self.extract(|waiting| waiting.expires.has_passed(now) && ready(waiting));
-        if let Some(next) = self
-            .waiting
-            .iter()
-            .map(|waiting| waiting.expires)
-            .min_by_key(|it| it.left_ms(now).unwrap_or(i64::MAX))
+        if let Some(next) =
+            self.unsent().map(|waiting| waiting.expires).min_by_key(|it| it.left_ms(now).unwrap_or(i64::MAX))
         {
             self.note_deadline(next, now);
         }
@@ -172,6 +202,13 @@ impl Queue {
         self.bytes += sent.size as usize;
         self.in_flight.push_back((0, sent));
         self.ids_handed_out = u64::from(u16::MAX) + u64::from(sent.packet_id);
+    }
+
+    /// Notes that [`Queue::unconfirmed`] is being sent again.
+    pub(super) fn resend(&mut self) {
+        let (_, sent) = &mut self.in_flight[self.on_wire];
+        sent.resends = sent.resends.saturating_add(1);
+        self.on_wire += 1;
     }
 
     /// The next message to send again on this connection.
@@ -240,6 +277,7 @@ mod tests {
             row: None,
             size: 1,
             expires: Deadline::NEVER,
+            resends: 0,
         };
         let mut stuck = vec![65_535, 3, 2];
         stuck.iter().for_each(|&id| queue.restore_in_flight(sent(id)));

@@ -80,9 +80,7 @@ impl Hub {
     }
 
     fn set_retained(&mut self, topic: &str, new: Option<(Message, QoS)>) {
-        let stored =
-            new.as_ref().map(|(message, qos)| (message.clone(), *qos, message.expires.to_wall(self.now)));
-        self.store.change(Change::Retained(topic.into(), stored));
+        self.store.change(Change::Retained(topic.into(), new.clone()));
         self.retained.set(topic, new);
         if self.store.is_crowded() {
             self.store.hurry();
@@ -90,8 +88,11 @@ impl Hub {
     }
 
     pub(super) fn expire_retained(&mut self) {
-        let expired =
-            self.retained.by_topic.values().filter(|(message, _)| message.expires.has_passed(self.now));
+        let expired = self
+            .retained
+            .by_topic
+            .values()
+            .filter(|(message, _)| message.expires.has_passed(self.clock.now()));
         for topic in expired.map(|(message, _)| message.topic.clone()).collect::<Vec<_>>() {
             self.set_retained(&topic, None);
         }
@@ -107,7 +108,7 @@ impl Hub {
     ) -> Result<(), Fault> {
         let candidates = self.retained.candidates(filter).inspect(|_| self.retained_searched += 1);
         let wanted = |(message, _): &&(Message, QoS)| {
-            filter::covers(filter, &message.topic) && !message.expires.has_passed(self.now)
+            filter::covers(filter, &message.topic) && !message.expires.has_passed(self.clock.now())
         };
         let matching: Vec<_> = candidates.filter(wanted).cloned().collect();
         if self.retained_searched > MAX_SEARCHED.max(2 * self.limits.retained_messages) {

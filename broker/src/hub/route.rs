@@ -2,18 +2,19 @@
 
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
-use roost_proto::{Route, topic};
+use roost_proto::{Route, property, topic};
 use slab::Slab;
 
 use super::{
     Hub, SessionId,
     deliver::Delivery,
+    postponed::Waiter,
     publish::{Origin, Publication},
     session::Session,
     subscribe::Subscriber,
 };
 use crate::{
-    message::Manner,
+    message::{Manner, Message},
     store::Commit,
     wire::{Code, Fault},
 };
@@ -61,6 +62,7 @@ impl Hub {
     ) -> Result<Routed, Fault> {
         let mut targets = std::mem::take(&mut self.targets);
         self.find_targets(publication, &mut targets);
+        self.pass_over_successor(&publication.message, &mut targets);
         if publication.origin == Origin::Broker && command.is_none() {
             self.pass_over_full(publication, &mut targets);
         }
@@ -101,6 +103,20 @@ impl Hub {
         }
     }
 
+    /// The reply to a command of a removed login is not for a new login of that name.
+    fn pass_over_successor(&self, message: &Message, targets: &mut Vec<Target>) {
+        if let Some(sender) = topic::reply_recipient(&message.topic)
+            && let Some(incarnation) = message.user_property(property::LOGIN)
+            && incarnation != self.incarnation_of(sender)
+        {
+            targets.retain(|target| &*self.sessions[target.session].login != sender);
+        }
+    }
+
+    fn is_stored(&self, target: &Target) -> bool {
+        target.manner.qos != QoS::AtMostOnce && self.sessions[target.session].key.is_some()
+    }
+
     /// Whether the target is a session of the command's agent that can take it.
     fn is_addressee(&self, target: &Target, command: &Route) -> bool {
         let session = &self.sessions[target.session];
@@ -131,10 +147,7 @@ impl Hub {
             return Ok(());
         }
         // Each stored copy passes through memory, all in one step.
-        let is_stored = |target: &&Target| {
-            target.manner.qos != QoS::AtMostOnce && self.sessions[target.session].key.is_some()
-        };
-        let further_copies = targets.iter().filter(is_stored).count().saturating_sub(1);
+        let further_copies = targets.iter().filter(|target| self.is_stored(target)).count().saturating_sub(1);
         if further_copies as u64 * publication.message.size() as u64 > self.limits.store_bytes / 4 {
             return Err(Fault::new(
                 Code::QuotaExceeded,
@@ -146,7 +159,7 @@ impl Hub {
 
     fn check_target(&self, publication: &Publication, target: &Target) -> Result<(), Fault> {
         let (session, size) = (&self.sessions[target.session], publication.message.size());
-        let refuses = session.role.when_full == WhenFull::Refuse;
+        let refuses = session.when_full() == WhenFull::Refuse;
         if target.manner.qos == QoS::AtMostOnce {
             Ok(())
         } else if refuses && session.queue.is_full(size, &self.limits) {
@@ -179,7 +192,7 @@ impl Hub {
     /// Whether the store has no room for this session's next message. Backlogs that can be dropped leave room for those
     /// that cannot, and both leave room for clients that keep up: it takes the fleet service and `ctl` to clear a backlog.
     pub(super) fn is_store_full(&self, session: &Session, size: usize) -> bool {
-        let eighths = || match session.role.when_full {
+        let eighths = || match session.when_full() {
             _ if session.connection.is_some() && session.queue.is_clear() => 8,
             WhenFull::Refuse => 7,
             WhenFull::DropOldest => 6,
@@ -192,24 +205,73 @@ impl Hub {
         &mut self,
         publication: &Publication,
         command: Option<&Route>,
-        targets: &mut [Target],
+        targets: &mut Vec<Target>,
     ) -> Routed {
+        let must_be_sure =
+            publication.origin.is_refusable() && (publication.qos == QoS::ExactlyOnce || command.is_some());
+        let is_behind = self.postponed.has(&publication.message.topic);
+        let matched = !targets.is_empty();
+        // The history can follow a copy only if no other session of the agent gets one.
+        let addressees = |command| targets.iter().filter(|target| self.is_addressee(target, command)).count();
+        let command = command.map(|command| (command, addressees(command) == 1));
+        if !must_be_sure && !is_behind {
+            let stored = self.deliver_all(publication, command, targets);
+            return Routed { matched, commit: if stored { self.store.barrier() } else { 0 } };
+        }
+        let mut live: Vec<_> = targets.extract_if(.., |target| !self.is_stored(target)).collect();
+        let stored = self.deliver_all(publication, command, targets);
+        // The publisher's session stores the packet id of a QoS 2 message, in the same commit.
+        let is_noted = publication.qos == QoS::ExactlyOnce
+            && matches!(publication.origin, Origin::Client { session, .. } if self.sessions[session].key.is_some());
+        let awaits_commit = must_be_sure && (stored || is_noted);
+        if !awaits_commit && !is_behind {
+            self.deliver_each(publication, None, &mut live);
+        } else if !live.is_empty() {
+            let waiter = |Target { session, manner }| Waiter {
+                session,
+                serial: self.sessions[session].serial,
+                manner,
+            };
+            let commit = if awaits_commit { self.store.next_commit() } else { 0 };
+            self.postponed.push(commit, &publication.message, live.into_iter().map(waiter).collect());
+        }
+        Routed { matched, commit: if stored { self.store.barrier() } else { 0 } }
+    }
+
+    /// Retains the message if it asks for that, and delivers it. True if that has written what must be waited for.
+    fn deliver_all(
+        &mut self,
+        publication: &Publication,
+        command: Option<(&Route, bool)>,
+        targets: &mut [Target],
+    ) -> bool {
+        let retained = publication.retain && self.retain(publication) && publication.qos != QoS::AtMostOnce;
+        self.deliver_each(publication, command, targets) || retained
+    }
+
+    fn deliver_each(
+        &mut self,
+        publication: &Publication,
+        command: Option<(&Route, bool)>,
+        targets: &mut [Target],
+    ) -> bool {
         let mut delivery = Delivery::new(&publication.message, publication.origin);
-        let mut stored = publication.retain && self.retain(publication) && publication.qos != QoS::AtMostOnce;
+        let mut stored = false;
         let mut rest = &targets[..];
         let mut stamped = None;
-        if let Some(command) = command {
+        if let Some((command, is_sole)) =
+            command.filter(|(command, _)| targets.iter().any(|target| self.is_addressee(target, command)))
+        {
             // The addressee goes first: the key of its row tells the fleet service which copy a later notice means.
             targets.sort_by_key(|target| !self.is_addressee(target, command));
-            let sole = targets.get(1).is_none_or(|second| !self.is_addressee(second, command));
             delivery.vouched = matches!(publication.origin, Origin::Client { session, .. } if self.sessions[session].login == command.sender);
             let row = self.deliver(targets[0].session, &targets[0].manner, &mut delivery);
             rest = &targets[1..];
             stored |= row.is_some();
             let for_fleet = rest.iter().any(|target| self.sessions[target.session].login.is_fleet());
             stamped = row
-                .filter(|_| sole && for_fleet)
-                .map(|row| publication.message.with_user_property(topic::COPY_PROPERTY, &row.to_string()));
+                .filter(|_| is_sole && for_fleet)
+                .map(|row| publication.message.with_user_properties(&[(property::COPY, &row.to_string())]));
         }
         for target in rest {
             let row = match &stamped {
@@ -222,7 +284,7 @@ impl Hub {
             };
             stored |= row.is_some();
         }
-        Routed { matched: !targets.is_empty(), commit: if stored { self.store.barrier() } else { 0 } }
+        stored
     }
 }
 

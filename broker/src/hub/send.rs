@@ -13,9 +13,18 @@ use super::{
 use crate::{
     deadline::Deadline,
     message::{Manner, Message, Parcel},
-    store::{Change, RowId},
+    store::{Change, ReadError, RowId},
     wire::{Fault, Numbered, PACKET_ID_NOT_FOUND},
 };
+
+/// An expired message that has ended this many connections in a row is given up. It may be too large for its link.
+const MAX_RESENDS: u8 = 3;
+
+/// Why a stored message is not sent.
+enum Unsendable {
+    NotYet,
+    Damaged,
+}
 
 impl Hub {
     /// Writes a PUBLISH at QoS 1 or 2, which leaves once the commit has ended.
@@ -27,15 +36,17 @@ impl Hub {
         packet_id: u16,
         dup: bool,
     ) {
-        let (now, connection) = (self.now, &mut self.connections[id]);
-        let dialect = connection.dialect;
         self.counts.delivered += 1;
-        if connection.session.is_some_and(|session| self.sessions[session].key.is_none()) {
-            connection.outbox.send(|out| dialect.publish(out, message, manner, packet_id, dup, now));
+        let session = self.connections[id].session;
+        let is_clean = session.is_some_and(|session| self.sessions[session].key.is_none());
+        let commit = if is_clean { 0 } else { self.await_commit(id, commit) };
+        let connection = &mut self.connections[id];
+        let (dialect, now) = (connection.dialect, self.clock.now());
+        let write = |out: &mut Vec<u8>| dialect.publish(out, message, manner, packet_id, dup, now);
+        if is_clean {
+            connection.outbox.send(write);
         } else {
-            self.send_after(id, commit, held, |_, out| {
-                dialect.publish(out, message, manner, packet_id, dup, now)
-            });
+            connection.outbox.send_in_turn(commit, held, write);
         }
     }
 
@@ -57,15 +68,19 @@ impl Hub {
         while !self.connections[connection].outbox.is_congested() {
             let queue = &mut self.sessions[id].queue;
             if let Some(parcel) = queue.pop_live() {
-                if !parcel.message.expires.has_passed(self.now) && self.fits(id, connection, &parcel) {
+                if !parcel.message.expires.has_passed(self.clock.now()) && self.fits(id, connection, &parcel)
+                {
                     let connection = &mut self.connections[connection];
                     let dialect = connection.dialect;
                     connection.outbox.send(|out| {
-                        dialect.publish(out, &parcel.message, &parcel.manner, 0, false, self.now)
+                        dialect.publish(out, &parcel.message, &parcel.manner, 0, false, self.clock.now())
                     });
                     self.counts.delivered += 1;
                 }
-            } else if queue.on_wire >= self.connections[connection].window || queue.is_clear() {
+            } else if queue.on_wire >= self.connections[connection].window
+                || queue.is_clear()
+                || queue.is_paused()
+            {
                 return;
             } else if let Some(sent) = queue.unconfirmed() {
                 if !self.send_again(id, connection, sent) {
@@ -89,34 +104,63 @@ impl Hub {
         fits
     }
 
-    /// `None` if it cannot be had yet. Nothing stored is sent while the store cannot record that it was.
-    fn load(&mut self, row: RowId, expires: Deadline) -> Option<Parcel> {
-        let ready = self.store.is_readable(row) && self.store.can_record_sending();
-        ready
-            .then(|| self.store.read(row, expires))?
-            .map_err(|error| self.complain(format_args!("cannot read the store: {error:#}")))
-            .ok()
+    /// Nothing stored is sent while the store cannot record that it was, nor a command that may be past its deadline.
+    fn load(&mut self, id: SessionId, row: RowId, expires: Deadline) -> Result<Parcel, Unsendable> {
+        let session = &self.sessions[id];
+        let may_be_late =
+            session.is_guarded && session.heeds_expiry() && expires.is_in_doubt(self.clock.now());
+        if may_be_late || !self.store.is_readable(row) || !self.store.can_record_sending() {
+            return Err(Unsendable::NotYet);
+        }
+        self.store.read(row).map_err(|error| match error {
+            ReadError::Damaged => {
+                self.counts.dropped += 1;
+                tracing::error!(
+                    "a message for login {} is damaged on disk, and is dropped",
+                    self.sessions[id].login
+                );
+                Unsendable::Damaged
+            }
+            ReadError::Failed(error) => {
+                self.complain(format_args!("cannot read the store: {error:#}"));
+                Unsendable::NotYet
+            }
+        })
     }
 
     /// False if the message cannot be had yet.
     fn send_next(&mut self, id: SessionId, connection: ConnectionId) -> bool {
-        let (parcel, row) = match self.sessions[id].queue.front() {
-            Some(Waiting { body: Body::Held(parcel), .. }) => (Some(parcel.clone()), None),
+        let parcel = match self.sessions[id].queue.front() {
+            Some(Waiting { body: Body::Held(parcel), .. }) => Ok(parcel.clone()),
             Some(&Waiting { body: Body::Stored { row, .. }, expires }) => {
-                (self.load(row, expires).map(Rc::new), Some(row))
+                self.load(id, row, expires).map(Rc::new)
             }
-            None => (None, None),
+            None => Err(Unsendable::NotYet),
         };
-        let Some(parcel) = parcel else { return false };
+        if matches!(parcel, Err(Unsendable::NotYet)) {
+            return false;
+        }
         let Some(waiting) = self.sessions[id].queue.pop() else { return false };
-        if waiting.expires.has_passed(self.now) {
-            self.discard(&waiting, Dropped::Expired);
+        let Ok(parcel) = parcel else {
+            self.discard(id, &waiting, Dropped::Damaged);
+            return true;
+        };
+        let row = waiting.row();
+        if self.sessions[id].heeds_expiry() && waiting.expires.has_passed(self.clock.now()) {
+            self.discard(id, &waiting, Dropped::Expired);
         } else if !self.fits(id, connection, &parcel) {
-            self.discard(&waiting, Dropped::Refused);
+            self.discard(id, &waiting, Dropped::Refused);
         } else {
             let queue = &mut self.sessions[id].queue;
             let (packet_id, stage) = (queue.next_packet_id(), Stage::first(parcel.manner.qos));
-            queue.launch(InFlight { packet_id, stage, row, size: waiting.size(), expires: waiting.expires });
+            queue.launch(InFlight {
+                packet_id,
+                stage,
+                row,
+                size: waiting.size(),
+                expires: waiting.expires,
+                resends: 0,
+            });
             // The store must know that it may have been sent before it is.
             let commit = row.map_or(0, |row| self.mark_sent(id, row, packet_id, false));
             self.transmit(connection, (commit, Held::Promise), parcel.parts(), packet_id, false);
@@ -131,8 +175,18 @@ impl Hub {
 
     /// Repeats what an earlier connection left unconfirmed, expired or not: only the receiver knows whether it arrived.
     fn send_again(&mut self, id: SessionId, connection: ConnectionId, sent: InFlight) -> bool {
-        let Some(parcel) = sent.row.and_then(|row| self.load(row, sent.expires)) else { return false };
-        self.sessions[id].queue.on_wire += 1;
+        let is_hopeless = sent.stage == Stage::PubAck
+            && sent.resends >= MAX_RESENDS
+            && self.sessions[id].heeds_expiry()
+            && sent.expires.has_passed(self.clock.now());
+        let parcel = match sent.row.map_or(Err(Unsendable::NotYet), |row| self.load(id, row, sent.expires)) {
+            Ok(parcel) if !is_hopeless => parcel,
+            Err(Unsendable::NotYet) => return false,
+            Ok(_) | Err(Unsendable::Damaged) => {
+                return self.finish(id, |other| other.packet_id == sent.packet_id);
+            }
+        };
+        self.sessions[id].queue.resend();
         let commit = self.store.until_saved(self.sessions[id].saved_by);
         if sent.stage == Stage::PubComp {
             self.send_after(connection, commit, Held::Promise, |dialect, out| {

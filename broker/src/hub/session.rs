@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytestring::ByteString;
 use foldhash::HashMap;
-use roost_acl::Role;
+use roost_acl::{Role, WhenFull};
 use roost_proto::{Dropped, Name, topic};
 
 use super::{
@@ -23,6 +23,9 @@ pub(super) struct Session {
     pub(super) login: Name,
     pub(super) client_id: ByteString,
     pub(super) role: Arc<Role>,
+    pub(super) serial: u64,
+    /// It holds commands, or their history. Whatever its role says, it is kept and drops nothing.
+    pub(super) is_guarded: bool,
     /// `None` for a session that ends with its connection.
     pub(super) key: Option<SessionKey>,
     /// The commit that holds its last change.
@@ -55,6 +58,18 @@ pub(super) struct Usage {
 }
 
 impl Session {
+    pub(super) fn may_persist(&self) -> bool {
+        self.role.persistent || self.is_guarded
+    }
+
+    pub(super) fn when_full(&self) -> WhenFull {
+        if self.is_guarded { WhenFull::Refuse } else { self.role.when_full }
+    }
+
+    /// The history must have every command, however late.
+    pub(super) fn heeds_expiry(&self) -> bool {
+        !self.login.is_fleet()
+    }
     /// Whether the topic is a command for this session's login.
     pub(super) fn is_addressee_of(&self, topic: &str) -> bool {
         matches!(topic::addressee(topic), Some(agent) if agent == &*self.login)
@@ -68,10 +83,14 @@ impl Hub {
         client_id: ByteString,
         key: Option<SessionKey>,
     ) -> SessionId {
+        let role = self.directory.borrow().role_of(login).cloned().unwrap_or_default();
+        self.counts.sessions_started += 1;
         let session = Session {
             login: login.clone(),
             client_id: client_id.clone(),
-            role: self.directory.borrow().role_of(login).cloned().unwrap_or_default(),
+            is_guarded: login.is_fleet() || role.takes_commands(),
+            role,
+            serial: self.counts.sessions_started,
             key,
             saved_by: 0,
             expiry_s: 0,
@@ -112,7 +131,7 @@ impl Hub {
     pub(super) fn save_session(&mut self, id: SessionId) {
         let Session { login, client_id, expiry_s, ends, unclaimed, .. } = &self.sessions[id];
         let (login, client_id, expiry_s, ends, unclaimed) =
-            (login.clone(), client_id.clone(), *expiry_s, ends.to_wall(self.now), *unclaimed);
+            (login.clone(), client_id.clone(), *expiry_s, ends.stamp(), *unclaimed);
         self.save(id, |key| {
             Change::Session(SessionRecord { key, login, client_id, expiry_s, ends, unclaimed })
         });
@@ -122,7 +141,7 @@ impl Hub {
     pub(super) fn start_expiry(&mut self, id: SessionId) {
         let session = &mut self.sessions[id];
         if session.expiry_s != u32::MAX {
-            session.ends = Deadline::after(self.now, Some(session.expiry_s));
+            session.ends = Deadline::after(self.clock.now(), Some(session.expiry_s));
             self.save_session(id);
         }
     }
@@ -150,12 +169,7 @@ impl Hub {
 
     /// Makes sure that commands queue for an agent, even one that has never connected.
     pub(super) fn provide_session(&mut self, login: &Name) {
-        if !self
-            .directory
-            .borrow()
-            .role_of(login)
-            .is_some_and(|role| role.takes_commands() && role.persistent)
-        {
+        if !self.directory.borrow().role_of(login).is_some_and(|role| role.takes_commands()) {
             return;
         }
         let client_id = ByteString::from(&**login);
@@ -180,7 +194,7 @@ impl Hub {
             let id = self.start_session(&record.login, record.client_id, Some(record.key));
             let session = &mut self.sessions[id];
             (session.expiry_s, session.ends, session.unclaimed) =
-                (record.expiry_s, Deadline::restored(record.ends), record.unclaimed);
+                (record.expiry_s, Deadline::from_stamp(record.ends), record.unclaimed);
             if record.ends.is_none() {
                 self.start_expiry(id);
             }
@@ -195,16 +209,21 @@ impl Hub {
         for (message, qos) in stored.retained {
             self.retained.set(&message.topic.clone(), Some((message, qos)));
         }
-        let mut bytes = 0;
+        let (mut bytes, mut in_doubt, mut untimed) = (0, 0, 0);
         self.store.scan(|row| {
             let Some(session) = by_key.get(&row.session).map(|&id| &mut self.sessions[id]) else { return };
             let (size, expires) = (row.size as u32, row.expires);
             bytes += u64::from(size);
+            let is_command = session.is_addressee_of(row.topic);
+            session.is_guarded |= is_command;
+            if let Some(deadline) = expires.stamp().filter(|_| is_command) {
+                in_doubt += usize::from(expires.is_in_doubt(self.clock.now()));
+                untimed += usize::from(self.clock.now().has_lost_track_of(deadline));
+            }
             if row.packet_id == 0 {
-                let is_command = session.is_addressee_of(row.topic);
                 session.queue.push(
                     Waiting { body: Body::Stored { row: row.id, size, is_command }, expires },
-                    self.now,
+                    self.clock.now(),
                 );
             } else {
                 let stage = if row.released { Stage::PubComp } else { Stage::first(row.qos) };
@@ -214,10 +233,21 @@ impl Hub {
                     row: Some(row.id),
                     size,
                     expires,
+                    resends: 0,
                 });
             }
         })?;
         self.store.queued_bytes = bytes;
+        if in_doubt > 0 {
+            tracing::warn!(
+                "{in_doubt} commands from before this boot wait until the clock tells how long the machine was off"
+            );
+        }
+        if untimed > 0 {
+            tracing::warn!(
+                "{untimed} commands were queued before this machine ever knew the date; the time that it was off does not count against their deadlines"
+            );
+        }
         Ok(())
     }
 }

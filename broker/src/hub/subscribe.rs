@@ -101,13 +101,13 @@ impl Hub {
         let fault = if let Some(excess) = limits.topic_excess(text) {
             Fault::new(Code::BadFilter, excess)
         } else if !session.role.allows(Operation::Subscribe, &session.login, inner) {
-            return Err(self.denials.record(
+            return self.denials.judge(
                 &session.login,
                 &session.role,
                 Operation::Subscribe,
                 inner,
-                self.now,
-            ));
+                self.clock.now(),
+            );
         } else if is_new && session.subscriptions.len() >= limits.subscriptions_per_session {
             Fault::new(
                 Code::QuotaExceeded,

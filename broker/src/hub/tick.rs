@@ -5,7 +5,11 @@ use std::time::Duration;
 use roost_proto::{Dropped, text::quoted};
 
 use super::{Hub, SessionId, denials::QUIET_MS, queue::Body};
-use crate::wire::{Code, Fault};
+use crate::{
+    store::Change,
+    wire::{Code, Fault},
+};
+use roost_host::clock::Reading;
 
 /// Keep-alives, wills and expiry are this precise.
 pub(crate) const TICK: Duration = Duration::from_millis(200);
@@ -16,15 +20,19 @@ const HELD_UP_MS: i64 = 500;
 impl Hub {
     pub(crate) fn tick(&mut self) {
         self.counts.ticks += 1;
-        let (now, each_second) = (self.now, self.counts.ticks.is_multiple_of(TICKS_PER_SECOND));
+        if self.clock.tend(Reading::take()) {
+            self.store.change(Change::Boot(self.clock.now().boot().clone()));
+        }
+        let now = &self.clock.now().clone();
+        let each_second = self.counts.ticks.is_multiple_of(TICKS_PER_SECOND);
         // While the broker was held up, by a slow disk or a paused VM, it was not the clients who were silent.
-        let gap = now.monotonic - std::mem::replace(&mut self.last_tick, now.monotonic);
+        let gap = now.uptime() - std::mem::replace(&mut self.last_tick, now.uptime());
         let deaf_ms = if gap > HELD_UP_MS { gap } else { 0 };
         let mut silent = Vec::new();
         for (id, connection) in &mut self.connections {
-            connection.last_heard = now.monotonic.min(connection.last_heard + deaf_ms);
+            connection.last_heard = now.uptime().min(connection.last_heard + deaf_ms);
             connection.outbox.shrink();
-            if connection.patience_ms > 0 && now.monotonic - connection.last_heard > connection.patience_ms {
+            if connection.patience_ms > 0 && now.uptime() - connection.last_heard > connection.patience_ms {
                 silent.push(id);
             }
         }
@@ -39,14 +47,17 @@ impl Hub {
             // A command's notice is made from its row, so that has to be on disk.
             let on_disk =
                 |body: &Body| !matches!(*body, Body::Stored { row, .. } if !self.store.is_readable(row));
-            expired.extend(session.queue.extract_expired(now, |waiting| on_disk(&waiting.body)));
+            if session.heeds_expiry() {
+                let taken = session.queue.extract_expired(now, |waiting| on_disk(&waiting.body));
+                expired.extend(taken.into_iter().map(|waiting| (id, waiting)));
+            }
             ended.extend(session.ends.has_passed(now).then_some(id));
             if each_second {
                 session.queue.shrink();
-                dropping.extend((session.dropped > 0 && session.quiet_until <= now.monotonic).then_some(id));
+                dropping.extend((session.dropped > 0 && session.quiet_until <= now.uptime()).then_some(id));
             }
         }
-        expired.iter().for_each(|waiting| self.discard(waiting, Dropped::Expired));
+        expired.iter().for_each(|(id, waiting)| self.discard(*id, waiting, Dropped::Expired));
         dropping.into_iter().for_each(|id| self.log_drops(id));
         ended.into_iter().for_each(|id| self.expire_session(id));
 
@@ -67,7 +78,7 @@ impl Hub {
         let dropped = std::mem::take(&mut session.dropped);
         if dropped > 0 {
             self.counts.dropped += dropped;
-            session.quiet_until = self.now.monotonic + QUIET_MS;
+            session.quiet_until = self.clock.now().uptime() + QUIET_MS;
             tracing::warn!(
                 "the queue of login {}, client {}, is full: dropped its {dropped} oldest messages",
                 session.login,

@@ -1,8 +1,8 @@
 //! From an accepted socket to a connection in the hub: TLS, WebSocket, CONNECT and the password, within one deadline.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{cell::Cell, net::SocketAddr, pin::pin, rc::Rc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use rmqtt_codec::v5::Packet;
 use roost_proto::text::quoted;
 use tokio::{
@@ -11,15 +11,18 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 
 use super::{Net, Stream, pump::Pump, websocket};
 use crate::{
     hub::Arrival,
-    wire::{Code, Decoder, Dialect, Fault},
+    wire::{Code, Decoder, Dialect, Fault, MAX_CONNECT_BYTES},
 };
 
 /// Most CONNECT packets fit.
 const FIRST_READ_BYTES: usize = 512;
+/// A handshake gets a second more for each so many bytes, so that a large will gets through at 16 kbit/s.
+const SLOWEST_BYTES_PER_SECOND: u64 = 1_500;
 /// How long a refused client has to read why.
 pub(super) const LINGER: Duration = Duration::from_secs(2);
 
@@ -29,11 +32,21 @@ pub(super) async fn perform(
     peer: SocketAddr,
     tls: Option<TlsAcceptor>,
 ) -> Option<Pump<'_>> {
-    match timeout(net.limits.handshake.0, try_perform(net, socket, peer, tls))
-        .await
-        .context("it took too long")
-        .flatten()
-    {
+    let bytes_read = Rc::new(Cell::new(0));
+    let mut handshake = pin!(try_perform(net, socket, bytes_read.clone(), peer, tls));
+    let (mut patience, mut granted_s) = (net.limits.handshake.0, 0);
+    let outcome = loop {
+        if let Ok(outcome) = timeout(patience, &mut handshake).await {
+            break outcome;
+        }
+        let earned_s = bytes_read.get().min(MAX_CONNECT_BYTES as u64) / SLOWEST_BYTES_PER_SECOND;
+        if earned_s == granted_s {
+            break Err(anyhow!("it took too long"));
+        }
+        patience = Duration::from_secs(earned_s - granted_s);
+        granted_s = earned_s;
+    };
+    match outcome {
         Ok(pump) => pump,
         Err(error) => {
             net.hub.step(|hub| {
@@ -47,9 +60,14 @@ pub(super) async fn perform(
 async fn try_perform(
     net: &Net,
     socket: TcpStream,
+    bytes_read: Rc<Cell<u64>>,
     peer: SocketAddr,
     tls: Option<TlsAcceptor>,
 ) -> Result<Option<Pump<'_>>> {
+    // Counted below TLS and WebSocket, which pass on nothing until a whole record or message is there.
+    let counter = bytes_read.clone();
+    let socket =
+        InspectReader::new(socket, move |bytes: &[u8]| counter.update(|count| count + bytes.len() as u64));
     let mut stream: Box<dyn Stream> = match tls {
         Some(tls) => Box::new(Box::pin(tls.accept(socket)).await.context("TLS failed")?),
         None => Box::new(socket),
@@ -95,7 +113,7 @@ async fn try_perform(
     match connected {
         Ok(id) => {
             websocket::trust(&mut *stream);
-            let pump = Pump::new(net, id, stream, decoder);
+            let pump = Pump::new(net, id, stream, bytes_read, decoder);
             pump.hand_over(&mut packets, fed);
             Ok(Some(pump))
         }

@@ -1,9 +1,11 @@
 //! Moving one connection's bytes between its socket and the hub.
 
 use std::{
+    cell::Cell,
     future::poll_fn,
     io,
     pin::Pin,
+    rc::Rc,
     task::{Context, Poll, ready},
 };
 
@@ -23,12 +25,22 @@ pub(super) struct Pump<'a> {
     net: &'a Net,
     id: ConnectionId,
     stream: Box<dyn Stream>,
+    /// From the socket, since the last turn.
+    bytes_read: Rc<Cell<u64>>,
+    /// Whether the socket was full at the last write.
+    was_blocked: bool,
     decoder: Decoder,
 }
 
 impl<'a> Pump<'a> {
-    pub(super) fn new(net: &'a Net, id: ConnectionId, stream: Box<dyn Stream>, decoder: Decoder) -> Self {
-        Self { net, id, stream, decoder }
+    pub(super) fn new(
+        net: &'a Net,
+        id: ConnectionId,
+        stream: Box<dyn Stream>,
+        bytes_read: Rc<Cell<u64>>,
+        decoder: Decoder,
+    ) -> Self {
+        Self { net, id, stream, bytes_read, was_blocked: false, decoder }
     }
 
     pub(super) fn hand_over(&self, packets: &mut Vec<Packet>, decoded: Result<(), Fault>) {
@@ -62,6 +74,7 @@ impl<'a> Pump<'a> {
             let mut read = ReadBuf::new(buffer);
             match Pin::new(&mut self.stream).poll_read(cx, &mut read) {
                 Poll::Ready(Ok(())) if !read.filled().is_empty() => {
+                    self.bytes_read.set(0);
                     let decoded = self.decoder.feed(read.filled(), packets);
                     self.hand_over(packets, decoded);
                     // The answers go out after the other connections have had their turn, together with what those send.
@@ -69,6 +82,7 @@ impl<'a> Pump<'a> {
                     return Poll::Pending;
                 }
                 Poll::Ready(_) => return Poll::Ready(()),
+                Poll::Pending if self.bytes_read.take() > 0 => self.net.hub.peek(|hub| hub.note_progress(id)),
                 Poll::Pending => {}
             }
         }
@@ -101,7 +115,11 @@ impl<'a> Pump<'a> {
             outbox.advance(written);
             Poll::Ready(if written == 0 { Err(io::Error::from(io::ErrorKind::WriteZero)) } else { Ok(true) })
         });
+        let was_blocked = std::mem::replace(&mut self.was_blocked, wrote.is_pending());
         if ready!(wrote)? {
+            if was_blocked {
+                self.net.hub.peek(|hub| hub.note_progress(id));
+            }
             if self.net.hub.peek(|hub| hub.has_backlog(id)) {
                 self.net.hub.step(|hub| hub.refill(id));
             }

@@ -88,7 +88,7 @@ impl Certificate {
         (read().with_context(|| {
             format!("cannot use the certificate {} with the key {}", chain.display(), key.display())
         }))
-        .hint("both must be PEM files that the broker's user can read, and belong together")
+        .hint("both must be PEM files that the broker's user can read, and belong together; docs/operations.md has a hook for certbot")
     }
 }
 
@@ -102,7 +102,11 @@ impl Tls {
             owners,
             current: RwLock::new(None),
         };
-        tls.renew()?;
+        tls.issue_anew()?;
+        // Boxes never use the owner's certificate, so they must not be kept out by it.
+        if let Err(error) = tls.read_owners() {
+            tracing::error!("the broker's own certificate stands in: {}", roost_host::report::line(&error));
+        }
         Ok(Arc::new(tls))
     }
 
@@ -116,13 +120,26 @@ impl Tls {
 
     /// Issues a certificate for the machine's present names, and reads the owner's files again.
     pub(crate) fn renew(&self) -> Result<()> {
+        self.issue_anew()?;
+        self.read_owners()
+    }
+
+    fn issue_anew(&self) -> Result<()> {
         let (pin, ours) = (self
             .issue()
             .with_context(|| format!("cannot use the CA in {}", self.data.display())))
         .hint("put back ca.pem and ca.key from a backup; or remove both, and enrol every box again")?;
-        let owners = self.owners.as_ref().map(Certificate::read);
-        *self.current.write().expect("not poisoned") =
-            Some(Certificates { pin, ours, owners: owners.transpose()? });
+        let mut current = self.current.write().expect("not poisoned");
+        let owners = current.take().and_then(|old| old.owners);
+        *current = Some(Certificates { pin, ours, owners });
+        Ok(())
+    }
+
+    fn read_owners(&self) -> Result<()> {
+        let owners = self.owners.as_ref().map(Certificate::read).transpose()?;
+        if let Some(current) = &mut *self.current.write().expect("not poisoned") {
+            current.owners = owners;
+        }
         Ok(())
     }
 

@@ -4,19 +4,20 @@ use std::{num::NonZeroU32, ops::Range, sync::LazyLock};
 
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
-use roost_host::db::Cached;
-use roost_proto::{Name, SecretHash};
+use roost_acl::Login;
+use roost_host::{
+    clock::{Boot, Stamp},
+    db::{self, Cached},
+};
+use roost_proto::Name;
 use rusqlite::{Connection, params, types::ValueRef};
 
 use super::{RowId, SessionKey};
-use crate::{
-    deadline::Now,
-    message::{Manner, Message},
-};
+use crate::message::{Manner, Message};
 
 /// Rows go in this many to a statement, which halves their cost.
 const ROWS_PER_INSERT: usize = 32;
-const COLUMNS: usize = 9;
+const COLUMNS: usize = 10;
 /// An emptied batch keeps its buffers up to this size.
 const KEPT_BYTES: usize = 1 << 20;
 
@@ -26,7 +27,7 @@ pub(crate) struct SessionRecord {
     pub(crate) login: Name,
     pub(crate) client_id: ByteString,
     pub(crate) expiry_s: u32,
-    pub(crate) ends: Option<i64>,
+    pub(crate) ends: Option<Stamp>,
     pub(crate) unclaimed: bool,
 }
 
@@ -41,7 +42,9 @@ pub(crate) struct SubscriptionRecord {
 /// A write other than a queued message. Where there is an `Option`, `None` removes.
 #[derive(Clone, Debug)]
 pub(crate) enum Change {
-    Login(Name, Option<(Name, SecretHash)>),
+    Boot(Boot),
+    KeyFloor(RowId),
+    Login(Name, Option<Login>),
     Session(SessionRecord),
     /// Its messages are removed one by one.
     EndSession(SessionKey),
@@ -56,7 +59,7 @@ pub(crate) enum Change {
         packet_id: u16,
         released: bool,
     },
-    Retained(ByteString, Option<(Message, QoS, Option<i64>)>),
+    Retained(ByteString, Option<(Message, QoS)>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +87,7 @@ struct Pending {
     id: RowId,
     row: Row,
     flags: u8,
-    expires: Option<i64>,
+    expires: Option<Stamp>,
     /// Where its subscription identifiers, topic, properties and payload start in the batch's bytes, and where they end.
     bounds: [usize; 5],
 }
@@ -99,6 +102,16 @@ pub(super) struct Batch {
     pub(super) removed: Vec<RowId>,
     /// Once this is committed, all rows below this key are.
     pub(super) next_row: RowId,
+}
+
+/// SQLite has no checksums of its own, and SD cards flip bits.
+pub(super) fn checksum(expires: Option<Stamp>, parts: &[&[u8]]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&expires.map_or(0, |stamp| stamp.0).to_be_bytes());
+    for part in parts {
+        hasher.update(part);
+    }
+    hasher.finalize()
 }
 
 fn progress(packet_id: u16, released: bool) -> i64 {
@@ -135,7 +148,7 @@ impl Batch {
             + self.changes.len() * size_of::<Change>()
     }
 
-    pub(super) fn insert(&mut self, id: RowId, row: Row, message: &Message, manner: &Manner, now: Now) {
+    pub(super) fn insert(&mut self, id: RowId, row: Row, message: &Message, manner: &Manner) {
         let mut bounds = [self.bytes.len(); 5];
         self.bytes.extend(manner.subscription_ids.iter().flat_map(|id| id.to_be_bytes()));
         for (bound, part) in
@@ -146,7 +159,7 @@ impl Batch {
         }
         bounds[4] = self.bytes.len();
         let flags = manner.qos.value() | u8::from(manner.retain) << 2 | u8::from(row.vouched) << 3;
-        self.rows.push(Pending { id, row, flags, expires: message.expires.to_wall(now), bounds });
+        self.rows.push(Pending { id, row, flags, expires: message.expires.stamp(), bounds });
     }
 
     pub(super) fn change(&mut self, change: Change) {
@@ -228,11 +241,14 @@ impl Batch {
             ValueRef::Integer(pending.row.session),
             ValueRef::Integer(progress(pending.row.packet_id, false)),
             ValueRef::Integer(pending.flags.into()),
-            pending.expires.map_or(ValueRef::Null, ValueRef::Integer),
+            pending.expires.map_or(ValueRef::Null, |stamp| ValueRef::Integer(stamp.0)),
             ValueRef::Blob(part(0)),
             ValueRef::Text(part(1)),
             ValueRef::Blob(part(2)),
             ValueRef::Blob(part(3)),
+            ValueRef::Integer(
+                checksum(pending.expires, &[&self.bytes[pending.bounds[1]..pending.bounds[4]]]).into(),
+            ),
         ]
     }
 }
@@ -244,9 +260,12 @@ impl Change {
 
     fn write(&self, db: &Connection) -> rusqlite::Result<()> {
         match self {
-            Self::Login(name, Some((role, hash))) => {
-                db.run("REPLACE INTO login VALUES (?1, ?2, ?3)", [&**name, &**role, &**hash])
-            }
+            Self::Boot(boot) => db::save_boot(db, boot),
+            Self::KeyFloor(key) => db.run("UPDATE key_floor SET key = ?1", [key]),
+            Self::Login(name, Some(Login { role, hash, incarnation })) => db.run(
+                "REPLACE INTO login VALUES (?1, ?2, ?3, ?4)",
+                params![&**name, &**role, hash.as_deref(), incarnation.as_deref()],
+            ),
             Self::Login(name, None) => db.run("DELETE FROM login WHERE name = ?1", [&**name]),
             Self::Session(it) => db.run(
                 "REPLACE INTO session VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
@@ -276,10 +295,13 @@ impl Change {
                 "UPDATE message SET progress = ?2 WHERE id = ?1",
                 [*row, progress(*packet_id, *released)],
             ),
-            Self::Retained(topic, Some((message, qos, expires))) => db.run(
-                "REPLACE INTO retained VALUES (?1, ?2, ?3, ?4, ?5)",
-                params![&**topic, qos.value(), expires, &*message.properties, &*message.payload],
-            ),
+            Self::Retained(topic, Some((Message { properties, payload, expires, .. }, qos))) => {
+                let checksum = checksum(expires.stamp(), &[topic.as_bytes(), properties, payload]);
+                db.run(
+                    "REPLACE INTO retained VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
+                    params![&**topic, qos.value(), expires.stamp(), &**properties, &**payload, checksum],
+                )
+            }
             Self::Retained(topic, None) => db.run("DELETE FROM retained WHERE topic = ?1", [&**topic]),
         }
         .map(drop)

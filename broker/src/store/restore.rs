@@ -1,13 +1,13 @@
 //! Reading the store back.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::Result;
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
 use roost_acl::Login;
-use roost_host::db::{Cached, Columns};
-use roost_proto::Name;
+use roost_host::db::{self, Cached, Columns};
+use roost_proto::{Incarnation, Name};
 
 use super::{RowId, SessionKey, SessionRecord, Store, SubscriptionRecord, batch};
 use crate::{deadline::Deadline, message::Message};
@@ -35,25 +35,49 @@ pub(crate) struct RowSummary<'a> {
     pub(crate) size: usize,
 }
 
-/// Reads a row whose first columns are the topic, the properties and the payload.
-pub(super) fn message(row: &rusqlite::Row<'_>, expires: Deadline) -> rusqlite::Result<Message> {
-    Ok(Message::from_parts(
-        row.get_ref(0)?.as_str()?,
-        row.get_ref(1)?.as_blob()?,
-        row.get_ref(2)?.as_blob()?,
-        expires,
-    ))
+/// Reads a row that starts with the topic, the properties, the payload, the expiry and the checksum.
+/// `None` if that is not what was stored.
+pub(super) fn message(row: &rusqlite::Row<'_>) -> Option<Message> {
+    let bytes = |index: usize| row.get_ref(index).ok()?.as_bytes().ok();
+    let (topic, properties, payload) = (bytes(0)?, bytes(1)?, bytes(2)?);
+    let expires = row.get(3).ok()?;
+    let stored: Option<u32> = row.get(4).ok()?;
+    if stored.is_some_and(|stored| stored != batch::checksum(expires, &[topic, properties, payload])) {
+        return None;
+    }
+    Some(Message::from_parts(str::from_utf8(topic).ok()?, properties, payload, Deadline::from_stamp(expires)))
 }
 
-const RETAINED: &str = "SELECT topic, properties, payload, qos, expires FROM retained";
+const RETAINED: &str = "SELECT topic, properties, payload, expires, checksum, qos FROM retained";
 
-fn retained(row: &rusqlite::Row<'_>) -> rusqlite::Result<(Message, QoS)> {
-    Ok((message(row, Deadline::restored(row.get(4)?))?, batch::qos(row.get(3)?)))
+fn retained(row: &rusqlite::Row<'_>) -> rusqlite::Result<Option<(Message, QoS)>> {
+    let Some(message) = message(row) else {
+        let topic = String::from_utf8_lossy(row.get_ref(0)?.as_bytes().unwrap_or_default());
+        tracing::error!(
+            "the retained message on {} is damaged on disk, and is left out",
+            roost_proto::text::quoted(&topic)
+        );
+        return Ok(None);
+    };
+    Ok(Some((message, batch::qos(row.get(5)?))))
+}
+
+/// The logins and their roles, also while a broker has the store.
+pub(crate) fn stored_logins(data: &Path) -> Result<BTreeMap<Name, Login>> {
+    let path = data.join(super::FILE);
+    if !path.exists() {
+        return Ok(BTreeMap::new());
+    }
+    let read = || {
+        let login = |row: &rusqlite::Row<'_>| Ok((row.parsed(0)?, Login::of_role(row.parsed(1)?)));
+        anyhow::Ok(db::connect(&path)?.rows("SELECT name, role FROM login", [], login)?.into_iter().collect())
+    };
+    read().map_err(|error| super::explain(&path, error))
 }
 
 impl Store {
     pub(crate) fn retained(&self, topic: &str) -> Result<Option<(Message, QoS)>> {
-        Ok(self.reader.first(&format!("{RETAINED} WHERE topic = ?1"), [topic], retained)?)
+        Ok(self.reader.first(&format!("{RETAINED} WHERE topic = ?1"), [topic], retained)?.flatten())
     }
 
     pub(crate) fn restore(&self) -> Result<Restored> {
@@ -61,10 +85,18 @@ impl Store {
         let text = |row: &rusqlite::Row<'_>, index: usize| row.get::<_, String>(index).map(ByteString::from);
         let read = || {
             let login = |row: &rusqlite::Row<'_>| {
-                Ok((row.parsed(0)?, Login { role: row.parsed(1)?, hash: Some(row.parsed(2)?) }))
+                let hash = row.parsed(2)?;
+                let incarnation = row.parsed_or_null(3)?.unwrap_or_else(|| Incarnation::of(&hash));
+                Ok((
+                    row.parsed(0)?,
+                    Login { role: row.parsed(1)?, hash: Some(hash), incarnation: Some(incarnation) },
+                ))
             };
             anyhow::Ok(Restored {
-                logins: db.rows("SELECT name, role, hash FROM login", [], login)?.into_iter().collect(),
+                logins: db
+                    .rows("SELECT name, role, hash, incarnation FROM login", [], login)?
+                    .into_iter()
+                    .collect(),
                 sessions: db.rows(
                     "SELECT key, login, client_id, expiry_s, ends, unclaimed FROM session",
                     [],
@@ -94,7 +126,7 @@ impl Store {
                     },
                 )?,
                 received: db.rows("SELECT session, packet_id FROM received", [], |row| row.try_into())?,
-                retained: db.rows(RETAINED, [], retained)?,
+                retained: db.rows(RETAINED, [], retained)?.into_iter().flatten().collect(),
             })
         };
         read().map_err(|error| super::explain(&self.path, error))
@@ -108,7 +140,9 @@ impl Store {
             let mut rows = statement.query([])?;
             while let Some(row) = rows.next()? {
                 let (packet_id, released) = batch::read_progress(row.get(2)?);
-                let (topic, expires) = (row.get_ref(5)?.as_str()?, Deadline::restored(row.get(4)?));
+                let expires = Deadline::from_stamp(row.get(4)?);
+                // A damaged topic must not keep the other messages from being found.
+                let topic = str::from_utf8(row.get_ref(5)?.as_bytes()?).unwrap_or_default();
                 let flags: u8 = row.get(3)?;
                 let size = Message::size_of(topic.len() + row.get::<_, usize>(6)?);
                 visit(RowSummary {

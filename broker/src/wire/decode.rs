@@ -197,14 +197,6 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
     if broken { Err(Fault::malformed("a packet has reserved bits set, or bytes left over")) } else { Ok(()) }
 }
 
-/// MQTT forbids U+0000, and lets a receiver close the connection over the other control characters and non-characters.
-/// Mosquitto's clients do, so passing one on would lock a subscriber out of its own queue.
-pub(crate) fn is_clean_text(text: &str) -> bool {
-    let is_noncharacter = |c: char| matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe;
-    text.bytes().fold(true, |plain, byte| plain & (0x20..0x7f).contains(&byte))
-        || !text.chars().any(|c| c.is_control() || is_noncharacter(c))
-}
-
 /// The MQTT 5 packet that means the same.
 fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
     let ack = |packet_id| v5::PublishAck { packet_id, ..Default::default() };

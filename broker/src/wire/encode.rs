@@ -12,10 +12,8 @@ use rmqtt_codec::{
 use tokio_util::codec::Encoder;
 
 use super::{Code, Fault};
-use crate::{
-    deadline::Now,
-    message::{Manner, Message},
-};
+use crate::message::{Manner, Message};
+use roost_host::clock::Now;
 
 /// The four packets that answer a packet id, by their first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +69,7 @@ impl Dialect {
         manner: &Manner,
         id: u16,
         dup: bool,
-        now: Now,
+        now: &Now,
     ) {
         let expiry = message.expires.left_s(now);
         let (properties, length) = self.publish_lengths(message, manner, expiry.is_some());
@@ -226,7 +224,9 @@ impl Dialect {
     ) {
         let start = out.len();
         if let Some(fault) = fault {
-            let hint = fault.hint.iter().map(|hint| ("hint".into(), hint.as_str().into())).collect();
+            // A hint can hold a whole topic, and so outgrow what a property takes.
+            let hint = fault.hint.iter().filter(|hint| hint.len() <= u16::MAX.into());
+            let hint = hint.map(|hint| ("hint".into(), hint.as_str().into())).collect();
             put(out, v5::Codec::default(), packet(Some((*fault.reason).into()), hint));
         }
         if fault.is_none() || out.len() - start > self.max_packet {
@@ -253,7 +253,7 @@ fn variable_len(value: usize) -> usize {
 }
 
 /// MQTT's Variable Byte Integer.
-pub(crate) fn put_variable(out: &mut Vec<u8>, mut value: usize) {
+fn put_variable(out: &mut Vec<u8>, mut value: usize) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
         value >>= 7;

@@ -5,11 +5,11 @@ use std::{collections::HashMap, time::Duration};
 use futures_util::{FutureExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use roost_client::{Accepted, Caller, Message, PublishError};
 use roost_proto::{
-    Command, CommandId, DEFAULT_TTL, Digest, Encoding, Name, Reply, Route, Status, Topic, verbs::Addressee,
+    Command, CommandId, Digest, Encoding, Name, Reply, Route, Status, Topic, Ttl, property, verbs::Addressee,
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Order, TICK, Update, Wait};
+use super::{Order, Past, TICK, Update, Wait};
 use crate::{
     outcome::{self, Outcome, Reach},
     terminal,
@@ -18,11 +18,14 @@ use crate::{
 /// How long the broker may be gone, or give no clear answer, before `ctl` stops trying.
 const BROKER_PATIENCE: Duration = Duration::from_secs(15);
 const RESEND_PAUSE: Duration = Duration::from_millis(250);
+const RECALL_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Track {
     pub(super) outcome: Outcome,
     pub(super) id: CommandId,
-    ttl: Duration,
+    ttl: Ttl,
+    /// How many copies may have left.
+    copies: u32,
     /// The deadline counts from the first copy, so that no repeat extends it.
     first_sent: Option<Instant>,
     /// A publish is under way.
@@ -42,6 +45,10 @@ pub(super) struct Flight<'a> {
     pub(super) answers: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
     /// Since when the broker has been gone or unclear, and how.
     pub(super) trouble: Option<(Instant, String)>,
+    /// When to ask the history again, after it has failed to say whether the job is over.
+    pub(super) recall_again: Option<Instant>,
+    /// Why it is not known whether the id has run before.
+    unknown_past: Option<String>,
     pub(super) report: &'a mut dyn FnMut(Update<'_>),
 }
 
@@ -56,9 +63,10 @@ impl<'a> Flight<'a> {
             let own_ttl = addressee.ttl_s.map(|seconds| Duration::from_secs(seconds.into()));
             let reply = Reply::new(Status::Queued).about(Some(id), order.action, &digest);
             Track {
-                outcome: Outcome { agent: addressee.name.clone(), reach: Reach::Unsent, reply, hint: None },
+                outcome: Outcome::new(addressee.name.clone(), Reach::Unsent, reply),
                 id: id.clone(),
-                ttl: order.ttl.or(own_ttl).unwrap_or(DEFAULT_TTL),
+                ttl: Ttl::asked(order.ttl).under(own_ttl),
+                copies: 0,
                 first_sent: None,
                 sending: false,
                 earlier: None,
@@ -66,7 +74,17 @@ impl<'a> Flight<'a> {
         };
         let tracks = boxes.iter().map(track).collect();
         let by_agent = boxes.iter().enumerate().map(|(index, (it, _))| (it.name.clone(), index)).collect();
-        Self { order, digest, tracks, by_agent, answers: FuturesUnordered::new(), trouble: None, report }
+        Self {
+            order,
+            digest,
+            tracks,
+            by_agent,
+            answers: FuturesUnordered::new(),
+            trouble: None,
+            recall_again: None,
+            unknown_past: None,
+            report,
+        }
     }
 
     /// The same for every copy of the command, so that an agent answers them all with one reply.
@@ -74,14 +92,32 @@ impl<'a> Flight<'a> {
         format!("{} {}", self.digest.0, track.id)
     }
 
+    /// Sends to each box that has no outcome, as far as what the history has said allows that.
+    pub(super) fn send_all(&mut self, caller: &Caller, past: Past, recalled: Result<(), String>) {
+        match recalled {
+            Ok(()) => self.recall_again = None,
+            Err(why) if past == Past::Retry => self.unknown_past = Some(why),
+            // The job may have been withdrawn meanwhile.
+            Err(why) => {
+                self.trouble
+                    .get_or_insert((Instant::now(), format!("the history cannot be asked about it: {why}")));
+                self.recall_again = Some(Instant::now() + RECALL_PAUSE);
+                return;
+            }
+        }
+        for index in 0..self.tracks.len() {
+            self.send(caller, index, Duration::ZERO);
+        }
+    }
+
     /// Publishes after a pause, unless that is under way, pointless or too late.
     pub(super) fn send(&mut self, caller: &Caller, index: usize, pause: Duration) {
         let first_sent = *self.tracks[index].first_sent.get_or_insert_with(Instant::now);
         let track = &self.tracks[index];
-        let left = track.ttl.saturating_sub(first_sent.elapsed() + pause);
+        let ttl = track.ttl.after(first_sent.elapsed() + pause);
         if track.sending || track.outcome.is_final() {
             return;
-        } else if left.is_zero() {
+        } else if ttl.left().is_zero() {
             let too_late = (Instant::now(), "its deadline passed before the broker answered".into());
             self.trouble =
                 self.trouble.take().or((track.outcome.reach != Reach::Answered).then_some(too_late));
@@ -96,9 +132,11 @@ impl<'a> Flight<'a> {
         let message = Message {
             response_topic: Some(route.reply_topic().to_string()),
             correlation: Some(self.correlation(track).into()),
-            expiry: Some(left),
             ..Message::encoded(Topic::Command(route), Encoding::Cbor, &command)
         };
+        let message = message
+            .with_ttl(ttl)
+            .with_property(property::FRESH, (self.order.past == Past::Fresh).then_some(""));
         let client = caller.client.clone();
         self.answers.push(match pause {
             Duration::ZERO => client.publish(message).map(move |answer| (index, answer)).boxed_local(),
@@ -108,6 +146,7 @@ impl<'a> Flight<'a> {
                 .boxed_local(),
         });
         self.tracks[index].sending = true;
+        self.tracks[index].copies += 1;
     }
 
     pub(super) fn on_answer(
@@ -140,6 +179,14 @@ impl<'a> Flight<'a> {
         match (track.outcome.reach, track.earlier.clone()) {
             (_, Some(earlier)) if earlier.status.is_final() => self.settle(index, earlier, None),
             (_, Some(_)) => track.outcome.reach = Reach::Answered,
+            (Reach::Unsent, _) if self.unknown_past.is_some() => {
+                let why = self.unknown_past.as_deref().unwrap_or_default();
+                track.outcome.reach = Reach::Unknown;
+                let how = format!(
+                    "the broker refused this copy ({reason}), and the history cannot be asked about earlier ones: {why}"
+                );
+                self.trouble.get_or_insert((Instant::now(), how));
+            }
             (Reach::Unsent, _) => self.settle(index, Reply::because(Status::Refused, reason), hint),
             (Reach::Unknown, _) => {
                 _ = self.trouble.get_or_insert((
@@ -162,6 +209,15 @@ impl<'a> Flight<'a> {
             None => self.is_about(track, &reply),
         };
         if is_ours && reply.status.is_final() {
+            // To a repeat of this same send, a box gives the same mark.
+            let may_be_earlier =
+                self.order.past == Past::Retry && track.copies == 1 && track.earlier.is_none();
+            if let Some(finished) = message
+                .user_property(property::EARLIER)
+                .filter(|_| may_be_earlier && !track.outcome.is_final())
+            {
+                self.tracks[index].outcome.earlier = Some(finished.parse().ok());
+            }
             self.settle(index, reply, None);
         } else if is_ours && !track.outcome.is_final() {
             let outcome = &mut self.tracks[index].outcome;
@@ -194,7 +250,9 @@ impl<'a> Flight<'a> {
     /// Trouble is over only when the broker has answered for every box: one box's answer says nothing of another's.
     pub(super) fn reason_to_give_up(&mut self, caller: &Caller, started: Instant) -> Option<String> {
         let answered = |track: &Track| track.outcome.reach == Reach::Answered && !track.sending;
-        self.trouble.take_if(|_| caller.client.is_connected() && self.tracks.iter().all(answered));
+        self.trouble.take_if(|_| {
+            caller.client.is_connected() && self.recall_again.is_none() && self.tracks.iter().all(answered)
+        });
         let told_to_wait = matches!(self.order.wait, Wait::For(wait) if started.elapsed() < wait);
         self.trouble
             .clone()

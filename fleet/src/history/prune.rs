@@ -1,47 +1,86 @@
 //! Keeping the job history within its age and size.
+//!
+//! A finished job is pruned first: it loses its arguments and output, and leaves the lists. Its id and outcome stay for
+//! as long as a retry is safe. An open job is never touched, and only running time makes a job old.
 
 use anyhow::Result;
-use roost_host::db::{self, Cached, Columns};
-use roost_proto::{Name, time::now_ms};
-use rusqlite::Connection;
+use roost_host::{
+    clock::Stamp,
+    db::{self, Cached},
+};
+use roost_proto::{Args, ID_MEMORY};
 
-use super::query::JOB_BYTES;
+use super::{History, query::JOB_BYTES};
 use crate::Retention;
 
-/// Deletes some of the oldest jobs if they are past the age or the store is past its size. Gives the boxes of the open
-/// ones among them, which go only when their deadline is that old; `None` if nothing was deleted.
-pub(crate) fn prune(db: &Connection, retention: Retention) -> Result<Option<Vec<Name>>> {
-    const AT_ONCE: usize = 200;
-    let oldest_kept = now_ms() - retention.max_age.0.as_millis() as i64;
-    let mut excess = db::used_bytes(db)?.saturating_sub(retention.max_bytes);
-    let mut statement =
-        db.prepare_cached("SELECT number, sent, deadline, finished, agent, length(args) + ifnull(length(stdout) + length(stderr), 0)
-         FROM job ORDER BY number")?;
-    let mut rows = statement.query([])?;
-    let (mut doomed, mut open) = (Vec::<u64>::new(), Vec::new());
-    while doomed.len() < AT_ONCE
-        && let Some(row) = rows.next()?
-        && (excess > 0 || row.get::<_, i64>(1)? < oldest_kept)
-    {
-        match row.get::<_, Option<i64>>(3)? {
-            Some(finished) if excess > 0 || finished < oldest_kept => {
-                doomed.push(row.get(0)?);
-                excess = excess.saturating_sub(JOB_BYTES as u64 + row.get::<_, u64>(5)?);
-            }
-            None if row.get::<_, i64>(2)? < oldest_kept => {
-                doomed.push(row.get(0)?);
-                open.push(row.parsed(4)?);
-            }
-            _ => {}
+/// In one transaction, so that the history is not held up for long.
+const AT_ONCE: usize = 200;
+/// Some 300 MB. Past this the oldest go early, which the history then knows for a gap.
+const MAX_PRUNED: u64 = 1_000_000;
+/// After this many passes, those jobs are looked at again that were open when they were passed.
+const PASSES_PER_ROUND: u32 = 720;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Pruner {
+    /// The jobs up to this number were pruned or open.
+    passed: u64,
+    passes: u32,
+}
+
+impl Pruner {
+    /// Does some of what is due. False if there was nothing.
+    pub(crate) fn pass(&mut self, history: History<'_>, retention: Retention) -> Result<bool> {
+        self.passes += 1;
+        if self.passes.is_multiple_of(PASSES_PER_ROUND) {
+            self.passed = 0;
         }
+        let db = history.db;
+        let pruned: u64 =
+            db.first("SELECT count(*) FROM job WHERE pruned", [], |row| row.get(0))?.unwrap_or(0);
+        let forgotten_before = if pruned > MAX_PRUNED {
+            history.begin_gap()?;
+            Stamp(i64::MAX)
+        } else {
+            history.now.certainly_ago(ID_MEMORY)
+        };
+        let sql = "DELETE FROM job WHERE number IN
+                   (SELECT number FROM job WHERE pruned AND finished < ?1 ORDER BY finished LIMIT ?2)";
+        if db.run(sql, (forgotten_before, AT_ONCE))? > 0 {
+            return Ok(true);
+        }
+        let excess =
+            db::used_bytes(db)?.saturating_sub(retention.max_bytes.saturating_add(pruned * JOB_BYTES as u64));
+        let due = self.due(history, history.now.certainly_ago(retention.max_age.0), excess)?;
+        for number in &due {
+            let sql = "UPDATE job SET pruned = 1, args = ?2, stdout = NULL, stderr = NULL WHERE number = ?1";
+            db.run(sql, (number, db::cbor(&Args::default())))?;
+        }
+        Ok(!due.is_empty())
     }
-    drop(rows);
-    if !doomed.is_empty() {
-        db::transact(db, |db| {
-            Ok(doomed
-                .iter()
-                .try_for_each(|number| db.run("DELETE FROM job WHERE number = ?1", [number]).map(drop))?)
-        })?;
+
+    /// The oldest finished jobs, as far as they are too old or free the excess.
+    fn due(&mut self, history: History<'_>, oldest_kept: Stamp, mut excess: u64) -> Result<Vec<u64>> {
+        let mut statement = history.db.prepare_cached(
+            "SELECT number, sent, iif(pruned, NULL, finished), length(args) + ifnull(length(stdout) + length(stderr), 0)
+             FROM job WHERE number > ?1 ORDER BY number",
+        )?;
+        let mut rows = statement.query([self.passed])?;
+        let (mut due, mut is_leading) = (Vec::new(), true);
+        while due.len() < AT_ONCE
+            && let Some(row) = rows.next()?
+        {
+            let (number, sent, finished, bytes): (u64, Stamp, Option<Stamp>, u64) = row.try_into()?;
+            if excess == 0 && sent >= oldest_kept {
+                break;
+            }
+            is_leading &= finished.is_none();
+            if is_leading {
+                self.passed = number;
+            } else if finished.is_some_and(|finished| excess > 0 || finished < oldest_kept) {
+                due.push(number);
+                excess = excess.saturating_sub(JOB_BYTES as u64 + bytes);
+            }
+        }
+        Ok(due)
     }
-    Ok((!doomed.is_empty()).then_some(open))
 }

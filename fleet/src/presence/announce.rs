@@ -2,13 +2,14 @@
 //!
 //! They go at QoS 0, which keeps them in order, and are sent again with each new connection.
 
-use std::{collections::BTreeSet, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use roost_client::Message;
-use roost_proto::{
-    Name, Reply, Topic,
-    time::{from_ms, now_ms},
-};
+use roost_proto::{Name, Reply, Topic, time::from_ms};
 use serde_json::json;
 
 use super::{fact, status_topic};
@@ -19,7 +20,7 @@ use crate::{
 };
 
 /// A Home Assistant that stays away for longer keeps a removed box.
-const REMOVED_KEPT_MS: i64 = 90 * 86_400_000;
+const REMOVED_KEPT: Duration = Duration::from_secs(90 * 86_400);
 
 fn retained(topic: impl ToString, payload: impl Into<bytes::Bytes>) -> Message {
     Message { retain: true, ..Message::new(topic, payload) }
@@ -88,7 +89,7 @@ impl Service {
             let config = discovery::config(name, Entities::new(), &record.retired);
             self.client.announce(Message::new(Topic::Discovery(name.clone()), config));
         }
-        let too_old = record.removed.is_some_and(|removed| removed + REMOVED_KEPT_MS < now_ms());
+        let too_old = record.removed.is_some_and(|removed| removed < self.now().certainly_ago(REMOVED_KEPT));
         if record.cleared && (due.ghosts || too_old) {
             roster.removed.remove(name);
             roster.unsaved.insert(name.clone());

@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use roost_host::clock::{Now, Stamp};
 use roost_proto::{
     Blob, Digest, Heartbeat, Info, Name,
     courier::Key,
-    time::{from_ms, now_ms},
     verbs::{Agent, Job, State},
 };
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,8 @@ pub(crate) struct Record {
     /// Whether it was up when this was written.
     pub(super) was_up: bool,
     /// `None` while it is up.
-    pub(super) last_heard: Option<i64>,
+    pub(super) last_heard: Option<Stamp>,
+    /// In milliseconds since 1970.
     pub(crate) boot: Option<i64>,
     pub(crate) patience_s: Option<u64>,
     /// The heartbeat fields that it has ever sent.
@@ -40,7 +41,7 @@ pub(crate) struct Record {
     pub(crate) entities: BTreeSet<String>,
     pub(crate) retired: BTreeSet<String>,
     /// When its login was removed. The record stays until Home Assistant has been told.
-    pub(crate) removed: Option<i64>,
+    pub(crate) removed: Option<Stamp>,
     /// Whether its retained messages have been cleared since then.
     pub(crate) cleared: bool,
 }
@@ -58,7 +59,9 @@ pub(crate) struct Courier {
 pub(crate) struct Member {
     pub(crate) record: Record,
     pub(crate) takes_commands: bool,
+    /// Its open jobs, and those of them that have started.
     pub(crate) queued: u64,
+    pub(crate) running: u64,
     pub(crate) beat: Option<Heartbeat>,
     pub(crate) loads: VecDeque<f32>,
     /// The last finished job, until it has been announced.
@@ -69,7 +72,8 @@ pub(crate) struct Member {
     pub(super) up_until: Option<Instant>,
     /// It was up when this service stopped, so it is given time to reconnect before anybody is told that it is down.
     pub(super) expected_until: Option<Instant>,
-    pub(super) heard: Option<i64>,
+    pub(super) heard: Option<Stamp>,
+    pub(super) missing_role: Option<Name>,
     skew_s: Option<i64>,
     earlier_instance: Option<String>,
     used_twice_until: Option<Instant>,
@@ -95,7 +99,9 @@ impl Member {
             .map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
     }
 
-    pub(crate) fn describe(&self, name: &Name, now: Instant) -> Agent {
+    pub(crate) fn describe(&self, name: &Name, now: Instant, time: &Now) -> Agent {
+        let locked_out =
+            self.missing_role.as_ref().map(|role| format!("its role `{role}` is missing from the rules"));
         let twice = self
             .used_twice_until
             .is_some_and(|until| until > now)
@@ -105,11 +111,12 @@ impl Member {
             name: name.clone(),
             state,
             takes_commands: self.takes_commands,
-            last_heard: self.heard.or(self.record.last_heard).map(from_ms),
+            last_heard: self.heard.or(self.record.last_heard).map(|heard| time.show(heard)),
             skew_s: self.skew_s,
             tags: self.record.tags.clone(),
             queued: self.queued,
-            warning: twice.or_else(|| self.beat.as_ref()?.problem.clone()),
+            running: self.running,
+            warning: locked_out.or(twice).or_else(|| self.beat.as_ref()?.problem.clone()),
             heartbeat: self.beat.clone().filter(|_| state == State::Up),
         }
     }
@@ -120,8 +127,8 @@ impl Member {
     }
 
     /// Notes an `up` heartbeat. True if the agent has started or come back.
-    pub(super) fn go_up(&mut self, beat: Heartbeat, now: Instant) -> bool {
-        let (wall, record) = (now_ms(), &mut self.record);
+    pub(super) fn go_up(&mut self, beat: Heartbeat, now: Instant, time: &Now) -> bool {
+        let (wall, record) = (time.date().map(|date| date.as_millisecond()), &mut self.record);
         let old_instance = self.beat.as_ref().and_then(|old| old.instance.clone());
         let arrived = self.up_until.is_none() || old_instance != beat.instance;
         if old_instance != beat.instance {
@@ -131,12 +138,12 @@ impl Member {
             self.earlier_instance = old_instance;
         }
         (self.up_until, self.expected_until) = (Some(now + beat.patience()), None);
-        self.skew_s = beat.time.map(|time| (time.as_millisecond() - wall) / 1_000);
+        self.skew_s = beat.time.zip(wall).map(|(time, wall)| (time.as_millisecond() - wall) / 1_000);
         (record.seen, record.was_up, record.last_heard) = (true, true, None);
         record.patience_s = Some(beat.patience().as_secs_f64().ceil() as u64);
         record.courier.iter_mut().for_each(|courier| courier.settled = true);
         // Each heartbeat gives a slightly different boot time, and Home Assistant would record them all.
-        let boot = beat.uptime_s.map(|uptime| {
+        let boot = beat.uptime_s.zip(wall).map(|(uptime, wall)| {
             wall.saturating_sub(i64::try_from(uptime).unwrap_or(0).saturating_mul(1_000)).max(0)
         });
         if boot.is_some_and(|boot| record.boot.is_none_or(|known| known.abs_diff(boot) > 15_000)) {

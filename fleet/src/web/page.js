@@ -5,7 +5,7 @@
  * @typedef {{ whole: boolean, boxes: Box[], jobs: Job[] | null, denials: Denial[] | null }} Update
  * @typedef {{ name: string, state: string, last_heard: string | null, loads: number[], load1: number | null,
  *   mem_used_pct: number | null, disk_used_pct: number | null, temp_c: number | null, queued: number | null,
- *   warning: string | null }} Box
+ *   running: number | null, warning: string | null }} Box
  * @typedef {{ number: number, id: string | null, sender: string, agent: string, action: string,
  *   args: Record<string, string>, sent: string, status: string, exit_code: number | null, duration_ms: number | null,
  *   reason?: string, stdout: string, stderr: string, truncated: boolean }} Job
@@ -119,7 +119,7 @@ function drawTile(tile, box) {
     h3: box.name,
     ".state": state === "never" ? "never seen" : state,
     ".measures": state === "up" ? `${joined(measures.slice(0, 2))}\n${joined(measures.slice(2))}`.trim() : heard,
-    ".queued": box.queued ? `${box.queued} queued` : "",
+    ".queued": joined([box.running && `${box.running} running`, box.queued && `${box.queued} queued`]),
     ".warning": box.warning ?? "",
   });
   const top = Math.max(1, ...loads);
@@ -137,8 +137,10 @@ function drawBoxes() {
   fill("#tiles", "#tile", matching.slice(0, tileLimit), drawTile);
   const up = all.filter((box) => box.state === "up").length;
   const queued = all.reduce((sum, box) => sum + (box.queued ?? 0), 0);
+  const running = all.reduce((sum, box) => sum + (box.running ?? 0), 0);
+  const counts = [`${up} of ${all.length} up`, running && `${running} running`, queued && `${queued} queued`];
   write(document, {
-    "#counts": live ? joined([`${up} of ${all.length} up`, queued && `${queued} queued`]) : `${all.length} unknown`,
+    "#counts": live ? joined(counts) : `${all.length} unknown`,
     "#more": `Show more (${matching.length - tileLimit} left)`,
   });
   find("#more").hidden = matching.length <= tileLimit;
@@ -174,7 +176,7 @@ const denialRow = (denial) => ({
   status: denial.operation,
   title: `${denial.login}: ${denial.topic}`,
   time: denial.last,
-  notes: [`role ${denial.role}`, denial.count > 1 && `${denial.count} times`, `to allow it, ${denial.fix}`],
+  notes: [`role ${denial.role}`, denial.count > 1 && `${denial.count} times`, `fix: ${denial.fix}`],
 });
 
 /**

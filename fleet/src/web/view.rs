@@ -51,7 +51,9 @@ struct Tile {
     mem_used_pct: Option<f64>,
     disk_used_pct: Option<f64>,
     temp_c: Option<f64>,
+    /// Commands that have not started, and those that have.
     queued: Option<u64>,
+    running: Option<u64>,
     warning: Option<String>,
 }
 
@@ -71,7 +73,9 @@ impl Viewer {
 
     fn tile(&self, role: &Role, name: &Name, member: &Member, now: Instant) -> Option<Tile> {
         let reads = |topic: String| role.allows(Operation::Subscribe, &self.login.0, &topic);
-        let agent = reads(Topic::Heartbeat(name.clone()).to_string()).then(|| member.describe(name, now))?;
+        let agent = reads(Topic::Heartbeat(name.clone()).to_string())
+            .then(|| member.describe(name, now, &self.service.now()))?;
+        let sees_jobs = member.takes_commands && reads(status_topic(name, fact::QUEUED));
         let beat = agent.heartbeat.unwrap_or_default();
         Some(Tile {
             name: agent.name,
@@ -82,8 +86,8 @@ impl Viewer {
             mem_used_pct: beat.mem_used_pct,
             disk_used_pct: beat.disk_used_pct,
             temp_c: beat.temp_c,
-            queued: (member.takes_commands && reads(status_topic(name, fact::QUEUED)))
-                .then_some(agent.queued),
+            queued: sees_jobs.then_some(agent.queued.saturating_sub(agent.running)),
+            running: sees_jobs.then_some(agent.running),
             warning: agent.warning,
         })
     }
@@ -112,8 +116,11 @@ impl Viewer {
                 sender: service.view_of(&login),
                 filter: verbs::Jobs { limit: Some(RECENT), ..Default::default() },
             };
-            update.jobs =
-                service.db.call(move |db| history::search(db, &search)).await.ok().map(|page| page.items);
+            update.jobs = service
+                .read(move |history| history::search(history, &search))
+                .await
+                .ok()
+                .map(|page| page.items);
             for reply in update.jobs.iter_mut().flatten().map(|job| &mut job.reply) {
                 reply.truncated |= reply.stdout.0.len().max(reply.stderr.0.len()) > OUTPUT_BYTES;
                 [&mut reply.stdout, &mut reply.stderr]
@@ -154,7 +161,7 @@ impl Viewer {
         type Gauge = fn(&Tile) -> Option<f64>;
         let gauges: [(&str, Gauge); 6] = [
             ("up", |tile| Some(f64::from(tile.state == State::Up))),
-            ("queued_commands", |tile| tile.queued.map(|queued| queued as f64)),
+            ("queued_commands", |tile| Some((tile.queued? + tile.running?) as f64)),
             ("load1", |tile| tile.load1),
             ("memory_used_percent", |tile| tile.mem_used_pct),
             ("disk_used_percent", |tile| tile.disk_used_pct),

@@ -1,0 +1,130 @@
+//! Telling a slow connection from a dead one. Progress counts as life.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tokio::time::Instant;
+
+/// Half of 16 kbit/s, which leaves room for headers and for another connection on the same link.
+const SLOWEST_BYTES_PER_SECOND: u64 = 1_000;
+/// An unconfirmed backlog below this is as good as none.
+const NOTABLE_BYTES: u64 = 2_048;
+const NOTABLE_DELAY: Duration = Duration::from_millis(500);
+
+/// A request's place in the stream to the broker. Its answer proves that all before it has arrived.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mark {
+    bytes: u64,
+    sent: Instant,
+}
+
+#[derive(Debug)]
+pub(crate) struct Liveness {
+    keep_alive: Duration,
+    last_heard: Instant,
+    /// Since when bytes have been arriving without a break between two packets.
+    receiving_since: Option<Instant>,
+    sent_bytes: u64,
+    /// The latest request that has been answered.
+    answered: Mark,
+    pings: VecDeque<Mark>,
+}
+
+impl Liveness {
+    pub(crate) fn new(keep_alive: Duration, now: Instant) -> Self {
+        Self {
+            keep_alive,
+            last_heard: now,
+            receiving_since: None,
+            sent_bytes: 0,
+            answered: Mark { bytes: 0, sent: now },
+            pings: VecDeque::new(),
+        }
+    }
+
+    /// Any bytes at all have come from the socket.
+    pub(crate) fn heard(&mut self, now: Instant) {
+        self.last_heard = now;
+        self.receiving_since.get_or_insert(now);
+    }
+
+    /// All that has arrived was whole packets.
+    pub(crate) fn caught_up(&mut self) {
+        self.receiving_since = None;
+    }
+
+    pub(crate) fn sent(&mut self, bytes: usize, now: Instant) -> Mark {
+        self.sent_bytes += bytes as u64;
+        Mark { bytes: self.sent_bytes, sent: now }
+    }
+
+    pub(crate) fn answered(&mut self, request: Mark) {
+        if request.bytes > self.answered.bytes {
+            self.answered = request;
+        }
+    }
+
+    pub(crate) fn pinged(&mut self, ping: Mark) {
+        self.pings.push_back(ping);
+    }
+
+    pub(crate) fn ping_answered(&mut self) {
+        if let Some(ping) = self.pings.pop_front() {
+            self.answered(ping);
+        }
+    }
+
+    fn unconfirmed_bytes(&self) -> u64 {
+        self.sent_bytes - self.answered.bytes
+    }
+
+    /// When the connection is dead if nothing more is heard. Buffers hide how far an upload has got, and a ping waits
+    /// behind it, so an upload is given the time that it takes on the slowest link.
+    pub(crate) fn dead_at(&self) -> Instant {
+        let upload = Duration::from_secs(self.unconfirmed_bytes() / SLOWEST_BYTES_PER_SECOND);
+        self.last_heard + 2 * self.keep_alive + upload
+    }
+
+    /// How long the packet that has just arrived may have been on its way. It left the broker after any earlier answer.
+    pub(crate) fn transit(&self, now: Instant) -> Duration {
+        self.receiving_since.map_or(Duration::ZERO, |since| now - since.max(self.answered.sent))
+    }
+
+    /// Whether something large is on its way in either direction, so that an answer cannot be expected yet.
+    pub(crate) fn is_behind(&self, now: Instant) -> bool {
+        self.unconfirmed_bytes() > NOTABLE_BYTES
+            || self.receiving_since.is_some_and(|since| now - since > NOTABLE_DELAY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_download_lives_while_bytes_come_and_counts_as_time_on_the_way() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new(5 * SECOND, start);
+        for now in (1..=1_000).map(|second| start + second * SECOND) {
+            assert!(now < liveness.dead_at());
+            liveness.heard(now);
+        }
+        let end = start + 1_000 * SECOND;
+        assert!(liveness.is_behind(end));
+        assert_eq!(liveness.transit(end), 999 * SECOND);
+        liveness.caught_up();
+        assert!(!liveness.is_behind(end));
+        assert_eq!(liveness.dead_at(), end + 10 * SECOND);
+    }
+
+    #[test]
+    fn the_largest_upload_has_time_at_16_kbit_and_its_answer_ends_that_grace() {
+        let (start, bytes) = (Instant::now(), 2 << 20);
+        let mut liveness = Liveness::new(5 * SECOND, start);
+        let upload = liveness.sent(bytes, start);
+        assert!(liveness.dead_at() > start + bytes as u32 / 2_000 * SECOND);
+        liveness.answered(upload);
+        assert_eq!(liveness.dead_at(), start + 10 * SECOND);
+    }
+}

@@ -7,13 +7,15 @@
 //! ```
 
 mod agent;
+mod clock;
 mod lab;
 pub mod mqtt;
 mod process;
 mod proxy;
 
 pub use agent::Agent;
+pub use clock::FakeClock;
 pub use lab::{Lab, Setup};
-pub use process::{PATIENCE, Process, Ran, binary, eventually, loopback, run};
+pub use process::{PATIENCE, Process, Ran, binary, eventually, let_pass, loopback, run};
 pub use proxy::Proxy;
 pub use rustix::process::Signal;

@@ -21,6 +21,11 @@ pub fn eventually<T>(what: &str, check: impl FnMut() -> Option<T>) -> T {
     poll(check).unwrap_or_else(|| panic!("gave up waiting until {what}"))
 }
 
+/// For a deadline that must be over. Nothing else is waited for by the clock.
+pub fn let_pass(seconds: u64) {
+    std::thread::sleep(Duration::from_secs(seconds));
+}
+
 fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     while started.elapsed() < PATIENCE {

@@ -1,15 +1,19 @@
-//! A TCP proxy whose connections can be cut or stalled.
+//! A TCP proxy whose connections can be cut, stalled or slowed down.
 
 use std::{
     io::{Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     sync::{Arc, Mutex},
     thread,
+    time::{Duration, Instant},
 };
 
 use roost_client::{Address, Profile};
 
 use crate::loopback;
+
+/// A slow link carries this much at a time.
+const SEGMENT_BYTES: usize = 500;
 
 type Judge = Box<dyn FnMut(bool, &[u8]) -> Option<(usize, bool)> + Send>;
 
@@ -18,6 +22,20 @@ struct State {
     judge: Option<Judge>,
     sockets: Vec<TcpStream>,
     closed: bool,
+    bytes_per_second: Option<usize>,
+    /// From and to the server: when the link is free again, and what it has carried.
+    lanes: [(Option<Instant>, usize); 2],
+}
+
+impl State {
+    /// When a piece that is put on the link now has crossed it.
+    fn book(&mut self, to_server: bool, bytes: usize) -> Instant {
+        let (free_at, carried) = &mut self.lanes[usize::from(to_server)];
+        let seconds = self.bytes_per_second.map_or(0.0, |rate| bytes as f64 / rate as f64);
+        let start = free_at.unwrap_or_else(Instant::now).max(Instant::now());
+        *carried += bytes;
+        *free_at.insert(start + Duration::from_secs_f64(seconds))
+    }
 }
 
 pub struct Proxy {
@@ -75,6 +93,16 @@ impl Proxy {
         });
     }
 
+    /// Limits all connections together, in each direction. The buffers before the link stay as large as loopback's.
+    pub fn throttle(&self, kilobits_per_second: Option<usize>) {
+        self.state.lock().unwrap().bytes_per_second = kilobits_per_second.map(|rate| rate * 125);
+    }
+
+    /// The bytes that have crossed in one direction.
+    pub fn carried(&self, to_server: bool) -> usize {
+        self.state.lock().unwrap().lanes[usize::from(to_server)].1
+    }
+
     /// Cuts every open connection.
     pub fn cut(&self) {
         self.state.lock().unwrap().sockets.drain(..).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
@@ -87,7 +115,13 @@ fn carry(mut from: TcpStream, mut to: TcpStream, to_server: bool, state: &Mutex<
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         let verdict =
             state.lock().unwrap().judge.as_mut().and_then(|judge| judge(to_server, &buffer[..length]));
-        let passed = to.write_all(&buffer[..verdict.map_or(length, |(passed, _)| passed.min(length))]);
+        let passing = &buffer[..verdict.map_or(length, |(passed, _)| passed.min(length))];
+        let segment_size = state.lock().unwrap().bytes_per_second.map_or(buffer.len(), |_| SEGMENT_BYTES);
+        let passed = passing.chunks(segment_size).try_for_each(|segment| {
+            let crossed = state.lock().unwrap().book(to_server, segment.len());
+            thread::sleep(crossed.saturating_duration_since(Instant::now()));
+            to.write_all(segment)
+        });
         if verdict.is_some_and(|(_, stall)| stall) {
             _ = std::io::copy(&mut from, &mut std::io::sink());
         }

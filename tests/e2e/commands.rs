@@ -3,6 +3,9 @@
 mod actions;
 mod connection;
 mod courier;
+mod deadlines;
+mod edits;
+mod final_status;
 mod history;
 mod journal;
 mod output;

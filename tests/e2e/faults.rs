@@ -1,11 +1,16 @@
-//! The promises under faults: kills, cut connections, power loss, failing disks and hostile input.
+//! The promises under faults: kills, cut connections, slow links, bad clocks, power loss, failing disks and hostile input.
 
+mod clocks;
 mod dialling;
 mod disks;
+mod failing_disk;
 mod fixtures;
 mod hostile_input;
 mod journal_steps;
+mod links;
+mod permissions;
 mod power_loss;
+mod restored;
 mod saved_files;
 mod stores;
 mod storm;
@@ -13,7 +18,7 @@ mod storm;
 use std::process::Command;
 
 use roost_rig::{
-    Lab, Process, Signal,
+    Agent, Lab, Process, Signal,
     mqtt::{Mqtt, PubAckReason, message, resume},
 };
 
@@ -51,6 +56,25 @@ fn replace_broker(lab: &mut Lab, mut command: Command) {
     lab.broker.end(Signal::TERM).ok();
     lab.broker = Process::spawn(&mut command);
     lab.broker.wait_for("listening:");
+}
+
+/// After a reboot, the broker believes its clock only once the machine has been up for a while.
+fn let_the_machine_settle() {
+    use roost_host::clock::{SETTLE_MS, uptime_ms};
+    roost_rig::let_pass((SETTLE_MS - uptime_ms()).max(0).cast_unsigned().div_ceil(1_000));
+}
+
+#[track_caller]
+fn status(lab: &Lab, id: &str) -> String {
+    lab.ctl(&format!("--json job {id}")).json()[0]["status"].as_str().unwrap().into()
+}
+
+/// A box with [`ACTIONS`] that has been up, and is away.
+fn absent_box(lab: &Lab) -> Agent {
+    let mut pi1 = lab.agent("pi1", ACTIONS);
+    pi1.stop();
+    lab.wait_until("pi1", "down");
+    pi1
 }
 
 /// A session that is away and queues `home/#`, and a client that may publish there.

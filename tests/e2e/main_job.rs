@@ -52,7 +52,7 @@ fn mosquitto_rr_gets_the_same_answer_in_json() {
     let theirs = run(request.args(["-m", r#"{"id":"one","args":{"who":"ana"}}"#])).ok().json().remove(0);
     let mut ours = lab.ctl_as(&ana, "--json send pi1 greet who=ana --id one").ok().json().remove(0);
     assert_eq!((&theirs["status"], &theirs["stdout"]), (&"ok".into(), &"hello ana\n".into()));
-    ours.as_object_mut().unwrap().remove("agent");
+    ours.as_object_mut().unwrap().retain(|key, _| !["agent", "earlier", "finished"].contains(&&**key));
     assert_eq!(theirs, ours);
 }
 

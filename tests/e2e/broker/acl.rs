@@ -179,3 +179,45 @@ fn check_finds_the_shipped_rules_clean_and_the_broker_logs_what_it_finds_in_othe
         }
     }
 }
+
+/// Follows the fix of the newest denial, as its reader would, and reloads.
+fn follow_the_fix(lab: &mut Lab) {
+    let denial = lab.ctl("--json acl denials").ok().json().remove(0);
+    let mut rules: toml::Table =
+        std::fs::read_to_string(lab.path("broker/rules.toml")).unwrap().parse().unwrap();
+    for change in denial["fix"].as_str().unwrap().split(", and ") {
+        let (grant, key) = change.strip_prefix("add ").unwrap().rsplit_once(" to roles.strict.").unwrap();
+        rules["roles"]["strict"][key].as_array_mut().unwrap().push(grant.parse().unwrap());
+    }
+    lab.edit_rules(|_| rules.to_string());
+}
+
+#[test]
+fn the_fix_for_a_denial_loads_and_allows_that_attempt() {
+    let (mut lab, lamp) = house_with("strict", "");
+    let long = format!("z2m/{}", "x".repeat(300));
+    for publish in [
+        message("z2m/Küche ❤️/x", ""),
+        message("z2m/{name}/x", ""),
+        message(&long, ""),
+        retained("z2m/kept", "on"),
+    ] {
+        assert_eq!(Mqtt::connect(&lamp).publish(publish.clone()).reason, PubAckReason::NotAuthorized);
+        follow_the_fix(&mut lab);
+        Mqtt::connect(&lamp).put(publish);
+    }
+}
+
+#[test]
+fn no_fix_opens_roost_to_a_device_and_the_check_names_a_role_that_reads_commands() {
+    let (lab, lamp) = house();
+    Mqtt::connect(&lamp).subscribe_with(vec![Filter::new("#", QoS::AtMostOnce)], None);
+    let fix = lab.ctl("--json acl denials").ok().json()[0]["fix"].as_str().unwrap().to_owned();
+    assert!(!fix.contains("roles.device") && fix.contains("`observer`"), "{fix}");
+    lab.write(
+        "open.toml",
+        roost_acl::SHIPPED
+            .replace(r##"subscribe = [{ topic = "#", except = ["roost/#"] }]"##, r##"subscribe = ["#"]"##),
+    );
+    lab.ctl("acl check open.toml").exits(1).says("role `device` can listen in");
+}

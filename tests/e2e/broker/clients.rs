@@ -64,3 +64,15 @@ fn paho_works_over_websocket_on_the_plain_and_the_tls_port() {
         }
     }
 }
+
+#[tokio::test]
+async fn roosts_own_client_gives_an_error_for_a_topic_that_no_broker_takes() {
+    let (_lab, lamp) = house();
+    let (client, _events) = roost_client::Client::start(roost_client::Options::new(lamp)).unwrap();
+    for topic in ["house/#", "house/+/a", "", "house/\0"] {
+        let delivered = client.deliver(roost_client::Message::new(topic, "on"));
+        let answer = tokio::time::timeout(roost_rig::PATIENCE, delivered).await.expect("an answer");
+        assert!(answer.unwrap_err().to_string().contains("topic"), "{topic:?}");
+    }
+    client.deliver(roost_client::Message::new("house/a", "on")).await.unwrap();
+}

@@ -88,12 +88,17 @@ fn a_removed_login_loses_everything_and_a_new_one_of_its_name_inherits_nothing()
 }
 
 #[test]
-fn a_login_whose_role_is_gone_is_disconnected_and_kept_out() {
+fn a_role_can_go_only_once_no_login_holds_it_and_at_a_start_its_logins_are_kept_out() {
     let (mut lab, lamp) = house_with("strict", "");
     let mut client = Mqtt::connect(&lamp);
-    lab.edit_rules(|rules| rules.replace(STRICT, ""));
-    assert_eq!(client.ended_with(), Some(0x87));
-    assert_eq!(Mqtt::try_connect(&lamp, hello("a"), None).1.code, ConnectReturnCode::NotAuthorized);
+    lab.write("broker/rules.toml", roost_acl::SHIPPED);
+    lab.broker.signal(Signal::HUP);
+    lab.broker.wait_for("the rules lack the role `strict`, which is held by lamp");
+    client.put(message("house/a", ""));
+    lab.restart_broker(Signal::TERM);
+    assert_eq!(Mqtt::try_connect(&lamp, hello("a"), None).1.code, ConnectReturnCode::ServerUnavailable);
+    lab.ctl("user remove lamp").ok();
+    lab.edit_rules(|rules| format!("{rules}\n"));
 }
 
 #[test]

@@ -65,18 +65,6 @@ fn an_action_runs_as_its_user_or_not_at_all() {
 }
 
 #[test]
-fn an_actions_ttl_is_the_deadline_for_any_sender_that_names_none() {
-    let lab = Lab::start();
-    let mut pi1 = box_with(&lab, "pi1", &hold_as("soon", "ttl = '1s'"));
-    take_away(&lab, &mut pi1);
-    Sender::new(&lab.admin()).send("soon", r#"{"id":"bare","args":{"n":"a"}}"#);
-    lab.ctl("send pi1 soon n=a --ttl 1h --id patient").exits(4);
-    lab.ctl("send pi1 soon n=a --wait 60s").exits(3).says("expired");
-    lab.ctl("job bare --wait").exits(3).says("expired");
-    assert_eq!(job(&lab, "patient")["status"], "queued");
-}
-
-#[test]
 fn commands_wait_their_turn_unless_they_are_parallel_or_built_in() {
     let lab = Lab::start();
     let pi1 = box_with(&lab, "pi1", &hold_as("beside", "parallel = true"));

@@ -1,6 +1,9 @@
 //! Commands and results that travel in a directory.
 
-use std::path::{Path, PathBuf};
+use std::{
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use roost_rig::{Ran, run};
 
@@ -184,12 +187,30 @@ fn packing_needs_a_grant_a_key_and_a_drive_that_can_be_written() {
     lab.login("keyless", "agent");
     queue(&lab, "keyless", &["b"]);
     lab.ctl("courier pack stick").exits(1).says("`keyless` has no courier key");
+    fs::remove_dir(lab.path("stick/wall/results")).unwrap();
     let obstacle = lab.write("stick/wall/results", "");
     plug_in(&lab, &wall).exits(1).says("the next pass writes");
     fs::remove_file(obstacle).unwrap();
     plug_in(&lab, &wall).ok();
     lab.ctl("courier unpack stick").ok();
     assert_eq!((effects(&wall), &job(&lab, "a")["status"]), ("a".into(), &"ok".into()));
+}
+
+#[test]
+fn a_stick_with_unix_permissions_is_open_to_the_next_machines_user_whatever_the_umask() {
+    let lab = Lab::start();
+    let wall = joined(&lab, "wall");
+    queue(&lab, "wall", &["a"]);
+    let mut pack = std::process::Command::new("sh");
+    pack.args(["-c", r#"umask 077; exec "$0" courier pack "$1""#]);
+    run(pack.arg(roost_rig::binary("ctl")).arg(lab.path("stick")).env("ROOST_URL", lab.admin().url())).ok();
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    for dir in ["stick/wall", "stick/wall/commands", "stick/wall/results"] {
+        assert_eq!(mode(&lab.path(dir)), 0o777, "{dir}");
+    }
+    assert_eq!(mode(&files(&lab, "wall/commands")[0]), 0o644);
+    plug_in(&lab, &wall).ok();
+    assert_eq!(mode(&files(&lab, "wall/results")[0]), 0o644);
 }
 
 #[test]

@@ -86,6 +86,16 @@ fn a_history_past_its_size_loses_its_oldest_jobs_and_no_more() {
     let lab = Lab::with(Setup { config: "[history]\nmax_bytes = 800000", ..Setup::default() });
     let _pi1 = lab.agent("pi1", "[actions.big]\nrun = ['head', '-c', '120000', '/dev/zero']");
     (0..8).for_each(|n| _ = lab.ctl(&format!("send pi1 big --id job{n}")).ok());
-    eventually("the oldest have gone", || (lab.ctl("job job1").code == Some(3)).then_some(()));
-    lab.ctl("job job5").ok();
+    eventually("the oldest have gone", || (!ids(&lab, &lab.admin(), "").contains("job1")).then_some(()));
+    assert_eq!(lab.ctl("job job5").ok().stdout.len(), 120_000);
+}
+
+#[test]
+fn one_long_argument_pads_no_other_row_in_a_pipe() {
+    let lab = Lab::start();
+    lab.login("pi1", "agent");
+    lab.ctl(&format!("send pi1 note n={}", "x".repeat(100_000))).exits(4);
+    lab.ctl("send pi1 note n=short").exits(4);
+    let long_rows = lab.ctl("jobs").ok().stdout.lines().filter(|row| row.len() > 300).count();
+    assert_eq!(long_rows, 1);
 }

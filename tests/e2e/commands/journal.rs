@@ -135,6 +135,33 @@ fn a_reboot_that_does_not_happen_is_never_ok() {
 }
 
 #[test]
+fn a_power_cut_half_way_through_an_action_that_reboots_is_not_its_reboot() {
+    let lab = Lab::start();
+    let mut pi1 = box_with(&lab, "pi1", &hold_as("upgrade", "reboots = true"));
+    lab.ctl("send pi1 upgrade n=a --id cut --detach").ok();
+    wait_for_effects(&pi1, "a");
+    pi1.kill();
+    reboot(&pi1);
+    pi1.start();
+    lab.ctl("job cut --wait").exits(5);
+}
+
+#[test]
+fn a_cancel_ends_the_wait_for_a_reboot_and_the_agent_can_then_stop() {
+    let lab = Lab::start();
+    let mut pi1 = box_with(&lab, "pi1", &format!("{REBOOT}\ntimeout = '1h'"));
+    lab.ctl("send pi1 reboot --id boot --detach").ok();
+    wait_for_status(&lab, "boot", "running");
+    wait_for_effects(&pi1, "down");
+    lab.ctl("send pi1 ping").ok();
+    lab.ctl("send pi1 cancel id=boot").ok();
+    pi1.stop();
+    pi1.start();
+    wait_for_status(&lab, "boot", "cancelled");
+    assert_eq!(job(&lab, "boot")["started"], true);
+}
+
+#[test]
 fn a_result_outlives_an_outage_and_a_restart_until_the_broker_has_it() {
     let mut lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", "");

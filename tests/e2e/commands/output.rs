@@ -27,6 +27,7 @@ fn transcript(lab: &Lab, lines: &[&str]) -> String {
 /// Times vary, and with them the widths of columns.
 fn snapshot(name: &str, text: &str) {
     let filters = vec![
+        (r"\d{4}-\d\d-\d\dT[\d:.]+Z", "[date]"),
         (r"just now|\d+m?s ago", "[ago]"),
         (r"\b\d+(ms|s)\b", "[time]"),
         (r#""duration_ms":\d+"#, r#""duration_ms":0"#),

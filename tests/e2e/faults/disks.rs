@@ -1,6 +1,6 @@
 //! Disks that are full, read-only, failing or slow, and then mended.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::fs;
 
 use roost_rig::{
     Lab, Process, Signal, eventually,
@@ -12,45 +12,11 @@ use roost_rig::{
 };
 use rustix::process::{Pid, kill_process};
 
-use super::{ACTIONS, Mailbox, replace_broker, traced};
-
-/// How a disk fails, and the cause that SQLite then gives.
-type Failure = (&'static str, &'static str);
-const FULL: Failure = ("pwrite64:error=ENOSPC", "disk is full");
-const READ_ONLY: Failure = ("pwrite64:error=EROFS", "disk I/O error");
-const BAD_FSYNC: Failure = ("fdatasync:error=EIO", "disk I/O error");
-
-/// The disk under one store. strace makes calls fail only while the store's open log has another name.
-struct Disk {
-    log: PathBuf,
-    failing: PathBuf,
-}
-
-impl Disk {
-    fn under(lab: &Lab, store: &str) -> Self {
-        let log = lab.path("").canonicalize().unwrap().join(format!("{store}-wal"));
-        Self { failing: log.with_added_extension("failing"), log }
-    }
-
-    fn prone_to(&self, fault: &str, inner: &Command) -> Command {
-        let (calls, inject) = ("trace=pwrite64,fdatasync", format!("inject={fault}"));
-        traced(&["-P", self.failing.to_str().unwrap(), "-e", calls, "-e", &inject], inner)
-    }
-
-    fn under_broker(lab: &mut Lab, store: &str, fault: &str) -> Self {
-        let disk = Self::under(lab, store);
-        replace_broker(lab, disk.prone_to(fault, &lab.broker_command()));
-        disk
-    }
-
-    fn fail(&self) {
-        fs::rename(&self.log, &self.failing).unwrap();
-    }
-
-    fn mend(&self) {
-        fs::rename(&self.failing, &self.log).unwrap();
-    }
-}
+use super::{
+    ACTIONS, Mailbox,
+    failing_disk::{BAD_FSYNC, Disk, FULL, READ_ONLY},
+    traced,
+};
 
 fn retained(topic: &str, payload: &str) -> Publish {
     Publish { retain: true, ..message(topic, payload) }
@@ -120,6 +86,55 @@ fn on_a_full_disk_what_mqtt_cannot_refuse_ends_the_connection_unacknowledged() {
 
     disk.mend();
     assert_eq!(mailbox.empty(), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_qos_2_message_that_is_sent_again_after_a_failed_commit_reaches_a_clean_session_once() {
+    let mut lab = Lab::start();
+    let mailbox = Mailbox::new(&lab);
+    let disk = Disk::under_broker(&mut lab, "broker/broker.db", FULL.0);
+    let mut reader = Mqtt::connect(&mailbox.login);
+    reader.subscribe("home/#");
+    let connect = || {
+        let connect = v4::Connect { clean_session: false, ..v4::Connect::new("meter") };
+        Mqtt::connect_v4(&mailbox.login, connect).0
+    };
+    let reading =
+        v4::Publish { pkid: 1, ..v4::Publish::new("home/meter", rumqttc::QoS::ExactlyOnce, "1 kWh") };
+
+    let mut meter = connect();
+    disk.fail();
+    meter.send_v4(&v4::Packet::Publish(reading.clone()));
+    assert_eq!(meter.receive_v4(), None);
+    disk.mend();
+    mailbox.post("mended");
+    let mut meter = connect();
+    meter.send_v4(&v4::Packet::Publish(v4::Publish { dup: true, ..reading }));
+    assert!(matches!(meter.receive_v4(), Some(v4::Packet::PubRec(_))));
+    mailbox.post("end");
+    assert_eq!([(); 3].map(|()| reader.take().payload), ["mended", "1 kWh", "end"]);
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_plan_whose_steps_cannot_be_recorded_never_says_that_nothing_ran_and_repeats_nothing() {
+    let mut lab = Lab::start();
+    let disk = Disk::under_broker(&mut lab, "broker/fleet.db", FULL.0);
+    let wait = "[actions.wait]\nrun = ['sh', '-c', 'touch held; until [ -e go ]; do sleep 0.05; done']\ndir = '$DIR'";
+    let pi1 = lab.agent("pi1", &format!("{ACTIONS}{wait}"));
+    let step = |rest| format!("[[steps]]\ntarget = 'pi1'\n{rest}\n");
+    let steps = ["action = 'once'\nargs.n = 1", "action = 'wait'", "action = 'once'\nargs.n = 2"];
+    lab.write("plan.toml", steps.map(step).concat());
+
+    let mut plan = lab.spawn_ctl("run plan.toml --id r");
+    eventually("the second step runs", || pi1.dir.join("held").exists().then_some(()));
+    disk.fail();
+    lab.write("pi1/go", "");
+    plan.wait().exits(6).says("--id r");
+    disk.mend();
+    lab.ctl("run plan.toml --id r").ok();
+    assert_eq!(pi1.lines("effects"), ["1", "2"]);
 }
 
 #[test]

@@ -56,15 +56,11 @@ fn make(into: &Path) {
     lab.ctl("jobs").ok();
     lab.broker.end(Signal::TERM).ok();
 
-    // Two hundred years on, so that nothing expires or is pruned.
-    let later = [
-        "UPDATE message SET expires = expires + LATER",
-        "UPDATE job SET sent = sent + LATER, deadline = deadline + LATER, finished = finished + LATER;
-         UPDATE token SET expires = expires + LATER",
-        "",
-    ];
+    // Its boot began two hundred years on, so that nothing expires or is pruned, and has ended by now.
+    let later = "UPDATE boot SET id = 'a fixture', date = date + LATER, began = began - LATER, lasted = lasted - LATER
+                 WHERE number > 0";
     fs::create_dir_all(into).unwrap();
-    for ((dir, store), sql) in STORES.into_iter().zip(later) {
+    for ((dir, store), sql) in STORES.into_iter().zip([later, later, ""]) {
         let (path, sql) = (lab.path(dir).join(store), sql.replace("LATER", "6311390400000"));
         Connection::open(&path).unwrap().execute_batch(&format!("{sql}; VACUUM")).unwrap();
         fs::copy(path, into.join(store)).unwrap();
@@ -72,6 +68,7 @@ fn make(into: &Path) {
 }
 
 fn assert_whole(fixtures: &Path) {
+    super::let_the_machine_settle();
     let mut lab = Lab::start();
     let mut pi1 = Agent::new(lab.path("pi1"), Some(login(&lab, "pi1")), ACTIONS);
     lab.broker.end(Signal::TERM).ok();
@@ -111,6 +108,11 @@ fn assert_whole(fixtures: &Path) {
 #[test]
 fn the_stores_of_format_1_open_whole() {
     assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")));
+}
+
+#[test]
+fn the_stores_of_format_2_open_whole() {
+    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2")));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A seeded storm of kills, cuts and stalls while `ctl` sends commands, checked against a model.
+//! A seeded storm of kills, cuts, stalls, slow links and clock jumps while `ctl` sends commands, checked against a model.
 //!
 //! `ROOST_STORM_COMMANDS`, `ROOST_STORM_FAULTS` and `ROOST_STORM_SEED` size it. The seed fixes the choices of commands
 //! and faults, but not where the scheduler has got to when one strikes.
@@ -7,18 +7,22 @@ mod model;
 
 use std::{
     collections::BTreeMap,
+    process::Command,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
-use roost_rig::{Agent, Lab, PATIENCE, Process, Proxy, Signal, eventually};
+use roost_rig::{Agent, FakeClock, Lab, PATIENCE, Process, Proxy, Signal, eventually};
 
 use self::model::Model;
 use super::ACTIONS;
 
 const BOXES: usize = 5;
 const SENDERS: usize = 3;
+const YEAR: i64 = 365 * 86_400;
+/// How long a link stays slow.
+const SLOW_SPELL: Duration = Duration::from_secs(3);
 
 fn setting(name: &str, default: usize) -> usize {
     std::env::var(format!("ROOST_STORM_{name}")).map_or(default, |text| text.parse().unwrap())
@@ -37,6 +41,10 @@ struct Storm {
     boxes: Vec<Agent>,
     /// One for each box, and the last for `ctl`.
     proxies: Vec<Proxy>,
+    /// One for each box, and the last for the broker. None in a storm without clock jumps.
+    clocks: Vec<FakeClock>,
+    /// The proxies that are slow, and until when.
+    slow: Vec<(usize, Instant)>,
     senders: Vec<Sender>,
     cancels: Vec<Process>,
     model: Model,
@@ -45,22 +53,43 @@ struct Storm {
 }
 
 impl Storm {
-    fn new() -> Self {
+    fn new(clocks: Vec<FakeClock>) -> Self {
         let lab = Lab::start();
         let proxies: Vec<_> = (0..=BOXES).map(|_| Proxy::to(lab.plain)).collect();
-        let start = |index: usize| {
+        let add = |index: usize| {
             let name = format!("pi{index}");
-            let mut agent = Agent::new(
-                lab.path(&name),
-                Some(proxies[index].reroute(&lab.login(&name, "agent"))),
-                ACTIONS,
-            );
-            agent.start();
-            agent
+            Agent::new(lab.path(&name), Some(proxies[index].reroute(&lab.login(&name, "agent"))), ACTIONS)
         };
-        let boxes = (0..BOXES).map(start).collect();
-        let (senders, cancels, model, faults) = Default::default();
-        Self { lab, boxes, proxies, senders, cancels, model, faults }
+        let boxes = (0..BOXES).map(add).collect();
+        let (slow, senders, cancels, model, faults) = Default::default();
+        let mut storm = Self { lab, boxes, proxies, clocks, slow, senders, cancels, model, faults };
+        storm.kill_and_start_broker();
+        (0..BOXES).for_each(|index| _ = storm.start_box(index).wait_for("up as"));
+        storm
+    }
+
+    fn on_clock(&self, index: usize, command: Command) -> Command {
+        match self.clocks.get(index) {
+            Some(clock) => clock.for_program(command),
+            None => command,
+        }
+    }
+
+    fn kill_and_start_broker(&mut self) {
+        self.lab.broker.end(Signal::KILL);
+        self.lab.broker = Process::spawn(&mut self.on_clock(BOXES, self.lab.broker_command()));
+        self.lab.broker.wait_for("listening:");
+    }
+
+    fn start_box(&mut self, index: usize) -> &mut Process {
+        let command = self.on_clock(index, self.boxes[index].command());
+        self.boxes[index].spawn(command)
+    }
+
+    fn mend_slow_links(&mut self, now: Instant) {
+        for (index, _) in self.slow.extract_if(.., |(_, until)| *until <= now) {
+            self.proxies[index].throttle(None);
+        }
     }
 
     fn ctl(&self, arguments: &str) -> Process {
@@ -101,18 +130,19 @@ impl Storm {
     }
 
     fn strike(&mut self, random: &mut Rng) {
+        let kinds = if self.clocks.is_empty() { 11 } else { 15 };
         let (kind, index, bytes, stall) =
-            (random.u8(..10), random.usize(..BOXES), random.usize(..1_500), random.bool());
+            (random.u8(..kinds), random.usize(..BOXES), random.usize(..1_500), random.bool());
         let name = match kind {
             0 => {
-                self.lab.restart_broker(Signal::KILL);
+                self.kill_and_start_broker();
                 "broker kills"
             }
             1..=3 => {
                 let agent = &mut self.boxes[index];
                 assert!(!agent.process().has_ended(), "an agent has died by itself");
                 agent.kill();
-                agent.spawn(agent.command());
+                self.start_box(index);
                 self.model.kill(&format!("pi{index}"));
                 "agent kills"
             }
@@ -125,7 +155,18 @@ impl Storm {
                     None => return,
                 }
             }
-            _ => {
+            10 => {
+                self.proxies[index].throttle(Some(16));
+                self.slow.push((index, Instant::now() + SLOW_SPELL));
+                "slow links"
+            }
+            11.. => {
+                let offsets = [0, FakeClock::offset_to_1970(), -3_600, 3_600, -YEAR, YEAR];
+                self.clocks[if kind < 13 { index } else { BOXES }]
+                    .set_ahead_by(offsets[bytes % offsets.len()]);
+                "clock jumps"
+            }
+            6..=9 => {
                 let (mut left, faults) = (Some(bytes), self.faults.clone());
                 return self.proxies[if kind < 8 { index } else { BOXES }].judge(move |_, piece| {
                     let before = left?;
@@ -147,6 +188,7 @@ impl Storm {
 
     /// Ends the faults, and gives the history once every job in it is finished.
     fn calm(&mut self) -> Vec<serde_json::Value> {
+        self.mend_slow_links(Instant::now() + SLOW_SPELL);
         for proxy in &self.proxies {
             proxy.judge(|_, _| None);
             proxy.cut();
@@ -175,13 +217,23 @@ impl Storm {
 
 #[test]
 fn in_a_storm_of_faults_each_command_ends_in_a_true_status_takes_effect_once_and_keeps_its_order() {
+    weather(Storm::new(Vec::new()));
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn clocks_that_jump_both_ways_in_the_storm_change_none_of_that() {
+    weather(Storm::new((0..=BOXES).map(|_| FakeClock::ahead_by(0)).collect()));
+}
+
+fn weather(mut storm: Storm) {
     let (commands, faults, seed) =
         (setting("COMMANDS", 300), setting("FAULTS", 25), setting("SEED", 2) as u64);
-    let (mut storm, mut for_commands, mut for_faults) =
-        (Storm::new(), Rng::with_seed(seed), Rng::with_seed(!seed));
+    let (mut for_commands, mut for_faults) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut sent, mut last_sent, mut next_fault) = (0, Instant::now(), Instant::now());
     while sent < commands || storm.fault_count() < faults {
         storm.tend_senders();
+        storm.mend_slow_links(Instant::now());
         if storm.senders.len() < SENDERS {
             storm.send(&mut for_commands);
             (sent, last_sent) = (sent + BOXES, Instant::now());

@@ -1,6 +1,6 @@
 //! Finds what is wrong in a rules file that parses.
 
-use roost_proto::{Name, Topic, needs::Component, text, topic};
+use roost_proto::{Name, Topic, needs::Component, topic};
 
 use crate::{Grant, Operation, Role, Rules, WhenFull, fix::narrowest_grant, grant::ID};
 
@@ -51,7 +51,7 @@ impl Rules {
         let unknown = || self.roles().map(|role| &*role.name).filter(|name| shipped.role(name).is_err());
         let missing = shipped.roles().map(|role| &role.name).filter(|name| self.role(name).is_err());
         let finding = |meant: &String| {
-            let typed = text::closest(meant, unknown())?;
+            let typed = roost_text::closest(meant, unknown())?;
             Some(Finding {
                 role: typed.into(),
                 problem: format!("looks like a misspelling of `{meant}`, which is missing"),
@@ -143,7 +143,10 @@ fn eavesdropping(role: &Role, findings: &mut Vec<Finding>) {
         let overheard = overheard(role, grant);
         if !overheard.is_empty() {
             findings.push(role.finding(
-                format!("can listen in: {grant} lets it read other logins' {}", text::listed(overheard)),
+                format!(
+                    "can listen in: {grant} lets it read other logins' {}",
+                    roost_text::listed(overheard)
+                ),
                 "put {id} at the level after cmd/ or reply/, or leave roost/# out with `except`".into(),
             ));
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use roost_proto::{Incarnation, Invalid, Name, SecretHash, needs::Component, text};
+use roost_proto::{Incarnation, Invalid, Name, SecretHash, needs::Component};
 use serde::Deserialize;
 
 use crate::{Role, Rules};
@@ -71,7 +71,7 @@ impl Directory {
             return Ok(());
         };
         let holders: Vec<_> = self.logins.iter().filter(|(_, login)| login.role == lost.role).collect();
-        let named = text::listed(holders.iter().take(5).map(|(name, _)| &***name));
+        let named = roost_text::listed(holders.iter().take(5).map(|(name, _)| &***name));
         let more = if holders.len() > 5 { format!(" and {} more", holders.len() - 5) } else { String::new() };
         Err(Invalid(format!("the rules lack the role `{}`, which is held by {named}{more}", lost.role)))
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use roost_proto::{Name, text};
+use roost_proto::Name;
 
 use crate::{Fix, Operation, Role, grant::ID};
 
@@ -36,7 +36,7 @@ impl Role {
         lacking.retain(|&operation| !self.allows(operation, id, topic));
         let operation = *lacking.first()?;
         let role = &self.name;
-        let shown = text::printable(&text::clipped(topic, SHOWN_CHARS)).into_owned();
+        let shown = roost_text::printable(&roost_text::clipped(topic, SHOWN_CHARS)).into_owned();
         let mut cause = format!("role `{role}` has no {operation} grant for {shown}");
         if let Some(near) = self.grants(operation).iter().find(|grant| grant.topic.covers(id, topic)) {
             let except =

@@ -3,7 +3,7 @@
 mod mosquitto;
 mod rabbitmq;
 
-use roost_proto::{Invalid, Name, text};
+use roost_proto::{Invalid, Name};
 
 use crate::{Directory, Operation, Role};
 
@@ -50,7 +50,7 @@ impl Directory {
                 "{format:?} cannot enforce `retain` or `persistent`, so these roles could do more there than the rules \
                  grant: {}. Roost's own programs ignore retained commands and heartbeats. To export who may publish and \
                  subscribe all the same, add --topics-only",
-                text::listed(wider)
+                roost_text::listed(wider)
             )));
         }
         match format {

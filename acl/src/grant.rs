@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use roost_proto::{Invalid, filter, text::quoted};
+use roost_proto::{Invalid, filter};
+use roost_text::quoted;
 use serde::{Deserialize, Deserializer, de};
 
 /// The level that stands for the login's own name.

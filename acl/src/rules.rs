@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 
-use roost_proto::{Invalid, Name, Topic, text, topic};
+use roost_proto::{Invalid, Name, Topic, topic};
 use serde::Deserialize;
 
 use crate::Grant;
@@ -44,7 +44,7 @@ impl Rules {
 
     pub fn role(&self, name: &str) -> Result<&Arc<Role>, Invalid> {
         self.roles.get(name).ok_or_else(|| {
-            let known = text::listed(self.roles.keys().take(30).map(|name| &**name));
+            let known = roost_text::listed(self.roles.keys().take(30).map(|name| &**name));
             Invalid(format!("the rules have no role `{name}`; they have {known}"))
         })
     }

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use roost_proto::{ActionInfo, Args, Argument, MAX_TTL, Name, Scalar, text::quoted, time::Span};
+use roost_proto::{ActionInfo, Args, Argument, MAX_TTL, Name, Scalar};
+use roost_text::{quoted, time::Span};
 use serde::Deserialize;
 
 /// Long enough for a package upgrade on a small box.

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use roost_client::Message;
 use roost_proto::{
-    Blob, DecodeError, Encoding, Incarnation, Name, Reply, Request, Route, Topic, Ttl, property, text::quoted,
+    Blob, DecodeError, Encoding, Incarnation, Name, Reply, Request, Route, Topic, Ttl, property,
 };
+use roost_text::quoted;
 use serde::{Deserialize, Serialize};
 
 /// Where and how one sender of a command wants its replies.
@@ -114,7 +115,7 @@ impl Arrival {
             incarnation: message.incarnation(),
             cancels_for,
             ttl: message.ttl().after(transit),
-            arrived: roost_host::clock::uptime_ms(),
+            arrived: roost_store::clock::uptime_ms(),
             is_backlog,
             caller: Some(caller),
         }

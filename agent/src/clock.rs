@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use roost_host::clock::{self, BOOT_ID, EARLIEST_DATE_MS, Reading};
 use roost_proto::Ttl;
+use roost_store::clock::{self, BOOT_ID, EARLIEST_DATE_MS, Reading};
 use serde::{Deserialize, Serialize};
 
 /// How long after the agent's start a command from an earlier boot waits for the broker's clock in any case.

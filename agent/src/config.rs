@@ -13,7 +13,8 @@ use roost_host::{
     report::{self, Hinted},
     settings,
 };
-use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin, time::Span};
+use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
+use roost_text::time::Span;
 use serde::Deserialize;
 
 use crate::action::Action;

@@ -10,15 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot, drive};
 use roost_host::{
-    drive,
     files::{self, Lock},
     report::{self, Hinted},
 };
-use roost_proto::{
-    Name,
-    courier::{Key, PackedCommand, PackedResult, Queue, Slot},
-};
+use roost_proto::Name;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 
 use crate::{Config, dispatcher::Dispatcher, heartbeat::Health, join::COURIER_KEY_FILE, journal::Journal};
@@ -210,7 +207,7 @@ pub(crate) async fn watch_for_drives(
         };
         let Found { drives: found, closed } = look().await.unwrap_or_default();
         let closed = closed.map(|dir| {
-            let dir = roost_proto::text::quoted(&dir.to_string_lossy());
+            let dir = roost_text::quoted(&dir.to_string_lossy());
             format!("the agent's user may not look for a courier's drive in {dir}")
         });
         report_trouble(&health, closed);

@@ -9,7 +9,8 @@ use std::{
 use anyhow::Result;
 use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
 use roost_host::report;
-use roost_proto::{Digest, Encoding, Incarnation, Name, Reply, Status, Topic, property, text::quoted};
+use roost_proto::{Digest, Encoding, Incarnation, Name, Reply, Status, Topic, property};
+use roost_text::quoted;
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, interval, sleep_until},
@@ -188,7 +189,7 @@ impl Dispatcher {
                 }
                 if let Some(link) = &self.link {
                     let line = report::line(&failure.clone().explain(&link.profile));
-                    roost_host::service::set_status(&line);
+                    roost_program::service::set_status(&line);
                     if !self.failures.contains(&failure) {
                         tracing::warn!("{line}; trying again until it works");
                         self.failures.push_front(failure);

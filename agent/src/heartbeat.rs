@@ -3,8 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use roost_client::{Client, Message, PublishError};
-use roost_host::{report, service};
-use roost_proto::{Digest, Encoding, Heartbeat, Name, Topic, Vital, text::clipped};
+use roost_host::report;
+use roost_program::service;
+use roost_proto::{Digest, Encoding, Heartbeat, Name, Topic, Vital};
+use roost_text::clipped;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
@@ -77,7 +79,7 @@ impl Heart {
             } else {
                 serde_json::Number::from_f64(interval.as_secs_f64())
             },
-            uptime_s: Some(roost_host::clock::uptime_ms() as u64 / 1_000),
+            uptime_s: Some(roost_store::clock::uptime_ms() as u64 / 1_000),
             load1: system::load1(),
             mem_used_pct: system::mem_used_pct(),
             disk_used_pct: system::disk_used_pct(),

@@ -7,8 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use roost_client::{AskError, Failure, Profile};
+use roost_courier::KeyOffer;
 use roost_host::{files, report};
-use roost_proto::{Token, courier::KeyOffer};
+use roost_proto::Token;
 
 use crate::Config;
 

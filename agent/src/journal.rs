@@ -14,16 +14,18 @@ mod tests;
 use std::path::Path;
 
 use anyhow::Result;
-use roost_host::db::{self, Cached, Columns, Db, Format};
-use roost_proto::{Digest, Reply, courier::PackedCommand};
+use roost_courier::PackedCommand;
+use roost_proto::{Digest, Reply};
+use roost_store::db::{self, Cached, Columns, Db, Format};
 
 use self::rows::Entry;
+use crate::{arrival::Caller, system};
+
 pub(crate) use self::{
     login::{Admission, Login},
     rows::Seq,
     step::{Effects, Start, Step},
 };
-use crate::{arrival::Caller, system};
 
 const FORMAT: Format = Format {
     application: *b"RstA",

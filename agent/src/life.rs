@@ -8,10 +8,8 @@ use roost_agent::{
     join::{self, FileTries},
 };
 use roost_client::Profile;
-use roost_host::{
-    report::{self, Hinted},
-    service::{self, Asked, Signals},
-};
+use roost_host::report::{self, Hinted};
+use roost_program::service::{self, Asked, Signals};
 use roost_proto::Token;
 use tokio::time::{Instant, sleep};
 

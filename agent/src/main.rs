@@ -9,12 +9,9 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use roost_agent::join;
-use roost_host::{
-    manual::Page,
-    report::{self, Hinted},
-    service,
-};
-use roost_proto::{Token, text};
+use roost_host::report::{self, Hinted};
+use roost_program::{manual::Page, service};
+use roost_proto::Token;
 
 use crate::{home::Home, life::Life};
 
@@ -59,7 +56,7 @@ async fn run(cli: Cli) -> Result<()> {
         let config = home.load_config()?;
         println!(
             "the config can be used; its actions: {}",
-            text::listed(config.describe().keys().map(|name| &**name))
+            roost_text::listed(config.describe().keys().map(|name| &**name))
         );
         return Ok(());
     }

@@ -7,7 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use roost_proto::{Blob, Reply, Status, time::Span};
+use roost_proto::{Blob, Reply, Status};
+use roost_text::time::Span;
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use tokio::{
     io::AsyncReadExt,

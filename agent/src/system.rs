@@ -33,7 +33,7 @@ pub(crate) fn facts() -> BTreeMap<String, String> {
     let uname = rustix::system::uname();
     let release = read("/etc/os-release").unwrap_or_default();
     let facts = [
-        ("host", Some(roost_host::service::host_name())),
+        ("host", Some(roost_host::host_name())),
         (
             "os",
             release

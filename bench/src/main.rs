@@ -65,7 +65,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 fn main() {
     let options = Options::parse();
-    roost_host::service::raise_file_limit();
+    roost_program::service::raise_file_limit();
     for group in if options.groups.is_empty() { Group::value_variants() } else { &options.groups } {
         match group {
             Group::Broker => broker::targets(&options),

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use roost_acl::Directory;
 use roost_client::Address;
 use roost_host::{files, report::Hinted, settings};
-use roost_proto::{text, time::Span};
+use roost_text::time::Span;
 use serde::Deserialize;
 
 /// An address to listen on, or `off`.
@@ -29,7 +29,7 @@ impl FromStr for Listen {
                 .map(|address| Self(Some(address)))
                 .ok_or(format!(
                     "{} is not an address with a port, such as 0.0.0.0:1883",
-                    text::quoted(typed)
+                    roost_text::quoted(typed)
                 )),
         }
     }
@@ -112,7 +112,7 @@ impl Config {
             certificate.read()?;
         }
         if self.rules.is_some() || self.rules_path().exists() {
-            let rules = roost_fleet::load_rules(&self.rules_path())?;
+            let rules = roost_auth::load_rules(&self.rules_path())?;
             let logins = crate::store::stored_logins(&self.data)?;
             crate::data_dir::check_roles_are_kept(&Directory { rules: rules.clone(), logins }, &rules)?;
         }

@@ -5,8 +5,9 @@ use std::{net::SocketAddr, path::Path};
 use anyhow::{Context, Result, ensure};
 use roost_acl::{Directory, Rules, SHIPPED};
 use roost_client::{Address, Profile, Security};
-use roost_host::{db, files, report::Hinted};
+use roost_host::{files, report::Hinted};
 use roost_proto::{Name, Secret};
+use roost_store::db;
 
 use crate::{Config, net::tls, store};
 
@@ -23,7 +24,7 @@ pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
         }
         files::write(&path, SHIPPED)?;
     }
-    roost_fleet::load_rules(&path)
+    roost_auth::load_rules(&path)
 }
 
 pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Result<()> {

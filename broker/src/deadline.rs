@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use roost_host::clock::{Now, Stamp};
+use roost_store::clock::{Now, Stamp};
 
 /// One word, since a million of them wait in a backlog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,12 +28,11 @@ use bytestring::ByteString;
 use foldhash::HashMap;
 use rmqtt_codec::v5::Packet;
 use roost_acl::{Directory, Rules};
-use roost_host::clock::{self, Clock};
 use roost_proto::Name;
+use roost_store::clock::{self, Clock};
 use slab::Slab;
 use tokio::sync::{Notify, oneshot, watch};
 
-pub(crate) use self::{connect::Arrival, tick::TICK};
 use self::{
     connect::Connection,
     denials::{Denials, Pace},
@@ -50,6 +49,8 @@ use crate::{
     store::{Commit, Store},
     wire::{Code, Fault},
 };
+
+pub(crate) use self::{connect::Arrival, tick::TICK};
 
 pub(crate) type ConnectionId = usize;
 type SessionId = usize;

@@ -7,10 +7,9 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use roost_broker::{Broker, Config, Listen};
-use roost_host::{
-    files,
+use roost_host::{files, report};
+use roost_program::{
     manual::Page,
-    report,
     service::{self, Asked, Signals},
 };
 

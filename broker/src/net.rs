@@ -16,7 +16,7 @@ use std::{
 };
 
 use rmqtt_codec::v5::Packet;
-use roost_host::password::Verifier;
+use roost_auth::password::Verifier;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,

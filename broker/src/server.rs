@@ -4,9 +4,11 @@ use std::{net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use roost_acl::Rules;
+use roost_auth::password::Verifier;
 use roost_client::Profile;
 use roost_fleet::{Broker as _, Fleet, NewLogin};
-use roost_host::{files::Lock, password::Verifier, report::Hinted, service};
+use roost_host::{files::Lock, report::Hinted};
+use roost_program::service;
 use roost_proto::{Name, Secret, needs::Component};
 use tokio::{
     net::TcpListener,

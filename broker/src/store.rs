@@ -13,19 +13,22 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use roost_host::clock::Clock;
-use roost_host::db::{self, Cached, Format};
+use roost_store::{
+    clock::Clock,
+    db::{self, Cached, Format},
+};
 use rusqlite::{Connection, ErrorCode};
 use tokio::sync::Notify;
 
 use self::batch::Batch;
-pub(crate) use self::{
-    batch::{Change, Row, SessionRecord, SubscriptionRecord, Unstored},
-    restore::{RowSummary, stored_logins},
-};
 use crate::{
     message::{Manner, Message, Parcel},
     wire::{Code, Fault},
+};
+
+pub(crate) use self::{
+    batch::{Change, Row, SessionRecord, SubscriptionRecord, Unstored},
+    restore::{RowSummary, stored_logins},
 };
 
 pub(crate) const FILE: &str = "broker.db";

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use roost_proto::{
     Incarnation, filter,
     needs::{Component, Interest},
-    text::quoted,
 };
+use roost_text::quoted;
 use rumqttc::v5::mqttbytes::{
     QoS,
     v5::{Packet, Unsubscribe},
@@ -96,7 +96,7 @@ impl Connected {
         for (filter, reason) in &self.refused {
             tracing::error!(
                 "the broker refused the subscription to {filter}: {}",
-                roost_proto::text::printable(reason)
+                roost_text::printable(reason)
             );
         }
         self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use roost_host::{files, report::Hinted, service};
+use roost_host::{files, report::Hinted};
 use roost_proto::{Blob, Name, Secret, Token, needs::Component, verbs};
 
 use crate::{Caller, Failure, Profile};
@@ -101,7 +101,7 @@ impl Tries {
 
 /// The first label of the host name, as far as it is a name.
 fn own_name() -> Name {
-    let host = service::host_name();
+    let host = roost_host::host_name();
     let label: String = host
         .chars()
         .take_while(|c| *c != '.')

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use anyhow::anyhow;
 use bytes::Bytes;
 use roost_host::report::Hinted;
-use roost_proto::{Encoding, Incarnation, Ttl, filter, property, text::quoted};
+use roost_proto::{Encoding, Incarnation, Ttl, filter, property};
+use roost_text::quoted;
 use rumqttc::v5::mqttbytes::{
     QoS,
     v5::{LastWill, LastWillProperties, Packet, PubAck, PubAckReason, Publish, PublishProperties},

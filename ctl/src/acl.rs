@@ -8,9 +8,9 @@ use roost_client::AskError;
 use roost_host::{files, report::Hinted};
 use roost_proto::{
     Name, filter,
-    text::{printable, quoted},
     verbs::{self, Denial},
 };
+use roost_text::{printable, quoted};
 use serde_json::json;
 
 use crate::{

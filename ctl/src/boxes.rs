@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use roost_proto::{
     ActionInfo, Name,
-    text::{listed, printable},
-    time::Span,
     verbs::{self, Agent, State},
 };
+use roost_text::{listed, printable, time::Span};
 use serde::Serialize;
 
 use crate::{

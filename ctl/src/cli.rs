@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use roost_acl::Operation;
-use roost_host::manual::Page;
-use roost_proto::{CommandId, Name, Status, time::Span};
+use roost_program::manual::Page;
+use roost_proto::{CommandId, Name, Status};
+use roost_text::time::Span;
 
 const EXIT_CODES: &str = "\
 Exit codes:

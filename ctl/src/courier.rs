@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::Result;
 use roost_client::AskError;
-use roost_host::{drive, report};
+use roost_courier::{Queue, Slot, drive};
+use roost_host::report;
 use roost_proto::{
     Blob, Name,
-    courier::{Queue, Slot},
     verbs::{self, Parcel},
 };
 use serde::Serialize;

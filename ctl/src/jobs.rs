@@ -6,10 +6,9 @@ use anyhow::{Result, anyhow};
 use roost_client::{AskError, Caller, Event};
 use roost_proto::{
     Name, Reply, Status, Topic,
-    text::printable,
-    time::Span,
     verbs::{self, Job},
 };
+use roost_text::{printable, time::Span};
 use tokio::time::{Instant, timeout};
 
 use crate::{

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use roost_auth::password;
 use roost_client::Profile;
-use roost_host::{files, password, report::Hinted};
+use roost_host::{files, report::Hinted};
 use roost_proto::{
     Name, Secret, Token,
     needs::Component,
-    time::Span,
     verbs::{self, Invitation, TokenInfo, User, Whereabouts},
 };
+use roost_text::time::Span;
 use serde_json::json;
 
 use crate::{

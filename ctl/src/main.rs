@@ -21,7 +21,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use roost_host::{report, service};
+use roost_host::report;
+use roost_program::service;
 
 use crate::{
     cli::{Cli, Task},

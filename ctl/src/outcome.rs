@@ -6,7 +6,8 @@ use anstyle::Style;
 use anyhow::anyhow;
 use jiff::Timestamp;
 use roost_host::report::{self, Hinted};
-use roost_proto::{Name, Reply, Status, text::printable, time::Span};
+use roost_proto::{Name, Reply, Status};
+use roost_text::{printable, time::Span};
 
 use crate::{
     exit::Exit,

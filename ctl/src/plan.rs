@@ -7,10 +7,9 @@ use roost_client::{AskError, Caller};
 use roost_host::{files, report::Hinted};
 use roost_proto::{
     Args, Digest, Name, Term,
-    text::{listed, printable},
-    time::Span,
     verbs::{Addressee, Resolve},
 };
+use roost_text::{listed, printable, time::Span};
 use serde::Deserialize;
 
 use crate::{send, terminal::shell_word};

@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Result, ensure};
 use roost_proto::{
     CommandId, Digest, Name, Status,
-    text::listed,
     verbs::{self, Addressee, Note},
 };
+use roost_text::listed;
 use serde_json::json;
 
 use crate::{

@@ -7,10 +7,9 @@ use roost_client::{AskError, Caller};
 use roost_host::report::{self, Hinted};
 use roost_proto::{
     Args, Command, CommandId, Encoding, MAX_TTL, Name, Reply, Status, Term,
-    text::quoted,
-    time::Span,
     verbs::{Addressee, Resolve},
 };
+use roost_text::{quoted, time::Span};
 
 use crate::{
     cli::Send,
@@ -204,6 +203,6 @@ fn conclude(session: &Session, outcomes: &[Outcome], single: bool, id: &CommandI
         .iter()
         .find_map(|outcome| outcome.hint.as_deref())
         .into_iter()
-        .for_each(|hint| terminal::note(format!("hint: {}", roost_proto::text::printable(hint))));
+        .for_each(|hint| terminal::note(format!("hint: {}", roost_text::printable(hint))));
     any(Exit::Unreached).then(|| terminal::note(outcome::retry_hint(&shell_word(id))));
 }

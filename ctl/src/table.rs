@@ -1,7 +1,7 @@
 //! Tables that fit the terminal, whatever a box has put in their cells.
 
 use anstyle::Style;
-use roost_proto::text::printable;
+use roost_text::printable;
 
 use crate::terminal::{self, DIM, fit, width_of};
 

@@ -8,7 +8,8 @@ use std::{
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
-use roost_proto::{Encoding, text::printable_lines, time::Span};
+use roost_proto::Encoding;
+use roost_text::{printable_lines, time::Span};
 use serde::Serialize;
 use unicode_width::UnicodeWidthChar;
 

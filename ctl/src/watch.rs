@@ -132,7 +132,7 @@ impl Watch {
             let trouble = self
                 .trouble
                 .as_deref()
-                .map(|trouble| format!("; {BAD}{}{BAD:#}", roost_proto::text::printable(trouble)))
+                .map(|trouble| format!("; {BAD}{}{BAD:#}", roost_text::printable(trouble)))
                 .unwrap_or_default();
             terminal::verbatim("\x1b[H\x1b[J");
             terminal::say(format!("{}\n\n{up} of {} up{trouble}", lines.join("\n"), self.boxes.len()));

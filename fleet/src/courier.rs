@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use roost_acl::Operation;
+use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot};
 use roost_host::report::Hinted;
 use roost_proto::{
     Blob, Digest, Name, Reply, Route, Topic,
-    courier::{Key, PackedCommand, PackedResult, Queue, Slot},
     verbs::{self, Job, Page, Parcel, State},
 };
 

@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use roost_acl::{Directory, Login};
-use roost_host::{
-    db::{self, Cached, Columns},
-    report::Hinted,
-};
+use roost_courier::KeyOffer;
+use roost_host::report::Hinted;
 use roost_proto::{
     Blob, Name, SecretHash,
-    courier::KeyOffer,
     needs::Component,
     verbs::{self, Invitation, Joined, TokenInfo, Whereabouts},
 };
+use roost_store::db::{self, Cached, Columns};
 use rusqlite::params;
 
 use crate::{NewLogin, history::History, roster::Courier, service::Service};

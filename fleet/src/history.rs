@@ -6,17 +6,18 @@ mod query;
 mod standing;
 
 use anyhow::Result;
-use roost_host::{
-    clock::{Now, Stamp},
-    db::{self, Cached, Columns},
-};
 use roost_proto::{
     Blob, CommandId, Digest, Dropped, Incarnation, Name, Reply, Request, Route, Status, verbs::Job,
+};
+use roost_store::{
+    clock::{Now, Stamp},
+    db::{self, Cached, Columns},
 };
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
 use self::standing::{Effect, Standing};
+
 pub(crate) use self::{
     gap::{identity_of, note_origin},
     prune::Pruner,
@@ -341,7 +342,7 @@ impl History<'_> {
 
     fn finish(self, number: u64, standing: &Standing, reply: &Reply) -> Result<()> {
         let Reply { exit_code, truncated, duration_ms, started, stdout, stderr, .. } = reply;
-        let reason = reply.reason.as_deref().map(|reason| roost_proto::text::clipped(reason, 500));
+        let reason = reply.reason.as_deref().map(|reason| roost_text::clipped(reason, 500));
         // An agent of ours sends no more. Any other must not make a job too large to be listed.
         let [stdout_kept, stderr_kept] =
             [stdout, stderr].map(|output| &output.0[..output.0.len().min(query::MAX_OUTPUT_BYTES)]);

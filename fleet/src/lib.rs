@@ -33,19 +33,19 @@ use std::{collections::BTreeMap, fmt::Debug, path::PathBuf, sync::Arc, time::Dur
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 use roost_acl::Directory;
+use roost_auth::password::Verifier;
 use roost_client::Profile;
-use roost_host::password::Verifier;
 use roost_proto::{
     CommandId, Name, SecretHash,
-    time::Span,
     verbs::{Denial, Whereabouts},
 };
+use roost_text::time::Span;
 use serde::Deserialize;
 use tokio::{net::TcpListener, sync::watch};
 
 pub use self::{
     service::{FILE, Fleet, mark_as_copy},
-    standalone::{Standalone, load_rules},
+    standalone::Standalone,
 };
 
 /// What only Roost's own broker can do for the fleet service.

@@ -10,12 +10,12 @@ use std::{
 
 use anyhow::Result;
 use roost_client::Message;
-use roost_host::{
-    clock::EARLIEST_DATE_MS,
-    db::{self, Cached},
-};
 use roost_proto::{
     Args, Clock, Command, CommandId, Digest, Encoding, Heartbeat, Info, Name, Reply, Route, Topic, builtin,
+};
+use roost_store::{
+    clock::EARLIEST_DATE_MS,
+    db::{self, Cached},
 };
 
 use crate::{

@@ -7,8 +7,9 @@ use std::{
 
 use anyhow::Result;
 use roost_client::{Incoming, Message};
-use roost_host::{clock::Now, report};
+use roost_host::report;
 use roost_proto::{Blob, Encoding, Reply, Request, Route, Topic, builtin, property};
+use roost_store::clock::Now;
 use tokio::sync::mpsc;
 
 use crate::{

@@ -9,13 +9,13 @@ use std::{
 
 use anyhow::Result;
 use roost_acl::{Directory, Operation};
-use roost_host::{
-    clock::{Now, Stamp},
-    db::{Cached, Columns},
-};
 use roost_proto::{
     Digest, Heartbeat, Name, Status, Topic, Vital,
     verbs::{Job, State},
+};
+use roost_store::{
+    clock::{Now, Stamp},
+    db::{Cached, Columns},
 };
 use rusqlite::Connection;
 use tokio::sync::watch;

@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, anyhow};
-use roost_host::{
-    clock::Stamp,
-    db::{Cached, Columns},
-    report::Hinted,
-};
+use roost_host::report::Hinted;
 use roost_proto::{
     MAX_TTL, Name, Status,
     verbs::{self, Note},
+};
+use roost_store::{
+    clock::Stamp,
+    db::{Cached, Columns},
 };
 use rusqlite::{Connection, params};
 

@@ -11,17 +11,17 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use roost_acl::Directory;
+use roost_auth::password::Verifier;
 use roost_client::{Client, Event, Events, Incoming, Message, Options, Profile};
-use roost_host::{
-    clock::{self, Clock, Now, Reading},
-    db::{self, Db, Format},
-    password::Verifier,
-    report::{self, Hinted},
-};
+use roost_host::report::{self, Hinted};
 use roost_proto::{
     Name, Topic,
     needs::{self, Component},
     topic, verbs,
+};
+use roost_store::{
+    clock::{self, Clock, Now, Reading},
+    db::{self, Db, Format},
 };
 use tokio::{
     sync::{Semaphore, mpsc, watch},

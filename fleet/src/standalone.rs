@@ -1,33 +1,19 @@
 //! The fleet service as a process of its own, on somebody else's broker.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use roost_acl::{Directory, Rules};
+use roost_auth::load_rules;
 use roost_client::Profile;
 use roost_host::{
     files::{self, Lock},
-    report::{self, Hinted},
-    service::{self, Asked, Signals},
+    report,
 };
+use roost_program::service::{self, Asked, Signals};
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{Config, Fleet, Retention};
-
-/// Reads a rules file, and logs what `ctl acl check` would find in it.
-pub fn load_rules(path: &Path) -> Result<Rules> {
-    let rules: Rules = (files::read_text(path)?
-        .parse()
-        .with_context(|| format!("cannot use the rules in {}", path.display())))
-    .hint("correct that line; `ctl acl check FILE` tries a file without a broker")?;
-    for finding in rules.check() {
-        tracing::warn!("{}: role `{}` {}; {}", path.display(), finding.role, finding.problem, finding.fix);
-    }
-    Ok(rules)
-}
 
 #[derive(Debug)]
 pub struct Standalone {

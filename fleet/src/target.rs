@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow};
 use roost_host::report::Hinted;
-use roost_proto::{Name, Term, text::closest};
+use roost_proto::{Name, Term};
+use roost_text::closest;
 use wildmatch::WildMatch;
 
 use crate::roster::Member;

@@ -1,10 +1,8 @@
 //! Files on a courier's drive: their names, their envelope, and what a holder of the key can put inside.
 #![no_main]
 
-use roost_proto::{
-    Encoding, Name,
-    courier::{Key, PackedCommand, PackedResult, Queue, Slot, agent_of_dir, job_of_file},
-};
+use roost_proto::{Encoding, Name};
+use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot, agent_of_dir, job_of_file};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let (key, agent) = (Key("07".repeat(32)), Name::known("pi1"));

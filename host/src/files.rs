@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use etcetera::{BaseStrategy, base_strategy::Xdg};
 
 use crate::report::Hinted;
 
@@ -25,16 +26,11 @@ pub fn system_data_dir(name: &str) -> PathBuf {
 }
 
 pub fn user_data_dir(name: &str) -> PathBuf {
-    xdg("XDG_DATA_HOME", ".local/share").join(name)
+    Xdg::new().map(|xdg| xdg.data_dir()).unwrap_or_default().join(name)
 }
 
 pub fn user_config_dir(name: &str) -> PathBuf {
-    xdg("XDG_CONFIG_HOME", ".config").join(name)
-}
-
-fn xdg(variable: &str, in_home: &str) -> PathBuf {
-    let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    set.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(in_home))
+    Xdg::new().map(|xdg| xdg.config_dir()).unwrap_or_default().join(name)
 }
 
 /// Creates a directory that only its owner can enter, and makes its name durable.
@@ -52,7 +48,8 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-pub(crate) fn sync_parent(path: &Path) -> std::io::Result<()> {
+/// Makes a file's name durable.
+pub fn sync_parent(path: &Path) -> std::io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
 

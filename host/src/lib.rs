@@ -1,5 +1,4 @@
-//! What each Roost program needs from its machine: config files, SQLite, private files, passwords, signals and one
-//! way to report an error.
+//! What any program that uses Roost needs from its machine: private files, config files, and one way to report an error.
 //!
 //! ```
 //! use roost_host::report::{self, Hinted};
@@ -8,12 +7,10 @@
 //! assert_eq!(report::render(&error), "error: cannot listen\ncause: port 1883 is in use\nhint:  try --listen\n");
 //! ```
 
-pub mod clock;
-pub mod db;
-pub mod drive;
 pub mod files;
-pub mod manual;
-pub mod password;
 pub mod report;
-pub mod service;
 pub mod settings;
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -2,7 +2,7 @@
 
 use std::{fmt, process::ExitCode};
 
-use roost_proto::text::{clipped, printable, printable_lines};
+use roost_text::{clipped, printable, printable_lines};
 
 /// What to try. It rides along as a layer of `anyhow` context.
 #[derive(Debug)]

@@ -1,12 +1,10 @@
 //! The values that an action's argument takes. A box's config and its answer to `info` spell them alike.
 
 use regex_lite::Regex;
+use roost_text::{clipped, listed, quoted};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Scalar,
-    text::{clipped, listed, quoted},
-};
+use crate::Scalar;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

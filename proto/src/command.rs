@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
+use roost_text::quoted;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{DecodeError, Encoding, Invalid, Name, name::text_type, secret::sha256_hex, text::quoted};
+use crate::{DecodeError, Encoding, Invalid, Name, name::text_type, secret::sha256_hex};
 
 /// Linux takes no single argument longer than this.
 pub const MAX_COMMAND_BYTES: usize = 128 * 1024;
@@ -49,7 +50,7 @@ impl FromStr for CommandId {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        if (1..=64).contains(&text.chars().count()) && crate::text::printable(text) == text {
+        if (1..=64).contains(&text.chars().count()) && roost_text::printable(text) == text {
             Ok(Self(text.into()))
         } else {
             Err(Invalid(format!("{} is not a command id: use 1 to 64 printable characters", quoted(text))))

@@ -46,7 +46,7 @@ impl Encoding {
 
     /// An empty payload reads as an empty object.
     pub fn decode<T: de::DeserializeOwned>(self, mut payload: &[u8]) -> Result<T, DecodeError> {
-        let clipped = |error: String| DecodeError(crate::text::clipped(&error, 300).into_owned());
+        let clipped = |error: String| DecodeError(roost_text::clipped(&error, 300).into_owned());
         match self {
             _ if payload.is_empty() => Self::Json.decode(b"{}"),
             Self::Json => {

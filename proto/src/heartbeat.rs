@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use roost_text::clipped;
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
-use crate::{Digest, Encoding, Name, text::clipped};
+use crate::{Digest, Encoding, Name};
 
 pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Args, Argument, CommandId, Name, builtin, text};
+use crate::{Args, Argument, CommandId, Name, builtin};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -51,8 +51,8 @@ pub fn bind<'a>(
     if let Some(unknown) = given.keys().find(|name| !declared.contains_key(*name)) {
         return Err(format!(
             "the action has no argument {}; it has {}",
-            text::quoted(unknown),
-            text::listed(declared.keys())
+            roost_text::quoted(unknown),
+            roost_text::listed(declared.keys())
         ));
     }
     let bind_one = |(name, argument): (&'a String, &'a Argument)| match given
@@ -63,7 +63,7 @@ pub fn bind<'a>(
         None => Err(format!("the argument `{name}` is missing: it takes {}", argument.takes())),
         Some(value) if argument.allows(value) => Ok((name.as_str(), value)),
         Some(value) => {
-            Err(format!("`{name}` cannot be {}: it takes {}", text::quoted(value), argument.takes()))
+            Err(format!("`{name}` cannot be {}: it takes {}", roost_text::quoted(value), argument.takes()))
         }
     };
     declared.iter().map(bind_one).collect()
@@ -73,11 +73,11 @@ pub fn bind<'a>(
 pub fn find_action<'a, T>(actions: &'a BTreeMap<Name, T>, name: &Name) -> Result<&'a T, String> {
     actions.get(name).ok_or_else(|| {
         let known = || actions.keys().map(|name| &**name).chain(builtin::ALL);
-        match text::closest(name, known()) {
+        match roost_text::closest(name, known()) {
             Some(meant) => format!("this box has no action `{name}`; did you mean `{meant}`?"),
             None => format!(
                 "this box has no action `{name}`; it has {}",
-                text::clipped(&text::listed(known()), 300)
+                roost_text::clipped(&roost_text::listed(known()), 300)
             ),
         }
     })

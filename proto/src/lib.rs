@@ -13,7 +13,6 @@
 
 mod argument;
 mod command;
-pub mod courier;
 mod deadline;
 mod encoding;
 pub mod filter;
@@ -25,8 +24,6 @@ pub mod property;
 mod reply;
 mod secret;
 mod target;
-pub mod text;
-pub mod time;
 mod token;
 pub mod topic;
 pub mod verbs;
@@ -39,7 +36,7 @@ pub use heartbeat::{Clock, DEFAULT_INTERVAL, Heartbeat, Vital, patience};
 pub use info::{ActionInfo, Info, bind, find_action};
 pub use name::{Invalid, Name};
 pub use reply::{Reply, Status};
-pub use secret::{Incarnation, Pin, Secret, SecretHash, random_id};
+pub use secret::{Incarnation, Pin, Secret, SecretHash, random_bytes, random_id};
 pub use target::Term;
 pub use token::Token;
 pub use topic::{Dropped, Route, Topic};

@@ -58,7 +58,7 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         Self::exact(&text.to_ascii_lowercase()).ok_or_else(|| {
-            let text = crate::text::quoted(text);
+            let text = roost_text::quoted(text);
             Invalid(format!(
                 "{text} is not a name: use 1 to 63 of a-z, 0-9, _ and -, starting with a letter or digit"
             ))

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, CommandId, Digest, Invalid, Name, text};
+use crate::{Blob, CommandId, Digest, Invalid, Name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,8 +63,8 @@ impl FromStr for Status {
 
     fn from_str(typed: &str) -> Result<Self, Invalid> {
         Self::ALL.into_iter().find(|status| status.as_str().eq_ignore_ascii_case(typed)).ok_or_else(|| {
-            let known = text::listed(Self::ALL.map(Self::as_str));
-            Invalid(format!("{} is not a status: use one of {known}", text::quoted(typed)))
+            let known = roost_text::listed(Self::ALL.map(Self::as_str));
+            Invalid(format!("{} is not a status: use one of {known}", roost_text::quoted(typed)))
         })
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, name::text_type};
 
-pub(crate) fn random<const N: usize>() -> [u8; N] {
+pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     ring::rand::SystemRandom::new().fill(&mut bytes).expect("the kernel provides random bytes");
     bytes
@@ -24,7 +24,7 @@ fn is_sha256_hex(text: &str) -> bool {
 
 /// 80 random bits as 16 digits and lower-case letters.
 pub fn random_id() -> String {
-    BASE32_DNSSEC.encode(&random::<10>())
+    BASE32_DNSSEC.encode(&random_bytes::<10>())
 }
 
 /// A password. It has no `Display`, and its `Debug` hides it, so that it cannot slip into a log.
@@ -34,7 +34,7 @@ pub struct Secret(pub String);
 impl Secret {
     /// 160 random bits: too many to guess, so one round of SHA-256 is enough to store it.
     pub fn generate() -> Self {
-        Self(BASE32_DNSSEC.encode(&random::<20>()))
+        Self(BASE32_DNSSEC.encode(&random_bytes::<20>()))
     }
 
     /// The hash of a generated secret. A password that a person chose needs argon2.

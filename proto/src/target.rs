@@ -1,6 +1,8 @@
 //! The boxes that a command is for, as people type them.
 
-use crate::{Invalid, Name, text::quoted};
+use roost_text::quoted;
+
+use crate::{Invalid, Name};
 
 /// Any number of names is fine. Each glob or tag costs a pass over the whole fleet.
 const MAX_SEARCHES: usize = 100;

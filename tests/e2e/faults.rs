@@ -60,7 +60,7 @@ fn replace_broker(lab: &mut Lab, mut command: Command) {
 
 /// After a reboot, the broker believes its clock only once the machine has been up for a while.
 fn let_the_machine_settle() {
-    use roost_host::clock::{SETTLE_MS, uptime_ms};
+    use roost_store::clock::{SETTLE_MS, uptime_ms};
     roost_rig::let_pass((SETTLE_MS - uptime_ms()).max(0).cast_unsigned().div_ceil(1_000));
 }
 

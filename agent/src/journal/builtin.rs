@@ -1,12 +1,12 @@
 //! `ping`, `info` and `cancel`. They run inside the step that takes them in, so they never wait behind an action.
 
 use anyhow::Result;
-use roost_host::db::{Cached, Columns};
 use roost_proto::{
     Args, Blob, CommandId, Digest, Info, Invalid, Name, Reply, Request, Route, Status, Ttl,
     builtin::{self, cancel_arg},
-    text::quoted,
 };
+use roost_store::db::{Cached, Columns};
+use roost_text::quoted;
 
 use super::{
     rows::{self, AfterCrash, Entry},

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use roost_host::db::{Cached, Columns};
-use roost_proto::{Digest, Reply, Request, Route, Status, Ttl, courier::PackedCommand};
+use roost_courier::PackedCommand;
+use roost_proto::{Digest, Reply, Request, Route, Status, Ttl};
+use roost_store::db::{Cached, Columns};
 
 use super::{
     rows::{self, Entry, ID_KEPT_MS},

@@ -2,8 +2,8 @@
 //! they must never start.
 
 use anyhow::Result;
-use roost_host::db::{Cached, Columns};
 use roost_proto::{Digest, Incarnation, Reply};
+use roost_store::db::{Cached, Columns};
 
 use super::{
     rows::{Entry, Seq},

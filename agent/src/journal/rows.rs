@@ -1,8 +1,8 @@
 //! The journal's rows, and the bounds on them.
 
 use anyhow::{Context, Result};
-use roost_host::db::{self, Cached, Columns};
 use roost_proto::{Args, Blob, CommandId, Digest, ID_MEMORY, Incarnation, Name, Reply};
+use roost_store::db::{self, Cached, Columns};
 use rusqlite::{Connection, Params, params};
 use serde::{Deserialize, Serialize};
 

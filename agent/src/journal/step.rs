@@ -3,11 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use roost_host::{
+use roost_proto::{Digest, Incarnation, Name, Reply, Status, builtin};
+use roost_store::{
     clock::BOOT_ID,
     db::{self, Cached},
 };
-use roost_proto::{Digest, Incarnation, Name, Reply, Status, builtin, time::from_ms};
+use roost_text::time::from_ms;
 use rusqlite::Connection;
 
 use super::{

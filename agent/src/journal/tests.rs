@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use roost_client::Message;
-use roost_proto::{Args, Blob, Name, Reply, Route, Status, courier::PackedCommand, time::from_ms};
+use roost_courier::PackedCommand;
+use roost_proto::{Args, Blob, Name, Reply, Route, Status};
+use roost_text::time::from_ms;
 use rusqlite::Connection;
 
 use super::{FORMAT, Step, rows};
@@ -61,7 +63,7 @@ fn old_outputs_make_room_and_their_ids_and_statuses_stay() {
     let [oldest, newest] = [seqs[0], seqs[39]].map(|seq| rows::reply(&db, seq).unwrap());
     assert_eq!((oldest.status, oldest.truncated, oldest.stdout.0.len()), (Status::Ok, true, 0));
     assert_eq!((newest.truncated, newest.stdout.0.len()), (false, 1 << 20));
-    assert!(roost_host::db::used_bytes(&db).unwrap() < 34 << 20);
+    assert!(roost_store::db::used_bytes(&db).unwrap() < 34 << 20);
     assert_eq!(finish(0), None);
 }
 
@@ -92,7 +94,7 @@ fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970
             sent: None,
             incarnation: None,
         };
-        db.execute("INSERT INTO inbox (command) VALUES (?1)", [roost_host::db::cbor(&command)]).unwrap();
+        db.execute("INSERT INTO inbox (command) VALUES (?1)", [roost_store::db::cbor(&command)]).unwrap();
         let started: Vec<_> = idle.run(&db, "", age).unwrap().starts.iter().map(|start| start.seq).collect();
         idle.results = started.iter().map(|&seq| (seq, Reply::new(Status::Ok))).collect();
         started.len()

@@ -2,7 +2,8 @@
 
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenRefused;
-use roost_proto::{Dropped, MAX_COMMAND_BYTES, Route, Topic, property, text::quoted};
+use roost_proto::{Dropped, MAX_COMMAND_BYTES, Route, Topic, property};
+use roost_text::quoted;
 
 use super::{
     ConnectionId, Hub, SessionId,

@@ -1,7 +1,7 @@
 //! How a connection ends.
 
 use rmqtt_codec::v5::{self, DisconnectReasonCode};
-use roost_proto::text::quoted;
+use roost_text::quoted;
 
 use super::{ConnectionId, Hub, SessionId, connect::Will, outbox::Held};
 use crate::{

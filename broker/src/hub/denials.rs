@@ -4,8 +4,8 @@ use std::fmt;
 
 use foldhash::HashMap;
 use roost_acl::{Operation, Role};
-use roost_host::clock::{Now, Stamp};
 use roost_proto::{Name, verbs::Denial};
+use roost_store::clock::{Now, Stamp};
 
 use crate::wire::{Code, Fault};
 
@@ -118,7 +118,7 @@ impl Denials {
             kind.quiet_until = now.uptime() + QUIET_MS;
             let times =
                 if kind.count > 1 { format!(" ({} times so far)", kind.count) } else { String::new() };
-            let fix = roost_proto::text::printable(&kind.fix);
+            let fix = roost_text::printable(&kind.fix);
             tracing::warn!("denied login `{login}`: {refusal}{times}; fix: {fix}{skipped}");
         }
         Err(Fault::new(Code::NotAuthorized, refusal.cause).hint(refusal.fix.hint()))

@@ -8,7 +8,8 @@ use rmqtt_codec::{
     v5::{self, Packet, PublishProperties},
 };
 use roost_acl::{Operation, Role};
-use roost_proto::{Name, Topic, Ttl, filter, property, text::quoted, topic};
+use roost_proto::{Name, Topic, Ttl, filter, property, topic};
+use roost_text::quoted;
 
 use super::{
     ConnectionId, Hub, SessionId,

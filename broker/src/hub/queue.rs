@@ -3,9 +3,9 @@
 use std::{collections::VecDeque, rc::Rc};
 
 use rmqtt_codec::types::QoS;
+use roost_store::clock::Now;
 
 use crate::{Limits, deadline::Deadline, message::Parcel, store::RowId};
-use roost_host::clock::Now;
 
 /// How soon deadlines from an earlier boot notice that the wall clock has been set.
 const RECHECK_MS: i64 = 10_000;

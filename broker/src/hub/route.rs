@@ -180,7 +180,7 @@ impl Hub {
         targets.retain(|target| {
             let Err(fault) = self.check_target(will, target) else { return true };
             let (login, topic) =
-                (self.sessions[target.session].login.clone(), roost_proto::text::quoted(&will.message.topic));
+                (self.sessions[target.session].login.clone(), roost_text::quoted(&will.message.topic));
             self.complain(format_args!(
                 "login {login} misses the will or notice on {topic}: {}",
                 fault.reason

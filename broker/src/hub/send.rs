@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use rmqtt_codec::v5;
-use roost_proto::{Dropped, text::quoted};
+use roost_proto::Dropped;
+use roost_text::quoted;
 
 use super::{
     ConnectionId, Hub, SessionId,

@@ -8,7 +8,8 @@ use rmqtt_codec::{
     v5::{self, RetainHandling, UnsubscribeAckReason},
 };
 use roost_acl::Operation;
-use roost_proto::{filter, text::quoted};
+use roost_proto::filter;
+use roost_text::quoted;
 use slab::Slab;
 
 use super::{ConnectionId, Hub, SessionId, outbox::Held};

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use roost_proto::{Dropped, text::quoted};
+use roost_proto::Dropped;
+use roost_store::clock::Reading;
+use roost_text::quoted;
 
 use super::{Hub, SessionId, denials::QUIET_MS, queue::Body};
 use crate::{
     store::Change,
     wire::{Code, Fault},
 };
-use roost_host::clock::Reading;
 
 /// Keep-alives, wills and expiry are this precise.
 pub(crate) const TICK: Duration = Duration::from_millis(200);

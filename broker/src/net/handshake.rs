@@ -4,7 +4,7 @@ use std::{cell::Cell, net::SocketAddr, pin::pin, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rmqtt_codec::v5::Packet;
-use roost_proto::text::quoted;
+use roost_text::quoted;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,

@@ -12,7 +12,7 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use roost_client::{Address, tls::provider};
-use roost_host::{files, report::Hinted, service};
+use roost_host::{files, report::Hinted};
 use roost_proto::{Pin, verbs::Whereabouts};
 use rustls::{
     ServerConfig,
@@ -147,7 +147,7 @@ impl Tls {
         let ca = CertificateDer::from_pem_file(self.data.join(CA_FILE))?;
         let issuer =
             Issuer::new(ca_params()?, KeyPair::from_pem(&files::read_text(&self.data.join(CA_KEY_FILE))?)?);
-        let host = service::host_name();
+        let host = roost_host::host_name();
         let mut names =
             vec![format!("{host}.local"), host, "localhost".into(), "127.0.0.1".into(), "::1".into()];
         names.extend(self.advertise.iter().map(|address| address.host.clone()));
@@ -181,7 +181,7 @@ impl Tls {
             reachable
                 .take(MAX_ADVERTISED - 1)
                 .map(|ip| ip.to_string())
-                .chain([service::host_name()])
+                .chain([roost_host::host_name()])
                 .map(at)
                 .collect()
         } else {

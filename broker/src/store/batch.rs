@@ -5,11 +5,11 @@ use std::{num::NonZeroU32, ops::Range, sync::LazyLock};
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
 use roost_acl::Login;
-use roost_host::{
+use roost_proto::Name;
+use roost_store::{
     clock::{Boot, Stamp},
     db::{self, Cached},
 };
-use roost_proto::Name;
 use rusqlite::{Connection, params, types::ValueRef};
 
 use super::{RowId, SessionKey};

@@ -6,8 +6,8 @@ use anyhow::Result;
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
 use roost_acl::Login;
-use roost_host::db::{self, Cached, Columns};
 use roost_proto::{Incarnation, Name};
+use roost_store::db::{self, Cached, Columns};
 
 use super::{RowId, SessionKey, SessionRecord, Store, SubscriptionRecord, batch};
 use crate::{deadline::Deadline, message::Message};
@@ -55,7 +55,7 @@ fn retained(row: &rusqlite::Row<'_>) -> rusqlite::Result<Option<(Message, QoS)>>
         let topic = String::from_utf8_lossy(row.get_ref(0)?.as_bytes().unwrap_or_default());
         tracing::error!(
             "the retained message on {} is damaged on disk, and is left out",
-            roost_proto::text::quoted(&topic)
+            roost_text::quoted(&topic)
         );
         return Ok(None);
     };

@@ -9,11 +9,11 @@ use rmqtt_codec::{
     v3,
     v5::{self, Packet},
 };
+use roost_store::clock::Now;
 use tokio_util::codec::Encoder;
 
 use super::{Code, Fault};
 use crate::message::{Manner, Message};
-use roost_host::clock::Now;
 
 /// The four packets that answer a packet id, by their first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,8 +6,8 @@
 use std::{os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Result;
-use roost_host::{clock::Stamp, db::Cached};
 use roost_proto::ID_MEMORY;
+use roost_store::{clock::Stamp, db::Cached};
 
 use super::{Event, History, OPEN};
 

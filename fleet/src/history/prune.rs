@@ -4,11 +4,11 @@
 //! as long as a retry is safe. An open job is never touched, and only running time makes a job old.
 
 use anyhow::Result;
-use roost_host::{
+use roost_proto::{Args, ID_MEMORY};
+use roost_store::{
     clock::Stamp,
     db::{self, Cached},
 };
-use roost_proto::{Args, ID_MEMORY};
 
 use super::{History, query::JOB_BYTES};
 use crate::Retention;

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use roost_host::{
-    clock::{Now, Stamp},
-    db::{Cached, Columns},
-    report::Hinted,
-};
+use roost_host::report::Hinted;
 use roost_proto::{
     Blob, CommandId, Digest, ID_MEMORY, Incarnation, Name, Reply, Status,
-    text::{listed, quoted},
     verbs::{Job, Jobs, Page},
 };
+use roost_store::{
+    clock::{Now, Stamp},
+    db::{Cached, Columns},
+};
+use roost_text::{listed, quoted};
 use rusqlite::{Connection, Row, ToSql};
 
 use super::{History, OPEN};

@@ -9,7 +9,8 @@ use std::{
 };
 
 use roost_client::Message;
-use roost_proto::{Name, Reply, Topic, time::from_ms};
+use roost_proto::{Name, Reply, Topic};
+use roost_text::time::from_ms;
 use serde_json::json;
 
 use super::{fact, status_topic};

@@ -5,12 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use roost_host::clock::{Now, Stamp};
+use roost_courier::Key;
 use roost_proto::{
     Blob, Digest, Heartbeat, Info, Name,
-    courier::Key,
     verbs::{Agent, Job, State},
 };
+use roost_store::clock::{Now, Stamp};
 use serde::{Deserialize, Serialize};
 
 /// Ten minutes at the default interval.

@@ -81,7 +81,7 @@ fn a_stalled_handshake_is_closed_at_the_deadline() {
 
 #[test]
 fn when_too_many_handshakes_are_under_way_the_oldest_gives_way() {
-    roost_host::service::raise_file_limit();
+    roost_program::service::raise_file_limit();
     let (lab, lamp) = house_with("device", "handshake = '1h'\nconnections = 10");
     let mut idle: Vec<_> = (0..1_024).map(|_| stall(lab.plain, b"")).collect();
     Mqtt::connect(&lamp).ping();

@@ -1,8 +1,4 @@
-//! SQLite stores: opened the same way everywhere, versioned, and durable at each commit.
-
-mod boots;
-mod query;
-mod thread;
+//! Opening, creating, migrating and copying a store's file.
 
 use std::{fs, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
 
@@ -10,12 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-pub use self::{
-    boots::{load_clock, save_boot},
-    query::{Cached, Columns, cbor},
-    thread::{Db, transact},
-};
-use crate::{files, report::Hinted};
+use roost_host::{files, report::Hinted};
 
 const SMALLEST_PAGE: u64 = 512;
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use ring::{aead, agreement, hkdf, rand::SystemRandom};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, secret::random};
+use roost_proto::{Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, random_bytes};
 
 /// Starts every file, and names its format version.
 const MAGIC: &[u8; 8] = b"ROOSTC01";
@@ -137,7 +137,7 @@ impl Key {
 
     /// The magic, a random nonce, then the sealed CBOR of `content`.
     pub fn seal(&self, slot: Slot<'_>, content: &impl Serialize) -> Result<Vec<u8>, Invalid> {
-        let nonce = random::<{ aead::NONCE_LEN }>();
+        let nonce = random_bytes::<{ aead::NONCE_LEN }>();
         let mut body = Encoding::Cbor.encode(content);
         (self.cipher()?.seal_in_place_append_tag(
             aead::Nonce::assume_unique_for_key(nonce),

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::{Invalid, text::quoted};
+use crate::quoted;
 
 /// A duration from a config file or the command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -16,10 +16,10 @@ pub struct Span(pub Duration);
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
 
 impl FromStr for Span {
-    type Err = Invalid;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let invalid = |why: &str| Invalid(format!("{} is not a duration: {why}", quoted(text)));
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid = |why: &str| format!("{} is not a duration: {why}", quoted(text));
         match humantime::parse_duration(text.trim()) {
             Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
             Ok(_) => Err(invalid("the longest is 10 years")),
@@ -29,9 +29,9 @@ impl FromStr for Span {
 }
 
 impl TryFrom<String> for Span {
-    type Error = Invalid;
+    type Error = String;
 
-    fn try_from(text: String) -> Result<Self, Invalid> {
+    fn try_from(text: String) -> Result<Self, String> {
         text.parse()
     }
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::report::Hinted;
+use roost_host::report::Hinted;
 
 /// Logs to stderr. `ROOST_LOG=debug` says more.
 pub fn init_logging() -> Result<()> {
@@ -126,8 +126,4 @@ pub fn act_as_owner_of(dir: &Path) -> Result<Option<String>> {
     set_thread_gid(Gid::from_raw(user.primary_group_id()))?;
     set_thread_uid(Uid::from_raw(user.uid()))?;
     Ok(Some(user.name().to_string_lossy().into()))
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -158,7 +158,7 @@ impl Now {
 
     /// The time of day, if the wall clock has been believed in this boot.
     pub fn date(&self) -> Option<Timestamp> {
-        self.boot.date.map(|date| roost_proto::time::from_ms(date + self.uptime))
+        self.boot.date.map(|date| roost_text::time::from_ms(date + self.uptime))
     }
 
     /// A moment as people read it. Nothing is decided by this.
@@ -168,6 +168,6 @@ impl Now {
             Some(date) => date + stamp.ms(),
             None => self.date().unwrap_or_else(Timestamp::now).as_millisecond() + self.until(stamp),
         };
-        roost_proto::time::from_ms(ms)
+        roost_text::time::from_ms(ms)
     }
 }

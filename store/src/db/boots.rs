@@ -5,7 +5,7 @@ use rusqlite::{
     types::{Assign, FromSql, FromSqlResult, ValueRef},
 };
 
-use super::Cached;
+use super::query::Cached;
 use crate::clock::{BOOT_ID, Boot, Clock, Reading, Stamp};
 
 pub fn load_clock(db: &Connection) -> rusqlite::Result<Clock> {

@@ -3,14 +3,11 @@
 use std::{fs, io::ErrorKind, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result, anyhow};
-use roost_proto::{
-    Name,
-    courier::{self, Queue, Slot},
-};
-
+use roost_host::{files, report::Hinted};
+use roost_proto::Name;
 use rustix::fs::{Mode, OFlags};
 
-use crate::{files, report::Hinted};
+use crate::file::{self, Queue, Slot};
 
 const WRITE_HINT: &str = "check that the drive is mounted, writable and not full";
 
@@ -31,7 +28,7 @@ pub fn check_writable(drive: &Path) -> Result<()> {
 
 /// The boxes that have a directory on the drive.
 pub fn agents(drive: &Path) -> Result<Vec<Name>> {
-    list(drive, courier::agent_of_dir)
+    list(drive, file::agent_of_dir)
         .map(|names| names.into_iter().filter(|name| has_queue(drive, name)).collect())
 }
 
@@ -41,7 +38,7 @@ fn has_queue(drive: &Path, agent: &Name) -> bool {
 
 /// The jobs that have a file in one queue, oldest first.
 pub fn jobs(drive: &Path, agent: &Name, queue: Queue) -> Result<Vec<u64>> {
-    list(&queue.dir(drive, agent), courier::job_of_file)
+    list(&queue.dir(drive, agent), file::job_of_file)
 }
 
 fn list<T: Ord>(dir: &Path, read_name: fn(&str) -> Option<T>) -> Result<Vec<T>> {
@@ -59,7 +56,7 @@ pub fn read(drive: &Path, slot: Slot<'_>) -> Result<Vec<u8>> {
     let path = slot.queue.file(drive, slot.agent, slot.job);
     // Opening a pipe or a device could block for ever.
     anyhow::ensure!(path.is_file(), "{} is not a plain file", path.display());
-    files::read(&path, courier::MAX_FILE_BYTES)
+    files::read(&path, file::MAX_FILE_BYTES)
 }
 
 pub fn write(drive: &Path, slot: Slot<'_>, file: &[u8]) -> Result<()> {

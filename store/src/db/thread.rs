@@ -9,7 +9,10 @@ use anyhow::{Context, Result};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use super::{Cached, Format, explain, open};
+use super::{
+    file::{Format, explain, open},
+    query::Cached,
+};
 
 type Job = Box<dyn FnOnce(&mut Connection) + Send>;
 

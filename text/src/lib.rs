@@ -1,5 +1,7 @@
 //! Showing other people's text without letting it act on a terminal or a log.
 
+pub mod time;
+
 use std::borrow::Cow;
 
 /// Escapes control characters, and those that reorder the text around them.

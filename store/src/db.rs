@@ -1,0 +1,13 @@
+//! SQLite stores: opened the same way everywhere, versioned, and durable at each commit.
+
+mod boots;
+mod file;
+mod query;
+mod thread;
+
+pub use self::{
+    boots::{load_clock, save_boot},
+    file::{Format, back_up, connect, explain, open, used_bytes},
+    query::{Cached, Columns, cbor},
+    thread::{Db, transact},
+};

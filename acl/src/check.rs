@@ -227,7 +227,9 @@ fn full_queue(role: &Role, findings: &mut Vec<Finding>) {
         let problem = format!(
             "can block others: while its queue is full, messages in {grant} are refused for everybody"
         );
-        let fix = if role.takes_commands() {
+        let fix = if role.name == *Component::Agent.role() && !role.takes_commands() {
+            format!("correct or remove it in roles.{}.subscribe", role.name)
+        } else if role.takes_commands() {
             format!("remove it from roles.{}.subscribe, and read there with another login", role.name)
         } else {
             role.setting(WhenFull::DropOldest)

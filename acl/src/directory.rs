@@ -19,6 +19,16 @@ pub struct Login {
     pub incarnation: Option<Incarnation>,
 }
 
+/// A login to be added.
+#[derive(Clone, Debug)]
+pub struct NewLogin {
+    pub name: Name,
+    pub role: Name,
+    pub hash: SecretHash,
+    /// An existing login of this role gets the new password, and keeps its session.
+    pub replace: bool,
+}
+
 impl Login {
     /// One whose password is not known here.
     pub fn of_role(role: Name) -> Self {

@@ -19,7 +19,7 @@ mod grant;
 mod rules;
 
 pub use check::Finding;
-pub use directory::{Directory, Login};
+pub use directory::{Directory, Login, NewLogin};
 pub use explain::Refusal;
 pub use fix::Fix;
 pub use grant::Grant;

@@ -87,9 +87,16 @@ impl Config {
         Self { actions: BTreeMap::new(), mistake: Some(mistake), ..config }
     }
 
-    /// An error of [`Config::load`] on one line, without the file's name.
+    /// An error of [`Config::load`] on one line, without the file's name. It is for the broker, so it has no value
+    /// from the file, which could be a secret.
     pub fn cause_of(error: &anyhow::Error) -> String {
-        report::layers(error)[1..].join(": ")
+        let mut cause = report::layers(error)[1..].join(": ");
+        // Text is quoted, and may have quotes in it. Serde has a number behind its type.
+        if let Some((first, last)) = cause.find('"').zip(cause.rfind('"')) {
+            cause.replace_range(first..=last, "\"…\"");
+        }
+        let number = regex_lite::Regex::new("(integer|floating point) `[^`]*`").expect("a valid pattern");
+        number.replace_all(&cause, "$1").into_owned()
     }
 
     pub fn has_mistake(&self) -> bool {

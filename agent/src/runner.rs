@@ -173,7 +173,9 @@ pub(crate) async fn follow(
             }
             (Order::WindDown, false) if action.reboots && !has_seen_shutdown => {
                 has_seen_shutdown = true;
-                tell(Sign::Rebooting);
+                if crate::system::may_be_going_down().await {
+                    tell(Sign::Rebooting);
+                }
             }
             (Order::Cancel, true) => {
                 let reason = "it had ended, and the box no longer waits for the reboot that it asked for";
@@ -255,7 +257,8 @@ pub(crate) async fn follow(
 
 async fn is_shutting_down(orders: &mut watch::Receiver<Order>) -> bool {
     let told = orders.wait_for(|order| matches!(order, Order::WindDown | Order::Abandon));
-    timeout(2 * GRACE, told).await.is_ok()
+    let was_told = timeout(2 * GRACE, told).await.is_ok();
+    was_told && crate::system::may_be_going_down().await
 }
 
 fn killed(status: Status, why: String, gone: bool) -> Reply {

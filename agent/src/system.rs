@@ -52,3 +52,9 @@ pub(crate) fn facts() -> BTreeMap<String, String> {
 pub(crate) fn process_start(pid: i32) -> Option<i64> {
     read(&format!("/proc/{pid}/stat"))?.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
 }
+
+/// Whether the SIGTERM that the agent has just had may be the machine's shutdown. Only systemd can say that it is not.
+pub(crate) async fn may_be_going_down() -> bool {
+    let answer = tokio::process::Command::new("systemctl").arg("is-system-running").output().await;
+    !answer.is_ok_and(|answer| matches!(answer.stdout.trim_ascii(), b"running" | b"degraded" | b"starting"))
+}

@@ -9,7 +9,9 @@ use roost_host::{files, report::Hinted};
 use roost_proto::{Name, Secret};
 use roost_store::db;
 
-use crate::{Config, net::tls, store};
+use tokio::sync::watch;
+
+use crate::{config::Config, mqtt::STORE_FILE, tls};
 
 pub(crate) const ADMIN_FILE: &str = "admin.toml";
 
@@ -18,7 +20,7 @@ pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
     let path = config.rules_path();
     if config.rules.is_none() && !path.try_exists()? {
         // Starting with other rules than the owner's would revoke, and so delete, what is queued under them.
-        if config.data.join(store::FILE).try_exists()? {
+        if config.data.join(STORE_FILE).try_exists()? {
             let error = anyhow::anyhow!("{} is missing", path.display());
             return Err(error.hint("put it back, name the rules with --rules, or write the shipped ones there with `ctl acl shipped`"));
         }
@@ -27,9 +29,9 @@ pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
     roost_auth::load_rules(&path)
 }
 
-pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Result<()> {
-    let kept = directory.check_roles_are_kept(rules).map_err(anyhow::Error::from);
-    kept.hint("correct the role's name or put it back; to end a role for good, first remove its logins")
+/// One that has no logins yet.
+pub(crate) fn empty_directory(rules: Rules) -> watch::Sender<Directory> {
+    watch::Sender::new(Directory { rules, logins: Default::default() })
 }
 
 /// A login for a client on the broker's own machine.
@@ -51,23 +53,23 @@ pub(crate) fn local_profile(plain: SocketAddr, name: Name, password: Secret) -> 
 pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
     let back_up = || {
         ensure!(
-            config.data.join(store::FILE).try_exists()?,
+            config.data.join(STORE_FILE).try_exists()?,
             "{} has no {}",
             config.data.display(),
-            store::FILE
+            STORE_FILE
         );
         files::create_dir(copy)?;
         ensure!(copy.read_dir()?.next().is_none(), "{} is not empty", copy.display());
         // The history goes first. If it is the older of the two, it lacks a job at worst, and never waits for a lost one.
-        for name in [roost_fleet::FILE, store::FILE] {
-            db::back_up(&config.data.join(name), &copy.join(name))?;
-        }
-        roost_fleet::mark_as_copy(copy)?;
-        let plain = [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]
-            .map(|name| (config.data.join(name), name));
-        for (path, name) in
-            plain.into_iter().chain([(config.rules_path(), "rules.toml")]).filter(|(path, _)| path.exists())
-        {
+        #[cfg(feature = "fleet")]
+        roost_fleet::back_up(&config.data, copy)?;
+        db::back_up(&config.data.join(STORE_FILE), &copy.join(STORE_FILE))?;
+        let mut others = vec![(config.rules_path(), "rules.toml")];
+        others.extend(
+            [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]
+                .map(|name| (config.data.join(name), name)),
+        );
+        for (path, name) in others.into_iter().filter(|(path, _)| path.exists()) {
             files::write(&copy.join(name), std::fs::read(path)?)?;
         }
         Ok(())

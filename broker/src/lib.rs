@@ -1,10 +1,7 @@
 //! Roost's MQTT broker, to embed in your own program or to run as `roost-broker`.
 //!
-//! Every message takes one path:
-//!
-//! ```text
-//! socket -> net -> wire -> hub (login, ACL, limits) -> router (rumqttd) -> session -> store -> socket
-//! ```
+//! `mqtt/` is the MQTT server, `commands/` has Roost's rules for commands, and `server.rs` assembles them with the
+//! fleet service. Without the default feature `fleet`, this is a plain durable broker with an ACL.
 //!
 //! ```
 //! use roost_broker::{Broker, Config};
@@ -19,20 +16,30 @@
 //! # }
 //! ```
 
-mod admin;
+#[cfg(feature = "fleet")]
+mod commands;
 mod config;
 mod data_dir;
-mod deadline;
-#[cfg(feature = "fuzzing")]
-pub mod fuzzing;
-mod hub;
-mod message;
-mod net;
-mod router;
+#[cfg(feature = "fleet")]
+mod fleet;
+mod listeners;
+mod mqtt;
 mod server;
-mod store;
-mod wire;
+mod tls;
 
-pub use config::{Certificate, Config, Limits, Listen};
+pub use config::Config;
 pub use data_dir::back_up;
-pub use server::{Addresses, Broker};
+pub use listeners::{Addresses, Listen, Listeners};
+pub use mqtt::Limits;
+pub use server::Broker;
+pub use tls::Certificate;
+
+/// The decoder and the hub without sockets, for the targets in `fuzz/`.
+#[cfg(feature = "fuzzing")]
+pub fn fuzzing_harness(data: &std::path::Path) -> Harness {
+    let directory = data_dir::empty_directory(roost_acl::Rules::shipped());
+    let policy = commands::Commands::new(directory.subscribe(), Default::default());
+    Harness::open(data, directory, Box::new(policy))
+}
+#[cfg(feature = "fuzzing")]
+pub use mqtt::fuzzing::Harness;

@@ -97,7 +97,7 @@ async fn run(cli: Cli) -> Result<()> {
                     .context("the fleet service needs ROOST_URL or --profile")?,
             };
             let Config { data, rules, web, history, .. } = config;
-            let web = web.0.map(|address| service::bind(address, "--web")).transpose()?;
+            let web = web.bind("--web")?;
             roost_fleet::Standalone { data, profile, rules, logins, web, retention: history }.run().await
         }
     }

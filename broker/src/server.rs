@@ -1,130 +1,146 @@
-//! Starting, reloading and stopping a broker.
+//! Assembling a broker, and reloading and stopping it.
 
-use std::{net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
-use roost_acl::Rules;
+use anyhow::{Context, Result};
+use roost_acl::{NewLogin, Rules};
 use roost_auth::password::Verifier;
 use roost_client::Profile;
-use roost_fleet::{Broker as _, Fleet, NewLogin};
-use roost_host::{files::Lock, report::Hinted};
-use roost_program::service;
-use roost_proto::{Name, Secret, needs::Component};
-use tokio::{
-    net::TcpListener,
-    sync::{mpsc, oneshot, watch},
-    task::{LocalSet, spawn_local},
-    time::{MissedTickBehavior, timeout},
-};
-use tokio_rustls::TlsAcceptor;
+use roost_host::{files::Lock, report};
+use roost_proto::{Name, Secret};
+use tokio::task::spawn_blocking;
 
 use crate::{
-    Config,
-    admin::{Admin, Call},
-    data_dir::{self, ADMIN_FILE},
-    hub::{Hub, Shared, TICK},
-    net::{
-        Net,
-        tls::{self, Tls},
-    },
+    config::Config,
+    data_dir,
+    listeners::{Addresses, Listeners},
+    mqtt::{self, Listener, Server, Setup},
+    tls::{self, Tls},
 };
-
-/// How long clients wait for a fleet service that cannot connect, before they are let in without it.
-const FLEET_PATIENCE: Duration = Duration::from_secs(3);
-
-/// Where a running broker listens.
-#[derive(Clone, Copy, Debug)]
-pub struct Addresses {
-    pub plain: SocketAddr,
-    pub tls: Option<SocketAddr>,
-    pub web: Option<SocketAddr>,
-}
 
 /// A running broker with its fleet service. Dropping it stops the broker without waiting.
 ///
-/// The broker has threads of its own. The fleet service runs on the runtime that calls [`Broker::start`].
+/// The broker has threads of its own. The fleet service runs on the runtime that calls [`Broker::start`]. No method
+/// blocks that runtime.
 #[derive(Debug)]
 pub struct Broker {
-    config: Config,
+    config: Arc<Config>,
     addresses: Addresses,
-    admin: Admin,
-    fleet: Fleet,
-    stop: oneshot::Sender<()>,
-    ended: oneshot::Receiver<Result<()>>,
+    tls: Option<Arc<Tls>>,
+    server: Server,
+    #[cfg(feature = "fleet")]
+    fleet: roost_fleet::Fleet,
 }
 
-/// What the hub's thread starts with.
-struct Parts {
-    listeners: Vec<(std::net::TcpListener, Option<TlsAcceptor>)>,
-    verifier: Arc<Verifier>,
-    open: watch::Receiver<bool>,
-    calls: mpsc::Receiver<Call>,
-    stop: oneshot::Receiver<()>,
+/// All that a start takes from the machine, other than the stores.
+struct Resources {
+    lock: Lock,
+    #[cfg(feature = "fleet")]
+    was_copied: bool,
+    rules: Rules,
+    listeners: Listeners,
+    addresses: Addresses,
+    tls: Option<Arc<Tls>>,
+}
+
+impl Resources {
+    fn acquire(config: &Config, given: Option<Listeners>) -> Result<Self> {
+        config.check_settings()?;
+        #[cfg(feature = "fleet")]
+        let was_copied = !Lock::was_ever_taken(&config.data);
+        let lock = Lock::take(&config.data, "broker")?;
+        let rules = data_dir::load_rules(config)?;
+        tls::provide_ca(&config.data)?;
+        let listeners = given.map_or_else(|| config.bind(), Ok)?;
+        let addresses = listeners.prepare()?;
+        let load_tls = |bound: std::net::SocketAddr| {
+            Tls::load(
+                config.data.clone(),
+                bound,
+                config.advertised(bound.port())?,
+                config.certificate.clone(),
+            )
+        };
+        let tls = addresses.tls.map(load_tls).transpose()?;
+        Ok(Self {
+            lock,
+            #[cfg(feature = "fleet")]
+            was_copied,
+            rules,
+            listeners,
+            addresses,
+            tls,
+        })
+    }
 }
 
 impl Broker {
     /// Returns once clients are served. The first start fills the data directory.
     pub async fn start(config: Config) -> Result<Self> {
-        config.check_settings()?;
-        let was_copied = !Lock::was_ever_taken(&config.data);
-        let lock = Lock::take(&config.data, "broker")?;
-        let rules = data_dir::load_rules(&config)?;
-        tls::provide_ca(&config.data)?;
+        Self::assemble(config.into(), None).await
+    }
 
-        let plain = service::bind(config.plain_address()?, "--listen")?;
-        let secure = config.listen_tls.0.map(|address| service::bind(address, "--listen-tls")).transpose()?;
-        let web = config.web.0.map(|address| service::bind(address, "--web")).transpose()?;
-        let address_of = |listener: &Option<std::net::TcpListener>| {
-            listener.as_ref().map(|it| it.local_addr()).transpose()
-        };
-        let addresses =
-            Addresses { plain: plain.local_addr()?, tls: address_of(&secure)?, web: address_of(&web)? };
-        let tls = addresses.tls.map(|bound| Tls::load(&config, bound)).transpose()?;
-        let mut listeners = vec![(plain, None)];
-        listeners.extend(secure.zip(tls.as_ref().map(Tls::acceptor).transpose()?.map(Some)));
+    /// The same, on these sockets in place of the config's addresses.
+    pub async fn start_on(config: Config, listeners: Listeners) -> Result<Self> {
+        Self::assemble(config.into(), Some(listeners)).await
+    }
 
-        let ((calls, call_receiver), (stop, stop_receiver)) = (mpsc::channel(256), oneshot::channel());
-        let (open, verifier) = (watch::Sender::new(false), Arc::new(Verifier::default()));
-        let parts = Parts {
-            listeners,
-            verifier: verifier.clone(),
-            open: open.subscribe(),
-            calls: call_receiver,
-            stop: stop_receiver,
-        };
-        let mut ended = spawn_hub(config.clone(), rules.clone(), parts, lock)?;
-        let (admin, secret) = (Admin { calls, tls }, Secret::generate());
+    async fn assemble(config: Arc<Config>, given: Option<Listeners>) -> Result<Self> {
+        let shared = config.clone();
+        let resources = spawn_blocking(move || Resources::acquire(&shared, given)).await??;
+        let Resources { lock, rules, listeners, addresses, tls, .. } = resources;
+        let mut sockets = vec![Listener { socket: listeners.plain, tls: None }];
+        if let Some((socket, tls)) = listeners.tls.zip(tls.as_ref()) {
+            sockets.push(Listener { socket, tls: Some(tls.acceptor()?) });
+        }
+        let directory = data_dir::empty_directory(rules.clone());
+        let logins = directory.subscribe();
+        let verifier = Arc::new(Verifier::default());
 
-        // The rules may have changed while the broker was down.
-        let hash = secret.hash();
-        let prepare = move |hub: &mut Hub| {
-            hub.add_fleet_login(hash);
-            if let Err(error) = data_dir::check_roles_are_kept(&hub.directory.borrow(), &rules) {
-                tracing::error!(
-                    "some logins must wait, and their queues are kept: {}",
-                    roost_host::report::line(&error)
-                );
-            }
-            hub.set_rules(rules).map(|()| hub.directory.subscribe())
-        };
-        let Ok(directory) = admin.call(prepare).await else {
-            return Err((&mut ended).await?.err().unwrap_or(anyhow!("the broker has stopped")));
-        };
-        provide_admin(&config, addresses.plain, &admin).await?;
-        let fleet = Fleet::start(roost_fleet::Config {
+        #[cfg(feature = "fleet")]
+        let launch = crate::fleet::Launch::prepare(&directory);
+        #[cfg(feature = "fleet")]
+        let policy = launch.policy();
+        #[cfg(not(feature = "fleet"))]
+        let policy = Box::new(mqtt::Plain);
+
+        let server = Server::start(Setup {
             data: config.data.clone(),
-            profile: data_dir::local_profile(addresses.plain, Name::fleet(), secret),
-            directory: directory?,
-            broker: Some(Arc::new(admin.clone())),
-            web: web.map(TcpListener::from_std).transpose()?,
-            verifier,
-            retention: config.history,
-            was_copied,
+            lock,
+            limits: config.limits,
+            directory,
+            policy,
+            listeners: sockets,
+            verifier: verifier.clone(),
         })
         .await?;
-        _ = timeout(FLEET_PATIENCE, fleet.connected()).await;
-        open.send_replace(true);
-        Ok(Self { config, addresses, admin, fleet, stop, ended })
+        // The rules may have changed while the broker was down.
+        if let Err(error) = mqtt::check_roles_are_kept(&logins.borrow(), &rules) {
+            tracing::error!("some logins must wait, and their queues are kept: {}", report::line(&error));
+        }
+        server.handle().call(|hub| hub.set_rules(rules)).await??;
+
+        #[cfg(feature = "fleet")]
+        let fleet = launch
+            .start(crate::fleet::Surroundings {
+                config: &config,
+                hub: server.handle().clone(),
+                tls: tls.clone(),
+                plain: addresses.plain,
+                web: listeners.web,
+                verifier,
+                was_copied: resources.was_copied,
+            })
+            .await?;
+        server.open();
+        Ok(Self {
+            config,
+            addresses,
+            tls,
+            server,
+            #[cfg(feature = "fleet")]
+            fleet,
+        })
     }
 
     pub fn addresses(&self) -> Addresses {
@@ -133,131 +149,52 @@ impl Broker {
 
     /// Adds a login with a generated password, and gives a profile for the plain listener.
     pub async fn add_login(&self, name: &str, role: &str) -> Result<Profile> {
-        let (name, password): (Name, _) = (name.parse()?, Secret::generate());
-        self.admin
-            .add_login(NewLogin {
-                name: name.clone(),
-                role: role.parse()?,
-                hash: password.hash(),
-                replace: false,
-            })
-            .await?;
+        let name: Name = name.parse()?;
+        let password = Secret::generate();
+        let login =
+            NewLogin { name: name.clone(), role: role.parse()?, hash: password.hash(), replace: false };
+        self.server.handle().add_login(login).await?;
         Ok(data_dir::local_profile(self.addresses.plain, name, password))
     }
 
     /// Reads the rules and certificates again. Whichever of them is broken stays as it was.
     pub async fn reload(&self) -> Result<()> {
-        let renewed =
-            self.admin.tls.as_deref().map_or(Ok(()), Tls::renew).context("the old certificate stays in use");
-        let rules = data_dir::load_rules(&self.config).context("the old rules stay in force")?;
-        let replace = |hub: &mut Hub| {
-            data_dir::check_roles_are_kept(&hub.directory.borrow(), &rules)
-                .context("the old rules stay in force")?;
+        const OLD_RULES: &str = "the old rules stay in force";
+        let tls = self.tls.clone();
+        let renewed = spawn_blocking(move || tls.as_deref().map_or(Ok(()), Tls::renew)).await?;
+        let config = self.config.clone();
+        let rules = spawn_blocking(move || data_dir::load_rules(&config)).await?.context(OLD_RULES)?;
+        let replaced = self.server.handle().change(|hub| {
+            hub.check_roles_are_kept(&rules).context(OLD_RULES)?;
             hub.set_rules(rules)
-        };
-        self.admin.change(replace).await.and(renewed)
+        });
+        replaced.await?;
+        renewed.context("the old certificate stays in use")
     }
 
     /// Returns once the broker's thread has had a turn. An error means that it has died.
     pub async fn probe(&self) -> Result<()> {
-        self.admin.call(|_| ()).await
+        self.server.handle().call(|_| ()).await
     }
 
     /// Returns only if the broker has died. [`Broker::stop`] then says why.
     pub async fn died(&self) {
+        #[cfg(feature = "fleet")]
         tokio::select! {
-            () = self.admin.calls.closed() => {}
+            () = self.server.died() => {}
             () = self.fleet.died() => {}
         }
+        #[cfg(not(feature = "fleet"))]
+        self.server.died().await;
     }
 
     /// Tells every client, stores what is pending, and frees the ports and the data directory.
     pub async fn stop(self) -> Result<()> {
-        let fleet = self.fleet.stop().await;
-        drop(self.stop);
-        self.ended.await.context("the broker's thread has panicked")?.and(fleet)
+        #[cfg(feature = "fleet")]
+        let fleet_stopped = self.fleet.stop().await;
+        self.server.stop().await?;
+        #[cfg(feature = "fleet")]
+        fleet_stopped?;
+        Ok(())
     }
-}
-
-/// Keeps `admin.toml` pointing at this broker. Without the file, the login `admin` gets a new password.
-async fn provide_admin(config: &Config, plain: SocketAddr, admin: &Admin) -> Result<()> {
-    let (path, name) = (config.data.join(ADMIN_FILE), Name::known("admin"));
-    let old = path
-        .try_exists()?
-        .then(|| Profile::load(&path).hint(format!("remove {} to get a new one", path.display())))
-        .transpose()?;
-    let has_logins =
-        admin.call(|hub| hub.directory.borrow().logins.keys().any(|name| !name.is_fleet())).await?;
-    let password = old.as_ref().map_or_else(Secret::generate, |old| old.password.clone());
-    if old.is_none() || !has_logins {
-        let login = NewLogin {
-            name: name.clone(),
-            role: Component::Admin.role(),
-            hash: password.hash(),
-            replace: true,
-        };
-        if let Err(error) = admin.add_login(login).await {
-            tracing::warn!("cannot make the login `admin`: {}", roost_host::report::line(&error));
-            return Ok(());
-        }
-    }
-    let profile = data_dir::local_profile(plain, name, password);
-    if old.as_ref() == Some(&profile) { Ok(()) } else { profile.save(&path) }
-}
-
-fn spawn_hub(
-    config: Config,
-    rules: Rules,
-    parts: Parts,
-    lock: Lock,
-) -> Result<oneshot::Receiver<Result<()>>> {
-    let (end, ended) = oneshot::channel();
-    let life = move || {
-        let outcome = service::block_on(async {
-            let hub = Shared::open(&config.data, config.limits, rules)?;
-            let net = Net::new(hub, config.limits, parts.verifier.clone(), parts.open.clone());
-            LocalSet::new().run_until(serve(net, parts)).await
-        });
-        drop(lock);
-        _ = end.send(outcome);
-    };
-    std::thread::Builder::new().name("hub".into()).spawn(life)?;
-    Ok(ended)
-}
-
-async fn serve(net: Rc<Net>, Parts { listeners, mut calls, mut stop, .. }: Parts) -> Result<()> {
-    let mut tasks = Vec::new();
-    for (listener, tls) in listeners {
-        tasks.push(spawn_local(net.clone().accept(TcpListener::from_std(listener)?, tls)));
-    }
-    // A task like the connections', so that it runs after those that are ready, and one commit takes all they bring.
-    let committer = net.clone();
-    spawn_local(async move {
-        loop {
-            committer.hub.store_news.notified().await;
-            committer.hub.step(Hub::tend_store);
-        }
-    });
-    let mut ticks = tokio::time::interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            biased;
-            () = net.hub.crashed.notified() => return Err(anyhow!("the broker has hit a bug, and stops to protect its store")),
-            _ = &mut stop => break,
-            Some(call) = calls.recv() => net.hub.step(call),
-            _ = ticks.tick() => net.hub.step(Hub::tick),
-        }
-    }
-    tasks.iter().for_each(tokio::task::JoinHandle::abort);
-    let stored = net.hub.step(Hub::shut_down);
-    let farewells = async {
-        while net.hub.peek(|hub| {
-            hub.connections.iter().any(|(_, connection)| !connection.outbox.unwritten().is_empty())
-        }) {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-    };
-    _ = timeout(Duration::from_secs(1), farewells).await;
-    stored
 }

@@ -10,6 +10,9 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 1_000;
 const NOTABLE_BYTES: u64 = 2_048;
 const NOTABLE_DELAY: Duration = Duration::from_millis(500);
 
+/// At 16 kbit/s one TCP segment takes most of a second, so a shorter silence does not show that a backlog is over.
+const IDLE_GAP: Duration = Duration::from_secs(2);
+
 /// A request's place in the stream to the broker. Its answer proves that all before it has arrived.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mark {
@@ -23,6 +26,8 @@ pub(crate) struct Liveness {
     last_heard: Instant,
     /// Since when bytes have been arriving without a break between two packets.
     receiving_since: Option<Instant>,
+    /// Something slow has just arrived. What follows it without a pause may have waited behind it in a buffer.
+    is_in_backlog: bool,
     sent_bytes: u64,
     /// The latest request that has been answered.
     answered: Mark,
@@ -35,6 +40,7 @@ impl Liveness {
             keep_alive,
             last_heard: now,
             receiving_since: None,
+            is_in_backlog: false,
             sent_bytes: 0,
             answered: Mark { bytes: 0, sent: now },
             pings: VecDeque::new(),
@@ -43,13 +49,17 @@ impl Liveness {
 
     /// Any bytes at all have come from the socket.
     pub(crate) fn heard(&mut self, now: Instant) {
+        if self.receiving_since.is_none() && now - self.last_heard > IDLE_GAP {
+            self.is_in_backlog = false;
+        }
         self.last_heard = now;
         self.receiving_since.get_or_insert(now);
     }
 
     /// All that has arrived was whole packets.
     pub(crate) fn caught_up(&mut self) {
-        self.receiving_since = None;
+        let since = self.receiving_since.take();
+        self.is_in_backlog |= since.is_some_and(|since| self.last_heard - since > NOTABLE_DELAY);
     }
 
     pub(crate) fn sent(&mut self, bytes: usize, now: Instant) -> Mark {
@@ -60,6 +70,7 @@ impl Liveness {
     pub(crate) fn answered(&mut self, request: Mark) {
         if request.bytes > self.answered.bytes {
             self.answered = request;
+            self.is_in_backlog &= self.last_heard - request.sent > NOTABLE_DELAY;
         }
     }
 
@@ -86,6 +97,12 @@ impl Liveness {
 
     /// How long the packet that has just arrived may have been on its way. It left the broker after any earlier answer.
     pub(crate) fn transit(&self, now: Instant) -> Duration {
+        // Unless an upload holds up a ping, a late answer to it shows that the way here is congested or has stalled.
+        let is_ping_late = self.unconfirmed_bytes() <= NOTABLE_BYTES
+            && self.pings.front().is_some_and(|ping| now - ping.sent > IDLE_GAP);
+        if self.is_in_backlog || is_ping_late {
+            return now - self.answered.sent;
+        }
         self.receiving_since.map_or(Duration::ZERO, |since| now - since.max(self.answered.sent))
     }
 
@@ -116,6 +133,29 @@ mod tests {
         liveness.caught_up();
         assert!(!liveness.is_behind(end));
         assert_eq!(liveness.dead_at(), end + 10 * SECOND);
+    }
+
+    #[test]
+    fn a_small_packet_right_behind_a_slow_one_has_waited_too_and_one_after_a_pause_has_not() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new(60 * SECOND, start);
+        liveness.heard(start);
+        liveness.heard(start + 24 * SECOND);
+        for (at, transit) in [(25, 25), (30, 0)] {
+            liveness.caught_up();
+            liveness.heard(start + at * SECOND);
+            assert_eq!(liveness.transit(start + at * SECOND), transit * SECOND);
+        }
+    }
+
+    #[test]
+    fn what_arrives_while_a_ping_is_overdue_may_have_waited_since_the_last_answer() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new(5 * SECOND, start);
+        let ping = liveness.sent(2, start + 5 * SECOND);
+        liveness.pinged(ping);
+        liveness.heard(start + 9 * SECOND);
+        assert_eq!(liveness.transit(start + 9 * SECOND), 9 * SECOND);
     }
 
     #[test]

@@ -13,7 +13,10 @@ use roost_host::{
 use roost_program::service::{self, Asked, Signals};
 use tokio::{net::TcpListener, sync::watch};
 
-use crate::{Config, Fleet, Retention};
+use crate::{
+    config::{Config, Retention},
+    service::Fleet,
+};
 
 #[derive(Debug)]
 pub struct Standalone {
@@ -42,21 +45,20 @@ impl Standalone {
                 format!("cannot use the logins in {}", logins.clone().unwrap_or_default().display())
             })
         };
-        let (_lock, mut signals) = (Lock::take(&data, "fleet service")?, Signals::listen()?);
+        let _lock = Lock::take(&data, "fleet service")?;
+        let mut signals = Signals::listen()?;
         let directory = watch::Sender::new(read_directory()?);
-        let page = web
-            .as_ref()
-            .map(|web| web.local_addr())
-            .transpose()?
-            .map_or("off".into(), |address| address.to_string());
-        let (web, verifier) = (web.map(TcpListener::from_std).transpose()?, Arc::default());
+        let page = match &web {
+            Some(web) => web.local_addr()?.to_string(),
+            None => "off".into(),
+        };
         let fleet = Fleet::start(Config {
             data,
             profile,
             directory: directory.subscribe(),
             broker: None,
-            web,
-            verifier,
+            web: web.map(TcpListener::from_std).transpose()?,
+            verifier: Arc::default(),
             retention,
             was_copied: false,
         })

@@ -1,15 +1,17 @@
 //! The status page, Prometheus metrics and health. All of it is read-only.
 
+mod login;
+mod metrics;
 mod view;
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
     body::Body,
-    extract::{ConnectInfo, FromRequestParts, State},
-    http::{StatusCode, header, request::Parts},
-    response::{IntoResponse, Response},
+    extract::{ConnectInfo, State},
+    http::{StatusCode, header},
+    response::IntoResponse,
     routing::get,
 };
 use futures_util::StreamExt;
@@ -17,10 +19,12 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use tokio::{net::TcpListener, sync::Semaphore};
+use roost_auth::password::Verifier;
+use roost_proto::Encoding;
+use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 
-use self::view::Viewer;
-use crate::service::Service;
+use self::{login::Site, view::Viewer};
+use crate::{broker::BrokerMetrics, parts::Parts};
 
 /// Further connections wait in the kernel. Without a limit they could use up the broker's file descriptors.
 const MAX_CONNECTIONS: usize = 256;
@@ -29,11 +33,11 @@ const HEADER_PATIENCE: Duration = Duration::from_secs(10);
 const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
 
-pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
+fn routes(site: Site) -> Router {
     let asset = |kind: &'static str, text: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)], text))
     };
-    let routes = Router::new()
+    Router::new()
         .route("/", asset("text/html; charset=utf-8", include_str!("web/page.html")))
         .route("/page.css", asset("text/css; charset=utf-8", include_str!("web/page.css")))
         .route("/page.js", asset("text/javascript; charset=utf-8", include_str!("web/page.js")))
@@ -42,10 +46,15 @@ pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
             get(async |mut viewer: Viewer| viewer.update().await.map(Json).ok_or(StatusCode::UNAUTHORIZED)),
         )
         .route("/api/stream", get(stream))
-        .route("/metrics", get(async |viewer: Viewer| viewer.metrics().await))
+        .route("/metrics", get(async |viewer: Viewer| metrics::render(&viewer).await))
         .route("/health", get(health))
-        .with_state(service);
-    let (room, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), tokio::task::JoinSet::new());
+        .with_state(site)
+}
+
+pub(crate) async fn serve(parts: Arc<Parts>, verifier: Arc<Verifier>, listener: TcpListener) {
+    let routes = routes(Site { parts, verifier });
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut connections = JoinSet::new();
     while let Ok(permit) = room.clone().acquire_owned().await {
         while connections.try_join_next().is_some() {}
         let Ok((socket, peer)) = listener.accept().await else {
@@ -66,36 +75,6 @@ pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
     }
 }
 
-/// A broker login, by HTTP Basic.
-#[axum::async_trait]
-impl FromRequestParts<Arc<Service>> for Viewer {
-    type Rejection = Response;
-
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, Response> {
-        let credentials = || {
-            let (scheme, encoded) =
-                parts.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-            let text = String::from_utf8(data_encoding::BASE64.decode(encoded.as_bytes()).ok()?).ok()?;
-            let (name, password) = text.split_once(':').filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
-            Some((
-                parts.extensions.get::<ConnectInfo<SocketAddr>>()?.ip(),
-                name.to_owned(),
-                password.to_owned(),
-            ))
-        };
-        if let Some((peer, name, password)) = credentials() {
-            let login = service.directory.borrow().credentials(&name);
-            let proved = service.verifier.verify(peer, login.clone(), password.as_bytes()).await;
-            if let Some(login) = login.filter(|_| proved) {
-                return Ok(Self::new(service.clone(), login));
-            }
-        }
-        // The page has a form of its own, and asks without credentials so that the browser shows no second one.
-        let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Roost", charset="UTF-8""#)];
-        Err((StatusCode::UNAUTHORIZED, challenge, "this needs a login of the broker\n").into_response())
-    }
-}
-
 /// One JSON object a line, until the login is removed.
 async fn stream(viewer: Viewer) -> impl IntoResponse {
     let updates = futures_util::stream::unfold((viewer, Duration::ZERO), async |(mut viewer, pause)| {
@@ -103,9 +82,8 @@ async fn stream(viewer: Viewer) -> impl IntoResponse {
         let update = viewer.update().await?;
         Some((update, (viewer, UPDATE_INTERVAL)))
     });
-    let lines = updates.map(|update| {
-        Ok::<_, Infallible>([roost_proto::Encoding::Json.encode(&update), b"\n".into()].concat())
-    });
+    let lines =
+        updates.map(|update| Ok::<_, Infallible>([Encoding::Json.encode(&update), b"\n".into()].concat()));
     (
         [(header::CONTENT_TYPE, "application/x-ndjson"), (header::CACHE_CONTROL, "no-store")],
         Body::from_stream(lines),
@@ -113,16 +91,16 @@ async fn stream(viewer: Viewer) -> impl IntoResponse {
 }
 
 /// Needs no login, so it names no file and no box.
-async fn health(State(service): State<Arc<Service>>) -> (StatusCode, &'static str) {
-    let metrics = match &service.broker {
+async fn health(State(Site { parts, .. }): State<Site>) -> (StatusCode, &'static str) {
+    let metrics = match parts.link.own_broker() {
         Some(broker) => broker.metrics().await,
-        None => Ok(Vec::new()),
+        None => Ok(BrokerMetrics::default()),
     };
     let problem = match metrics {
         Err(_) => "the broker has stopped\n",
-        Ok(metrics) if metrics.contains(&("store_failing", 1)) => "the broker cannot write its store\n",
-        _ if !service.client.is_connected() => "the fleet service is not connected\n",
-        _ if service.problem.lock().expect("not poisoned").is_some() => "the job history cannot be written\n",
+        Ok(metrics) if metrics.is_store_failing => "the broker cannot write its store\n",
+        _ if !parts.link.client().is_connected() => "the fleet service is not connected\n",
+        _ if parts.jobs.is_failing() => "the job history cannot be written\n",
         _ => return (StatusCode::OK, "ok\n"),
     };
     (StatusCode::SERVICE_UNAVAILABLE, problem)

@@ -1,17 +1,12 @@
 //! Running as a service: logging, signals and systemd's readiness and watchdog.
 
-use std::{io::ErrorKind, net::SocketAddr, os::unix::fs::MetadataExt, path::Path, time::Duration};
+use std::{os::unix::fs::MetadataExt, path::Path, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
 use sd_notify::NotifyState;
-use tokio::{
-    net::TcpSocket,
-    signal::unix::{Signal, SignalKind, signal},
-};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::{filter::Targets, prelude::*};
-
-use roost_host::report::Hinted;
 
 /// Logs to stderr. `ROOST_LOG=debug` says more.
 pub fn init_logging() -> Result<()> {
@@ -83,27 +78,6 @@ pub async fn keep_systemd_informed(probe: impl AsyncFn()) {
 /// The line that `systemctl status` shows.
 pub fn set_status(status: &str) {
     _ = sd_notify::notify(false, &[NotifyState::Status(status)]);
-}
-
-/// Listens on an address. `option` names the flag that changes the address.
-pub fn bind(address: SocketAddr, option: &str) -> Result<std::net::TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        // A whole fleet reconnects at once after a restart.
-        socket.listen(16_384)?.into_std()
-    };
-    let hint = |kind| match kind {
-        ErrorKind::AddrInUse => format!(
-            "another program has this port, perhaps Mosquitto; stop it, or name another with {option}"
-        ),
-        _ => format!("name an address of this machine, and a port above 1023, with {option}"),
-    };
-    bind().map_err(|error| {
-        let hint = hint(error.kind());
-        anyhow!(error).context(format!("cannot listen on {address}")).hint(hint)
-    })
 }
 
 /// Lets the process open as many sockets as its hard limit allows.

@@ -15,6 +15,8 @@ pub mod builtin {
     pub const PING: &str = "ping";
     pub const INFO: &str = "info";
     pub const CANCEL: &str = "cancel";
+    /// With this argument, `info` lists the commands whose final reply is still to come. Only for the fleet service.
+    pub const INFO_OPEN: &str = "open";
     pub const ALL: [&str; 3] = [PING, INFO, CANCEL];
 
     /// The arguments of `cancel`. All but the first are the fleet service's alone.
@@ -135,7 +137,7 @@ impl Command {
 }
 
 /// Equal for two commands exactly if they have the same action and decoded arguments.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest(pub String);
 
 impl Digest {

@@ -7,7 +7,7 @@ mod thread;
 
 pub use self::{
     boots::{load_clock, save_boot},
-    file::{Format, back_up, connect, explain, open, used_bytes},
+    file::{Format, back_up, connect, error_code, explain, open, used_bytes},
     query::{Cached, Columns, cbor},
     thread::{Db, transact},
 };

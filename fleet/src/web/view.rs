@@ -1,23 +1,19 @@
 //! What one login may see: no more than its role could subscribe to or ask for.
 
-use std::{
-    fmt::Write,
-    sync::{Arc, atomic::Ordering},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use roost_acl::{Operation, Role};
 use roost_proto::{
-    Name, SecretHash, Topic,
+    Name, SecretHash, Topic, topic,
     verbs::{self, Denial, Job, State, Verb},
 };
 use serde::Serialize;
 
 use crate::{
-    history::{self, Search},
-    presence::{fact, status_topic},
-    roster::Member,
-    service::Service,
+    boxes::{Member, Version},
+    home_assistant::Fact,
+    jobs::Search,
+    parts::Parts,
 };
 
 const RECENT: usize = 20;
@@ -25,10 +21,12 @@ const RECENT: usize = 20;
 const OUTPUT_BYTES: usize = 4_096;
 
 pub(super) struct Viewer {
-    service: Arc<Service>,
-    login: (Name, SecretHash),
+    parts: Arc<Parts>,
+    login: Name,
+    hash: SecretHash,
     /// The versions of the roster and of the history that it has been sent.
-    sent: Option<(u64, u64)>,
+    boxes_sent: Option<Version>,
+    jobs_sent: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -42,137 +40,115 @@ pub(super) struct Update {
 }
 
 #[derive(Serialize)]
-struct Tile {
-    name: Name,
-    state: State,
+pub(super) struct Tile {
+    pub(super) name: Name,
+    pub(super) state: State,
     last_heard: Option<jiff::Timestamp>,
     loads: Vec<f32>,
-    load1: Option<f64>,
-    mem_used_pct: Option<f64>,
-    disk_used_pct: Option<f64>,
-    temp_c: Option<f64>,
+    pub(super) load1: Option<f64>,
+    pub(super) mem_used_pct: Option<f64>,
+    pub(super) disk_used_pct: Option<f64>,
+    pub(super) temp_c: Option<f64>,
     /// Commands that have not started, and those that have.
-    queued: Option<u64>,
-    running: Option<u64>,
+    pub(super) queued: Option<u64>,
+    pub(super) running: Option<u64>,
     warning: Option<String>,
 }
 
 impl Viewer {
-    pub(super) fn new(service: Arc<Service>, login: (Name, SecretHash)) -> Self {
-        Self { service, login, sent: None }
+    pub(super) fn new(parts: Arc<Parts>, (login, hash): (Name, SecretHash)) -> Self {
+        Self { parts, login, hash, boxes_sent: None, jobs_sent: None }
     }
 
     /// `None` once the login has been removed or has a new password.
     fn role(&self) -> Option<Arc<Role>> {
-        let directory = self.service.directory.borrow();
-        directory
-            .role_of(&self.login.0)
-            .filter(|_| directory.credentials(&self.login.0).as_ref() == Some(&self.login))
-            .cloned()
-    }
-
-    fn tile(&self, role: &Role, name: &Name, member: &Member, now: Instant) -> Option<Tile> {
-        let reads = |topic: String| role.allows(Operation::Subscribe, &self.login.0, &topic);
-        let agent = reads(Topic::Heartbeat(name.clone()).to_string())
-            .then(|| member.describe(name, now, &self.service.now()))?;
-        let sees_jobs = member.takes_commands && reads(status_topic(name, fact::QUEUED));
-        let beat = agent.heartbeat.unwrap_or_default();
-        Some(Tile {
-            name: agent.name,
-            state: agent.state,
-            last_heard: agent.last_heard,
-            loads: member.loads.iter().copied().collect(),
-            load1: beat.load1,
-            mem_used_pct: beat.mem_used_pct,
-            disk_used_pct: beat.disk_used_pct,
-            temp_c: beat.temp_c,
-            queued: sees_jobs.then_some(agent.queued.saturating_sub(agent.running)),
-            running: sees_jobs.then_some(agent.running),
-            warning: agent.warning,
-        })
+        let directory = self.parts.link.directory();
+        let (_, hash) = directory.credentials(&self.login)?;
+        directory.role_of(&self.login).filter(|_| hash == self.hash).cloned()
     }
 
     /// What has changed since the last call.
     pub(super) async fn update(&mut self) -> Option<Update> {
-        let (role, service, login) = (self.role()?, self.service.clone(), self.login.0.clone());
-        let (history_version, now) = (service.history_version.load(Ordering::Relaxed), Instant::now());
-        let (known, boxes) = {
-            let roster = service.roster();
-            let known = self
-                .sent
-                .replace((roster.version, history_version))
-                .filter(|(seen, _)| *seen >= roster.membership_version);
-            let changed = roster
-                .members
-                .iter()
-                .filter(|(_, member)| known.is_none_or(|(seen, _)| member.version > seen));
-            (known, changed.filter_map(|(name, member)| self.tile(&role, name, member, now)).collect())
-        };
-        let mut update = Update { whole: known.is_none(), boxes, jobs: None, denials: None };
-        if role.allows_verb(&login, verbs::Jobs::NAME)
-            && known.is_none_or(|(_, seen)| seen != history_version)
-        {
-            let search = Search {
-                sender: service.view_of(&login),
-                filter: verbs::Jobs { limit: Some(RECENT), ..Default::default() },
-            };
-            update.jobs = service
-                .read(move |history| history::search(history, &search))
-                .await
-                .ok()
-                .map(|page| page.items);
-            for reply in update.jobs.iter_mut().flatten().map(|job| &mut job.reply) {
-                reply.truncated |= reply.stdout.0.len().max(reply.stderr.0.len()) > OUTPUT_BYTES;
-                [&mut reply.stdout, &mut reply.stderr]
-                    .into_iter()
-                    .for_each(|output| output.0.truncate(OUTPUT_BYTES));
-            }
+        let role = self.role()?;
+        let (whole, boxes) = self.changed_tiles(&role);
+        let version = Some(self.parts.jobs.version());
+        let has_job_news = std::mem::replace(&mut self.jobs_sent, version) != version || whole;
+        let mut update = Update { whole, boxes, jobs: None, denials: None };
+        if has_job_news && role.allows_verb(&self.login, verbs::Jobs::NAME) {
+            update.jobs = self.recent_jobs().await;
         }
-        if let Some(broker) =
-            service.broker.as_ref().filter(|_| role.allows_verb(&login, verbs::Denials::NAME))
-        {
-            update.denials =
-                broker.denials().await.ok().map(|denials| denials.into_iter().take(RECENT).collect());
+        if role.allows_verb(&self.login, verbs::Denials::NAME) {
+            update.denials = self.recent_denials().await;
         }
         Some(update)
     }
 
-    /// Prometheus's text format. Names need no escaping in a label.
-    pub(super) async fn metrics(&self) -> String {
-        let (role, now, mut text) = (self.role().unwrap_or_default(), Instant::now(), String::new());
-        if let Some(broker) = self
-            .service
-            .broker
-            .as_ref()
-            .filter(|_| role.allows(Operation::Subscribe, &self.login.0, roost_proto::topic::HEARTBEATS))
-        {
-            for (name, value) in broker.metrics().await.unwrap_or_default() {
-                let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-                _ = writeln!(text, "# TYPE roost_{name} {kind}\nroost_{name} {value}");
+    /// With whether they are all that there are.
+    fn changed_tiles(&mut self, role: &Role) -> (bool, Vec<Tile>) {
+        let roster = self.parts.boxes.roster();
+        let seen = self.boxes_sent.replace(roster.version());
+        match seen.and_then(|seen| roster.changed_since(seen)) {
+            Some(changed) => (false, self.tiles(role, changed)),
+            None => (true, self.tiles(role, roster.iter())),
+        }
+    }
+
+    pub(super) fn all_tiles(&self) -> Vec<Tile> {
+        let Some(role) = self.role() else { return Vec::new() };
+        self.tiles(&role, self.parts.boxes.roster().iter())
+    }
+
+    fn tiles<'a>(&self, role: &Role, members: impl Iterator<Item = (&'a Name, &'a Member)>) -> Vec<Tile> {
+        let now = Instant::now();
+        let time = self.parts.store.now();
+        let reads = |topic: String| role.allows(Operation::Subscribe, &self.login, &topic);
+        let tile = |(name, member): (&Name, &Member)| {
+            let agent = member.describe(name, now, &time);
+            let sees_jobs = agent.takes_commands && reads(Fact::Queued.topic(name));
+            let beat = agent.heartbeat.unwrap_or_default();
+            Tile {
+                name: agent.name,
+                state: agent.state,
+                last_heard: agent.last_heard,
+                loads: member.loads(),
+                load1: beat.load1,
+                mem_used_pct: beat.mem_used_pct,
+                disk_used_pct: beat.disk_used_pct,
+                temp_c: beat.temp_c,
+                queued: sees_jobs.then_some(agent.queued.saturating_sub(agent.running)),
+                running: sees_jobs.then_some(agent.running),
+                warning: agent.warning,
+            }
+        };
+        members.filter(|(name, _)| reads(Topic::Heartbeat((*name).clone()).to_string())).map(tile).collect()
+    }
+
+    async fn recent_jobs(&self) -> Option<Vec<Job>> {
+        let filter = verbs::Jobs { limit: Some(RECENT), ..Default::default() };
+        let search = Search { sender: self.parts.link.view_of(&self.login), filter };
+        let mut jobs = self.parts.jobs.search(search).await.ok()?.items;
+        for Job { reply, .. } in &mut jobs {
+            for output in [&mut reply.stdout.0, &mut reply.stderr.0] {
+                reply.truncated |= output.len() > OUTPUT_BYTES;
+                output.truncate(OUTPUT_BYTES);
             }
         }
-        let tiles: Vec<_> = self
-            .service
-            .roster()
-            .members
-            .iter()
-            .filter_map(|(name, member)| self.tile(&role, name, member, now))
-            .collect();
-        type Gauge = fn(&Tile) -> Option<f64>;
-        let gauges: [(&str, Gauge); 6] = [
-            ("up", |tile| Some(f64::from(tile.state == State::Up))),
-            ("queued_commands", |tile| Some((tile.queued? + tile.running?) as f64)),
-            ("load1", |tile| tile.load1),
-            ("memory_used_percent", |tile| tile.mem_used_pct),
-            ("disk_used_percent", |tile| tile.disk_used_pct),
-            ("temperature_celsius", |tile| tile.temp_c),
-        ];
-        for (gauge, value) in gauges {
-            _ = writeln!(text, "# TYPE roost_box_{gauge} gauge");
-            for (name, value) in tiles.iter().filter_map(|tile| Some((&tile.name, value(tile)?))) {
-                _ = writeln!(text, "roost_box_{gauge}{{box=\"{name}\"}} {value}");
-            }
+        Some(jobs)
+    }
+
+    async fn recent_denials(&self) -> Option<Vec<Denial>> {
+        let mut denials = self.parts.link.own_broker()?.denials().await.ok()?;
+        denials.truncate(RECENT);
+        Some(denials)
+    }
+
+    /// For whoever may see every box.
+    pub(super) async fn broker_metrics(&self) -> Vec<(&'static str, u64)> {
+        let sees_all =
+            self.role().is_some_and(|role| role.allows(Operation::Subscribe, &self.login, topic::HEARTBEATS));
+        match self.parts.link.own_broker().filter(|_| sees_all) {
+            Some(broker) => broker.metrics().await.map(|metrics| metrics.values).unwrap_or_default(),
+            None => Vec::new(),
         }
-        text
     }
 }

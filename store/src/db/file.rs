@@ -115,9 +115,14 @@ fn lacks_header(path: &Path) -> Result<bool> {
     Ok(read.is_err_and(|error| error.sqlite_error_code() == Some(ErrorCode::NotADatabase)))
 }
 
+/// What SQLite has said, if the error is SQLite's.
+pub fn error_code(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref::<rusqlite::Error>()?.sqlite_error_code()
+}
+
 /// Adds the way back to an error that means damage.
 pub fn explain(error: anyhow::Error, format: Format) -> anyhow::Error {
-    match error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code) {
+    match error_code(&error) {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
             error.context("the file is damaged").hint(format.recovery)
         }

@@ -82,6 +82,18 @@ fn a_mistake_in_the_agents_config_shows_at_the_server_and_after_a_restart_the_bo
 }
 
 #[test]
+fn a_mistake_is_reported_without_its_value() {
+    let lab = Lab::start();
+    let mut pi1 = box_with(&lab, "pi1", "");
+    for (slip, kind) in [(r#"'curl -u "me:4711" x'"#, "string"), ("4711", "integer")] {
+        pi1.configure(&format!("[actions.fetch]\nrun = {slip}"));
+        pi1.process().signal(Signal::HUP);
+        let shown = eventually("the server shows it", || Some(problem(&lab)).filter(|it| it.contains(kind)));
+        assert!(shown.contains("fetch") && !shown.contains("4711"), "{shown}");
+    }
+}
+
+#[test]
 fn a_config_that_has_lost_or_spoilt_its_url_leaves_the_box_on_the_one_that_last_worked() {
     let lab = Lab::start();
     let url = lab.login("pi1", "agent").url();

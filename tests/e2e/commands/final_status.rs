@@ -55,6 +55,25 @@ fn a_command_that_is_cancelled_or_expired_is_not_revived_by_its_id() {
 }
 
 #[test]
+fn a_bare_repeat_of_a_cancelled_command_does_not_reach_a_box_that_has_not_heard_of_the_cancel() {
+    let mut lab = Lab::start();
+    let login = lab.login("pi1", "agent");
+    let repeat = r#"{"id":"r1"}"#;
+    Sender::new(&lab.admin()).send("ping", repeat);
+    lab.ctl("cancel r1").ok();
+    for next in ["before", "after-a-restart"] {
+        let mut agent = Mqtt::connect_with(&login, roost_rig::mqtt::resume("pi1"));
+        let mut sender = Sender::new(&lab.admin());
+        sender.send("ping", repeat);
+        sender.send("ping", &format!(r#"{{"id":"{next}"}}"#));
+        assert!(has(&agent.take().payload, next));
+        agent.leave();
+        assert_eq!(job(&lab, "r1")["status"], "cancelled");
+        lab.restart_broker(roost_rig::Signal::TERM);
+    }
+}
+
+#[test]
 fn what_was_given_up_with_a_boxs_login_never_starts_under_its_next() {
     let lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", "");

@@ -147,6 +147,24 @@ fn a_power_cut_half_way_through_an_action_that_reboots_is_not_its_reboot() {
 }
 
 #[test]
+fn stopping_the_agent_on_a_machine_that_stays_up_is_not_the_reboot_of_a_running_action() {
+    let lab = Lab::start();
+    let mut pi1 = box_with(&lab, "pi1", &hold_as("upgrade", "reboots = true"));
+    pi1.stop();
+    let systemctl = lab.write("bin/systemctl", "#!/bin/sh\necho running");
+    fs::set_permissions(systemctl, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let mut command = pi1.command();
+    command.env("PATH", format!("{}:/usr/bin:/bin", lab.path("bin").display()));
+    pi1.spawn(command).wait_for("up as");
+    lab.ctl("send pi1 upgrade n=a --id stopped --detach").ok();
+    wait_for_effects(&pi1, "a");
+    pi1.stop();
+    reboot(&pi1);
+    pi1.start();
+    lab.ctl("job stopped --wait").exits(5);
+}
+
+#[test]
 fn a_cancel_ends_the_wait_for_a_reboot_and_the_agent_can_then_stop() {
     let lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", &format!("{REBOOT}\ntimeout = '1h'"));

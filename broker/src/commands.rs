@@ -1,0 +1,162 @@
+//! Roost's rules for commands, as the MQTT server's policy.
+//!
+//! A command is addressed to its box, has a deadline, and names its sender's login. The fleet service is the witness,
+//! and is told of each command that will never run.
+
+mod barred;
+mod deadlines;
+mod notices;
+
+use std::time::Duration;
+
+use rmqtt_codec::types::QoS;
+use roost_acl::{Directory, Role};
+use roost_proto::{
+    CommandId, Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic,
+};
+use roost_store::clock::Now;
+use tokio::sync::watch;
+
+use self::{barred::Barred, deadlines::Deadlines};
+use crate::mqtt::{
+    Code, Deadline, Envelope, Fault, Loss, Message, Pace, Policy, Publication, Routing, RowId, Treatment,
+};
+
+/// What the fleet service tells the policy. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Briefing {
+    pub(crate) deadlines: Deadlines,
+    pub(crate) barred: Barred,
+}
+
+pub(crate) struct Commands {
+    directory: watch::Receiver<Directory>,
+    briefing: Briefing,
+    /// Limits the refused commands that enter the job history.
+    refusals: Pace,
+}
+
+impl Commands {
+    pub(crate) fn new(directory: watch::Receiver<Directory>, briefing: Briefing) -> Self {
+        Self { directory, briefing, refusals: Pace::new(100, 10) }
+    }
+
+    /// Empty for a name that is no login.
+    fn incarnation_of(&self, login: &str) -> String {
+        let directory = self.directory.borrow();
+        let incarnation = directory.logins.get(login).and_then(|login| login.incarnation.as_deref());
+        incarnation.unwrap_or_default().into()
+    }
+
+    /// The reply to a command of a removed login is not for a new login of that name.
+    fn route_other(&self, message: &Message) -> Routing {
+        if let Some(sender) = topic::reply_recipient(&message.topic)
+            && let Some(incarnation) = message.user_property(property::LOGIN)
+            && incarnation != self.incarnation_of(sender)
+        {
+            return Routing::HiddenFrom(sender.into());
+        }
+        Routing::Plain
+    }
+
+    /// Gives a command its deadline, and its sender's incarnation.
+    fn stamp(&self, command: &Message, route: &Route, now: &Now) -> Message {
+        let expiry = command.expires.left_s(now).map(|seconds| Duration::from_secs(seconds.into()));
+        let ttl =
+            Ttl::read(expiry, command.user_property(property::TTL)).under(self.briefing.deadlines.of(route));
+        let stamps =
+            [(property::TTL, &*ttl.property()), (property::LOGIN, &*self.incarnation_of(&route.sender))];
+        let expires = Deadline::after(now, Some(ttl.left().as_secs() as u32));
+        Message { expires, ..command.with_user_properties(&stamps) }
+    }
+}
+
+impl Policy for Commands {
+    fn treatment(&self, login: &Name, role: &Role) -> Treatment {
+        if login.is_fleet() {
+            Treatment::Witness
+        } else if role.takes_commands() {
+            Treatment::Addressee { filter: topic::commands_for(login) }
+        } else {
+            Treatment::Ordinary
+        }
+    }
+
+    fn greeting(&self, login: &Name) -> Option<(&'static str, String)> {
+        Some((property::LOGIN, self.incarnation_of(login)))
+    }
+
+    fn admit(&self, publication: &mut Publication, now: &Now) -> Result<Routing, Fault> {
+        if topic::addressee(&publication.message.topic).is_none() {
+            return Ok(self.route_other(&publication.message));
+        }
+        let Some(route) = route_of(&publication.message.topic) else {
+            let reason = "a command's topic is roost/cmd/<agent>/<action>/<sender>, in lower case";
+            return Err(Fault::new(Code::BadTopic, reason));
+        };
+        if publication.retain {
+            return Err(Fault::new(Code::NotAuthorized, "a command cannot be retained"));
+        }
+        publication.message = self.stamp(&publication.message, &route, now);
+        // At QoS 0 a command for a box that is away would vanish.
+        publication.qos = publication.qos.max(QoS::AtLeastOnce);
+        if self.briefing.barred.has(&route, || read_request(&route, &publication.message), now.uptime()) {
+            // The fleet service answers it with the outcome that it has.
+            return Ok(Routing::HiddenFrom(route.agent.to_string()));
+        }
+        Ok(Routing::Addressed(envelope(route), no_such_agent))
+    }
+
+    fn envelope(&self, topic: &str) -> Option<Envelope> {
+        route_of(topic).map(envelope)
+    }
+
+    fn for_witness(&self, command: &Message, row: RowId) -> Message {
+        notices::with_copy(command, row)
+    }
+
+    fn on_lost(&self, agent: &Name, row: RowId, command: Option<&Message>, why: Loss) -> Option<Message> {
+        match command {
+            Some(command) => Some(notices::of_loss(route_of(&command.topic)?, command, row, why)),
+            None => Some(notices::of_damage(agent, row)),
+        }
+    }
+
+    fn on_refused(&mut self, login: &Name, command: &Message, reason: &str, now: &Now) -> Option<Message> {
+        let route = route_of(&command.topic)?;
+        let is_for_a_box =
+            self.directory.borrow().role_of(&route.agent).is_some_and(|role| role.takes_commands());
+        if route.sender != *login || command.payload.len() > MAX_COMMAND_BYTES || !is_for_a_box {
+            return None;
+        }
+        self.refusals.admit(now)?;
+        Some(notices::of_refusal(route, command, &self.incarnation_of(login), reason))
+    }
+}
+
+/// Whether a queued message is a copy of this command.
+pub(crate) fn is_copy_of(message: &Message, sender: &Name, id: &CommandId) -> bool {
+    let Some(route) = route_of(&message.topic).filter(|route| route.sender == *sender) else { return false };
+    read_request(&route, message).id.as_ref() == Some(id)
+}
+
+fn read_request(route: &Route, command: &Message) -> Request {
+    Request::read(&route.action, Encoding::of(command.content_type()), &command.payload)
+}
+
+fn route_of(topic: &str) -> Option<Route> {
+    topic::addressee(topic)?;
+    match Topic::parse(topic)? {
+        Topic::Command(route) => Some(route),
+        _ => None,
+    }
+}
+
+fn envelope(route: Route) -> Envelope {
+    Envelope { addressee: route.agent, author: route.sender }
+}
+
+fn no_such_agent(agent: &Name) -> Fault {
+    Fault::new(Code::BadTopic, format!("no such agent: `{agent}` takes no commands"))
+        .hint("`ctl agents` lists the boxes")
+}

@@ -1,0 +1,58 @@
+//! Commands that the job history has closed, and whose boxes do not know that yet. A repeat of one must not reach its box.
+
+use std::{
+    sync::{Arc, RwLock},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use roost_fleet::ClosedCommand;
+use roost_proto::{CommandId, Digest, Name, Request, Route};
+
+/// By sender, id and digest: the uptime until which each is barred.
+type OfOneBox = HashMap<(Name, CommandId, Digest), i64>;
+
+/// Clones share it. It has no more than the history has of such jobs.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Barred(Arc<RwLock<HashMap<Name, OfOneBox>>>);
+
+impl Barred {
+    /// A time of zero lifts the bar.
+    pub(crate) fn set(
+        &self,
+        ClosedCommand { agent, sender, id, digest }: ClosedCommand,
+        lasts: Duration,
+        uptime: i64,
+    ) {
+        let mut all = self.0.write().expect("not poisoned");
+        let of_box = all.entry(agent.clone()).or_default();
+        if lasts.is_zero() {
+            of_box.remove(&(sender, id, digest));
+        } else {
+            // Before it grows, so that this costs a fixed share.
+            if of_box.len() == of_box.capacity() {
+                of_box.retain(|_, until| *until > uptime);
+            }
+            of_box.insert((sender, id, digest), uptime + lasts.as_millis() as i64);
+        }
+        if of_box.is_empty() {
+            all.remove(&agent);
+        }
+    }
+
+    pub(crate) fn forget_login(&self, login: &Name) {
+        let mut all = self.0.write().expect("not poisoned");
+        all.remove(login);
+        for of_box in all.values_mut() {
+            of_box.retain(|(sender, ..), _| sender != login);
+        }
+    }
+
+    /// The command is read only if its box has any.
+    pub(super) fn has(&self, route: &Route, read: impl FnOnce() -> Request, uptime: i64) -> bool {
+        let all = self.0.read().expect("not poisoned");
+        let Some(of_box) = all.get(&route.agent) else { return false };
+        let Request { id: Some(id), digest, .. } = read() else { return false };
+        of_box.get(&(route.sender.clone(), id, digest)).is_some_and(|until| *until > uptime)
+    }
+}

@@ -1,0 +1,191 @@
+//! Starting the fleet service inside the broker, and what it may ask of the broker.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures_util::{FutureExt, future::BoxFuture};
+use roost_acl::{Directory, Login, NewLogin};
+use roost_auth::password::Verifier;
+use roost_client::Profile;
+use roost_fleet::{BrokerMetrics, ClosedCommand, CopyKey, Fleet};
+use roost_host::report::{self, Hinted};
+use roost_proto::{
+    CommandId, Name, Secret,
+    needs::Component,
+    verbs::{Denial, Whereabouts},
+};
+use tokio::{net::TcpListener, sync::watch, task::spawn_blocking, time::timeout};
+
+use crate::{
+    commands::{self, Briefing, Commands},
+    config::Config,
+    data_dir::{self, ADMIN_FILE},
+    mqtt::{Handle, Policy},
+    tls::Tls,
+};
+
+/// How long clients wait for a fleet service that cannot connect, before they are let in without it.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// A fleet service that is yet to start.
+pub(crate) struct Launch {
+    directory: watch::Receiver<Directory>,
+    briefing: Briefing,
+    secret: Secret,
+}
+
+/// What it takes from the running broker.
+pub(crate) struct Surroundings<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) hub: Handle,
+    pub(crate) tls: Option<Arc<Tls>>,
+    pub(crate) plain: SocketAddr,
+    pub(crate) web: Option<std::net::TcpListener>,
+    pub(crate) verifier: Arc<Verifier>,
+    pub(crate) was_copied: bool,
+}
+
+impl Launch {
+    /// Adds the service's login, which lives in memory only, with a new secret at each start.
+    pub(crate) fn prepare(directory: &watch::Sender<Directory>) -> Self {
+        let secret = Secret::generate();
+        let login = Login { hash: Some(secret.hash()), ..Login::of_role(Component::Fleet.role()) };
+        directory.send_modify(|directory| _ = directory.logins.insert(Name::fleet(), login));
+        Self { directory: directory.subscribe(), briefing: Briefing::default(), secret }
+    }
+
+    pub(crate) fn policy(&self) -> Box<dyn Policy> {
+        Box::new(Commands::new(self.directory.clone(), self.briefing.clone()))
+    }
+
+    pub(crate) async fn start(self, surroundings: Surroundings<'_>) -> Result<Fleet> {
+        let Surroundings { config, hub, tls, plain, web, verifier, was_copied } = surroundings;
+        self.provide_admin(config, plain, &hub).await?;
+        let fleet = Fleet::start(roost_fleet::Config {
+            data: config.data.clone(),
+            profile: data_dir::local_profile(plain, Name::fleet(), self.secret),
+            directory: self.directory,
+            broker: Some(Arc::new(OwnBroker { hub, tls, briefing: self.briefing })),
+            web: web.map(TcpListener::from_std).transpose()?,
+            verifier,
+            retention: config.history,
+            was_copied,
+        })
+        .await?;
+        _ = timeout(CONNECT_PATIENCE, fleet.connected()).await;
+        Ok(fleet)
+    }
+
+    /// Keeps `admin.toml` pointing at this broker. Without the file, the login `admin` gets a new password.
+    async fn provide_admin(&self, config: &Config, plain: SocketAddr, hub: &Handle) -> Result<()> {
+        let path = config.data.join(ADMIN_FILE);
+        let read = path.clone();
+        let old =
+            spawn_blocking(move || read.try_exists()?.then(|| Profile::load(&read)).transpose()).await?;
+        let old = old.hint(format!("remove {} to get a new one", path.display()))?;
+        let name = Name::known("admin");
+        let password = old.as_ref().map_or_else(Secret::generate, |old| old.password.clone());
+        let has_logins = self.directory.borrow().logins.keys().any(|name| !name.is_fleet());
+        if old.is_none() || !has_logins {
+            let login = NewLogin {
+                name: name.clone(),
+                role: Component::Admin.role(),
+                hash: password.hash(),
+                replace: true,
+            };
+            if let Err(error) = hub.add_login(login).await {
+                tracing::warn!("cannot make the login `admin`: {}", report::line(&error));
+                return Ok(());
+            }
+        }
+        let profile = data_dir::local_profile(plain, name, password);
+        if old.as_ref() == Some(&profile) {
+            return Ok(());
+        }
+        spawn_blocking(move || profile.save(&path)).await?
+    }
+}
+
+#[derive(Debug)]
+struct OwnBroker {
+    hub: Handle,
+    tls: Option<Arc<Tls>>,
+    briefing: Briefing,
+}
+
+impl roost_fleet::Broker for OwnBroker {
+    fn whereabouts(&self) -> Option<Whereabouts> {
+        self.tls.as_ref()?.whereabouts()
+    }
+
+    fn add_login(&self, login: NewLogin) -> BoxFuture<'_, Result<()>> {
+        self.hub.add_login(login).boxed()
+    }
+
+    fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>> {
+        self.briefing.deadlines.set(name.clone(), BTreeMap::new());
+        self.hub.change(move |hub| hub.remove_login(&name)).boxed()
+    }
+
+    fn delivered(&self) -> BoxFuture<'_, Result<()>> {
+        let wait = async {
+            let fleet = Name::fleet();
+            match self.hub.call(move |hub| hub.when_drained(&fleet, &fleet)).await? {
+                Some(drained) => drained.await.context("the broker has stopped"),
+                None => Ok(()),
+            }
+        };
+        wait.boxed()
+    }
+
+    fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>> {
+        self.hub
+            .call(move |hub| hub.withdraw(&agent, |queued| commands::is_copy_of(queued, &sender, &id)))
+            .boxed()
+    }
+
+    fn bar(&self, command: ClosedCommand, lasts: Duration) {
+        self.briefing.barred.set(command, lasts, roost_store::clock::uptime_ms());
+    }
+
+    fn unbar_login(&self, name: &Name) {
+        self.briefing.barred.forget_login(name);
+    }
+
+    fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<CopyKey>>> {
+        self.hub
+            .call(move |hub| hub.unsent_rows(&agent).into_iter().map(|row| CopyKey(row.into())).collect())
+            .boxed()
+    }
+
+    fn set_deadlines(&self, agent: Name, by_action: BTreeMap<Name, Duration>) {
+        self.briefing.deadlines.set(agent, by_action);
+    }
+
+    fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>> {
+        let list = async {
+            let (denials, now) = self.hub.call(|hub| hub.denials()).await?;
+            let on_the_wire = denials.into_iter().filter_map(|denial| {
+                Some(Denial {
+                    login: denial.attempt.login,
+                    role: Name::exact(&denial.role)?,
+                    operation: denial.attempt.operation.to_string(),
+                    topic: denial.attempt.topic,
+                    count: denial.count,
+                    last: now.show(denial.last),
+                    fix: denial.fix,
+                })
+            });
+            Ok(on_the_wire.collect())
+        };
+        list.boxed()
+    }
+
+    fn metrics(&self) -> BoxFuture<'_, Result<BrokerMetrics>> {
+        let read = self.hub.call(|hub| {
+            let metrics = hub.metrics();
+            BrokerMetrics { is_store_failing: metrics.is_store_failing, values: metrics.named() }
+        });
+        read.boxed()
+    }
+}

@@ -1,0 +1,188 @@
+//! One connection whose CONNECT has been accepted.
+
+use std::{net::SocketAddr, num::NonZeroU16};
+
+use bytestring::ByteString;
+use foldhash::HashMap;
+use rmqtt_codec::v5;
+use roost_store::clock::Now;
+
+use super::outbox::Outbox;
+use crate::mqtt::{
+    ids::SessionId,
+    message::{Message, SendOptions},
+    publication::{Publication, Will},
+    store::Commit,
+    wire::{Code, Dialect, Fault},
+};
+
+/// How many publishes a client may have unanswered. With a 50 ms fsync that is 20,000 a second.
+pub(crate) const RECEIVE_MAXIMUM: u16 = 1_024;
+/// How many messages a client that states no Receive Maximum is sent before it acknowledges one.
+const DEFAULT_WINDOW: u16 = 128;
+pub(crate) const TOPIC_ALIAS_MAXIMUM: u16 = 256;
+
+pub(crate) struct Connection {
+    outbox: Outbox,
+    dialect: Dialect,
+    /// `None` once the connection is closing. It stays until its task has written the rest.
+    session: Option<SessionId>,
+    address: SocketAddr,
+    window: usize,
+    /// One and a half keep-alives.
+    patience_ms: Option<i64>,
+    last_heard: i64,
+    aliases: HashMap<u16, ByteString>,
+    /// QoS 2 publishes of this connection that it has not released.
+    unreleased: usize,
+    will: Option<Box<Will>>,
+    /// Whether its last read gave the store something to write.
+    feeds_store: bool,
+    /// The commit that its CONNACK waits for.
+    accepted_by: Option<Commit>,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        address: SocketAddr,
+        dialect: Dialect,
+        connect: &v5::Connect,
+        will: Option<Will>,
+        now: &Now,
+    ) -> Self {
+        let window = connect.receive_max.map_or(DEFAULT_WINDOW, NonZeroU16::get);
+        Self {
+            outbox: Outbox::default(),
+            dialect,
+            session: None,
+            address,
+            window: window.min(RECEIVE_MAXIMUM).into(),
+            patience_ms: (connect.keep_alive > 0).then(|| 1_500 * i64::from(connect.keep_alive)),
+            last_heard: now.uptime(),
+            aliases: HashMap::default(),
+            unreleased: 0,
+            will: will.map(Box::new),
+            feeds_store: false,
+            accepted_by: None,
+        }
+    }
+
+    pub(crate) fn open(&mut self, session: SessionId, accepted_by: Option<Commit>) {
+        self.session = Some(session);
+        self.accepted_by = accepted_by;
+    }
+
+    /// Gives its session and its will, unless it was closing already.
+    pub(crate) fn close(&mut self) -> Option<(SessionId, Option<Box<Will>>)> {
+        let session = self.session.take()?;
+        self.outbox.wake();
+        Some((session, self.will.take()))
+    }
+
+    pub(crate) fn session(&self) -> Option<SessionId> {
+        self.session
+    }
+
+    pub(crate) fn accepted_by(&self) -> Option<Commit> {
+        self.accepted_by
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub(crate) fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    /// How many messages it may have in flight.
+    pub(super) fn window(&self) -> usize {
+        self.window
+    }
+
+    pub(crate) fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    pub(crate) fn outbox_mut(&mut self) -> &mut Outbox {
+        &mut self.outbox
+    }
+
+    /// Writes a packet that may overtake held ones.
+    #[inline]
+    pub(crate) fn send(&mut self, write: impl FnOnce(Dialect, &mut Vec<u8>)) {
+        let dialect = self.dialect;
+        self.outbox.send(|out| write(dialect, out));
+    }
+
+    /// Whether a new message can go straight into its outbox.
+    #[inline]
+    pub(super) fn takes(&self, message: &Message, options: &SendOptions) -> bool {
+        self.outbox.takes_news() && self.dialect.fits(message, options)
+    }
+
+    pub(crate) fn cancel_will_if(&mut self, test: impl FnOnce(&Publication) -> bool) {
+        self.will.take_if(|will| test(will.publication()));
+    }
+
+    pub(crate) fn hear(&mut self, now: &Now) {
+        self.last_heard = now.uptime();
+    }
+
+    /// True if its keep-alive has run out. `deaf_ms` is how long the broker itself has just been held up.
+    pub(super) fn tick(&mut self, now: &Now, deaf_ms: i64) -> bool {
+        self.outbox.shrink();
+        self.last_heard = now.uptime().min(self.last_heard + deaf_ms);
+        self.patience_ms.is_some_and(|patience_ms| now.uptime() - self.last_heard > patience_ms)
+    }
+
+    pub(crate) fn feeds_store(&self) -> bool {
+        self.feeds_store
+    }
+
+    pub(crate) fn set_feeds_store(&mut self, feeds_store: bool) {
+        self.feeds_store = feeds_store;
+    }
+
+    pub(crate) fn note_unreleased(&mut self) {
+        self.unreleased += 1;
+    }
+
+    pub(crate) fn note_released(&mut self, count: usize) {
+        self.unreleased = self.unreleased.saturating_sub(count);
+    }
+
+    /// For one more publish at QoS 1 or 2.
+    pub(crate) fn check_receive_maximum(&self) -> Result<(), Fault> {
+        let unanswered = self.outbox.unanswered().max(self.unreleased);
+        if self.dialect.v5 && unanswered >= RECEIVE_MAXIMUM.into() {
+            let reason = "more publishes are unanswered than Receive Maximum allows";
+            return Err(Fault::new(Code::ReceiveMaximumExceeded, reason));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn resolve_alias(
+        &mut self,
+        topic: ByteString,
+        alias: Option<NonZeroU16>,
+        max_topic_bytes: usize,
+    ) -> Result<ByteString, Fault> {
+        match alias.map(u16::from) {
+            None if topic.is_empty() => Err(Fault::protocol("a PUBLISH has neither a topic nor an alias")),
+            None => Ok(topic),
+            Some(alias) if alias > TOPIC_ALIAS_MAXIMUM => {
+                Err(Fault::new(Code::BadAlias, "a topic alias is above the maximum"))
+            }
+            Some(alias) if topic.is_empty() => {
+                self.aliases.get(&alias).cloned().ok_or(Fault::protocol("a topic alias has not been set"))
+            }
+            Some(alias) => {
+                // A topic that is past the limit is refused, and so is each use of its alias: a byte more shows that.
+                let kept = &topic[..topic.ceil_char_boundary(max_topic_bytes + 1)];
+                self.aliases.insert(alias, kept.into());
+                Ok(topic)
+            }
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Finding every receiver of a message before any of them gets it, so that its answer can be honest.
+
+use rmqtt_codec::types::QoS;
+use roost_text::quoted;
+
+use super::parts::Parts;
+use crate::mqtt::{
+    delivery::Offer,
+    policy::{Envelope, Routing},
+    publication::{Origin, Publication},
+    session::{Sessions, Target},
+    store::Commit,
+    wire::Fault,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Routed {
+    pub(super) is_matched: bool,
+    /// What its acknowledgement must wait for.
+    pub(super) commit: Option<Commit>,
+}
+
+/// For a message that has passed the gate. It reaches all its receivers, or none.
+pub(super) fn route(parts: &mut Parts, publication: &mut Publication) -> Result<Routed, Fault> {
+    let routing = parts.policy.admit(publication, parts.clock.now())?;
+    parts.subscriptions.find_targets(publication, &parts.sessions, &parts.limits, &mut parts.targets);
+    let mut targets = parts.targets.take();
+    let routed = route_to(parts, publication, &routing, &mut targets);
+    parts.targets.give_back(targets);
+    routed
+}
+
+/// Publishes the wills and notices that have gathered.
+#[inline]
+pub(super) fn publish_own(parts: &mut Parts) {
+    while !parts.own_publications.is_empty() {
+        for mut publication in std::mem::take(&mut parts.own_publications) {
+            if let Err(fault) = route(parts, &mut publication) {
+                let topic = quoted(&publication.message.topic);
+                parts.complain(format_args!("dropped a will or notice on {topic}: {}", fault.reason));
+            }
+        }
+    }
+}
+
+fn route_to(
+    parts: &mut Parts,
+    publication: &Publication,
+    routing: &Routing,
+    targets: &mut Vec<Target>,
+) -> Result<Routed, Fault> {
+    let mut envelope = None;
+    match routing {
+        Routing::Plain => {}
+        Routing::HiddenFrom(login) => {
+            targets.retain(|target| **parts.sessions[target.session].login() != **login)
+        }
+        Routing::Addressed(addressed, refusal) => {
+            if !targets.iter().any(|target| is_addressee(&parts.sessions, target, addressed)) {
+                return Err(refusal(&addressed.addressee));
+            }
+            envelope = Some(addressed);
+        }
+    }
+    if publication.origin == Origin::Broker && envelope.is_none() {
+        pass_over_full(parts, publication, targets);
+    }
+    check_room(parts, publication, targets)?;
+    let is_matched = !targets.is_empty();
+    let has_stored = fan_out(parts, publication, envelope, targets);
+    let commit = if has_stored { parts.store.barrier() } else { None };
+    Ok(Routed { is_matched, commit })
+}
+
+fn is_stored(sessions: &Sessions, target: &Target) -> bool {
+    target.options.qos != QoS::AtMostOnce && sessions[target.session].is_stored()
+}
+
+/// Whether the target is a session of the addressee that can take the message.
+fn is_addressee(sessions: &Sessions, target: &Target, envelope: &Envelope) -> bool {
+    let session = &sessions[target.session];
+    *session.login() == envelope.addressee
+        && (target.options.qos != QoS::AtMostOnce || session.connection().is_some())
+}
+
+/// Refuses the message for everybody if anybody who refuses when full has no room for it.
+fn check_room(parts: &Parts, publication: &Publication, targets: &[Target]) -> Result<(), Fault> {
+    if publication.retain {
+        parts.retained.check_room(&publication.message, &parts.limits)?;
+    }
+    if publication.qos == QoS::AtMostOnce || publication.origin == Origin::Unlimited {
+        return Ok(());
+    }
+    let copies = targets.iter().filter(|target| is_stored(&parts.sessions, target)).count();
+    parts.room().check_copies(copies, publication.message.size())?;
+    targets.iter().try_for_each(|target| check_target(parts, publication, target))
+}
+
+fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Result<(), Fault> {
+    if target.options.qos == QoS::AtMostOnce {
+        return Ok(());
+    }
+    let session = &parts.sessions[target.session];
+    parts.room().check(session, publication.message.size())?;
+    match parts.store.failing() {
+        // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
+        Some(fault) if session.is_stored() && !publication.origin.is_refusable() => Err(fault.clone()),
+        _ => Ok(()),
+    }
+}
+
+/// Nobody can send a will again, so a receiver that cannot take it must not keep it from the others.
+fn pass_over_full(parts: &mut Parts, will: &Publication, targets: &mut Vec<Target>) {
+    targets.retain(|target| {
+        let Err(fault) = check_target(parts, will, target) else { return true };
+        let login = parts.sessions[target.session].login().clone();
+        let topic = quoted(&will.message.topic);
+        parts.complain(format_args!("login {login} misses the will or notice on {topic}: {}", fault.reason));
+        false
+    });
+}
+
+/// Retains and delivers the message. True if that has written what its publisher must wait for.
+fn fan_out(
+    parts: &mut Parts,
+    publication: &Publication,
+    envelope: Option<&Envelope>,
+    targets: &mut Vec<Target>,
+) -> bool {
+    let is_exactly_once = publication.qos == QoS::ExactlyOnce;
+    let must_be_sure = publication.origin.is_refusable() && (is_exactly_once || envelope.is_some());
+    let is_behind = parts.postponed.has(&publication.message.topic);
+    let addressees =
+        |envelope| targets.iter().filter(|target| is_addressee(&parts.sessions, target, envelope)).count();
+    let has_one_addressee = envelope.is_some_and(|envelope| addressees(envelope) == 1);
+    let mut unstored = Vec::new();
+    if must_be_sure || is_behind {
+        unstored.extend(targets.extract_if(.., |target| !is_stored(&parts.sessions, target)));
+    }
+
+    let has_retained = publication.retain && parts.retained.keep(publication, &mut parts.store);
+    let has_queued = match envelope {
+        Some(envelope) => deliver_addressed(parts, publication, envelope, has_one_addressee, targets),
+        None => deliver_each(parts, publication, targets),
+    };
+    let has_stored = has_queued || (has_retained && publication.qos != QoS::AtMostOnce);
+    if unstored.is_empty() {
+        return has_stored;
+    }
+
+    // The publisher's session stores the packet id of a QoS 2 message, in the same commit.
+    let publisher = publication.origin.publisher();
+    let is_noted =
+        is_exactly_once && publisher.is_some_and(|publisher| parts.sessions[publisher].is_stored());
+    let commit = (must_be_sure && (has_stored || is_noted)).then(|| parts.store.next_commit());
+    if commit.is_some() || is_behind {
+        let receiver = |target: Target| (parts.sessions.refer_to(target.session), target.options);
+        parts.postponed.push(commit, &publication.message, unstored.into_iter().map(receiver).collect());
+    } else {
+        deliver_each(parts, publication, &unstored);
+    }
+    has_stored
+}
+
+/// True if it is stored for any of them.
+#[inline]
+fn deliver_each(parts: &mut Parts, publication: &Publication, targets: &[Target]) -> bool {
+    let mut offer = Offer::new(&publication.message, publication.origin);
+    let mut sender = parts.sender();
+    let mut has_stored = false;
+    for target in targets {
+        has_stored |= offer.deliver(&mut sender, target.session, &target.options).is_some();
+    }
+    has_stored
+}
+
+/// The addressee goes first: the key of its row tells a witness which copy a later notice means. That holds only if
+/// no other session of the addressee gets one.
+fn deliver_addressed(
+    parts: &mut Parts,
+    publication: &Publication,
+    envelope: &Envelope,
+    has_one_addressee: bool,
+    targets: &mut [Target],
+) -> bool {
+    let Publication { message, origin, .. } = publication;
+    let is_vouched =
+        origin.publisher().is_some_and(|publisher| *parts.sessions[publisher].login() == envelope.author);
+    let mut offer = Offer::new(message, *origin).addressed(&envelope.addressee, is_vouched);
+    targets.sort_by_key(|target| !is_addressee(&parts.sessions, target, envelope));
+    let mut sender = parts.sender();
+    let mut has_stored = false;
+    let mut only_copy = None;
+    for target in targets {
+        let row = match only_copy {
+            Some(row) if sender.sessions[target.session].is_witness() => {
+                let marked = sender.policy.for_witness(message, row);
+                Offer::new(&marked, *origin).deliver(&mut sender, target.session, &target.options)
+            }
+            _ => offer.deliver(&mut sender, target.session, &target.options),
+        };
+        if has_one_addressee && is_addressee(sender.sessions, target, envelope) {
+            only_copy = row;
+        }
+        has_stored |= row.is_some();
+    }
+    has_stored
+}

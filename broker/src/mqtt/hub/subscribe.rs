@@ -1,0 +1,127 @@
+//! SUBSCRIBE and UNSUBSCRIBE.
+
+use bytestring::ByteString;
+use rmqtt_codec::{
+    types::QoS,
+    v5::{self, RetainHandling, UnsubscribeAckReason},
+};
+use roost_proto::filter::{self, is_clean_text};
+use roost_text::quoted;
+
+use super::{lifecycle, parts::Parts};
+use crate::mqtt::{
+    delivery::{Held, Offer},
+    gate,
+    ids::{Peer, SessionId},
+    message::SendOptions,
+    store::SubscriptionOptions,
+    wire::{Code, Fault},
+};
+
+pub(super) fn on_subscribe(parts: &mut Parts, peer: Peer, packet: &v5::Subscribe) -> Result<(), Fault> {
+    // A protocol error in any filter voids the whole packet.
+    for (text, asked) in &packet.topic_filters {
+        match filter::split_shared(text).filter(|_| is_clean_text(text)) {
+            None => return Err(Fault::malformed(format!("{} is not a topic filter", quoted(text)))),
+            Some((Some(_), _)) if asked.no_local => {
+                return Err(Fault::protocol("a shared subscription cannot have No Local"));
+            }
+            Some(_) => {}
+        }
+    }
+    let mut outcomes = Vec::new();
+    let mut replays = Vec::new();
+    for (text, asked) in &packet.topic_filters {
+        let is_new = parts.subscriptions.options(peer.session, text).is_none();
+        if let Err(fault) = admit(parts, peer.session, text, is_new) {
+            outcomes.push(Err(fault));
+            continue;
+        }
+        let options = SubscriptionOptions {
+            qos: asked.qos,
+            no_local: asked.no_local,
+            retain_as_published: asked.retain_as_published,
+            id: packet.id,
+        };
+        lifecycle::subscribe(parts, peer.session, ByteString::from(&**text), options);
+        outcomes.push(Ok(asked.qos));
+        let wants_retained = asked.retain_handling == RetainHandling::AtSubscribe
+            || (is_new && asked.retain_handling == RetainHandling::AtSubscribeNew);
+        if wants_retained && !text.starts_with("$share/") {
+            replays.push((text, options));
+        }
+    }
+    let commit = parts.sessions[peer.session].until_saved(&mut parts.store);
+    parts.connections.send_after(peer.connection, commit, Held::Promise, |dialect, out| {
+        dialect.sub_ack(out, packet.packet_id, &outcomes);
+    });
+    parts.connections[peer.connection].outbox_mut().fence();
+    for (filter, options) in replays {
+        replay_retained(parts, peer.session, filter, options)?;
+    }
+    Ok(())
+}
+
+fn admit(parts: &mut Parts, id: SessionId, text: &str, is_new: bool) -> Result<(), Fault> {
+    let session = &parts.sessions[id];
+    let now = parts.clock.now();
+    let mut outcome = parts.gate.authorize_subscribe(session.login(), session.role(), text, now);
+    if outcome.is_ok() && is_new {
+        outcome = gate::check_subscription(
+            parts.subscriptions.count_of(id),
+            parts.subscriptions.len(),
+            &parts.limits,
+        );
+    }
+    // A denial has its own line.
+    if let Err(fault) = &outcome
+        && fault.code != Code::NotAuthorized
+    {
+        let login = session.login();
+        parts.log.complain(
+            now,
+            format_args!("refused login {login} the subscription {}: {}", quoted(text), fault.reason),
+        );
+    }
+    outcome
+}
+
+/// Sends a new subscription all that is retained under it.
+fn replay_retained(
+    parts: &mut Parts,
+    id: SessionId,
+    filter: &str,
+    subscription: SubscriptionOptions,
+) -> Result<(), Fault> {
+    let found = parts.retained.search(filter, &parts.limits, parts.clock.now())?;
+    if found.is_empty() {
+        return Ok(());
+    }
+    let session = &parts.sessions[id];
+    let stored =
+        found.iter().filter(|it| session.is_stored() && subscription.qos.min(it.qos) != QoS::AtMostOnce);
+    parts.room().check_retained(session, stored.map(|it| it.message.size() as u64).sum())?;
+    let mut sender = parts.sender();
+    for retained in found {
+        let options = SendOptions { retain: true, ..subscription.for_message(retained.qos, true) };
+        Offer::of_retained(&retained.message).deliver(&mut sender, id, &options);
+    }
+    Ok(())
+}
+
+pub(super) fn on_unsubscribe(parts: &mut Parts, peer: Peer, packet: &v5::Unsubscribe) {
+    let mut codes = Vec::new();
+    for text in &packet.topic_filters {
+        codes.push(if lifecycle::unsubscribe(parts, peer.session, text) {
+            UnsubscribeAckReason::Success
+        } else if filter::split_shared(text).is_some() {
+            UnsubscribeAckReason::NoSubscriptionExisted
+        } else {
+            UnsubscribeAckReason::TopicFilterInvalid
+        });
+    }
+    let commit = parts.sessions[peer.session].until_saved(&mut parts.store);
+    parts.connections.send_after(peer.connection, commit, Held::Promise, |dialect, out| {
+        dialect.unsub_ack(out, packet.packet_id, codes);
+    });
+}

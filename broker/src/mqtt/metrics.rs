@@ -1,0 +1,37 @@
+//! The broker's figures at one moment.
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Metrics {
+    pub(super) connections: usize,
+    pub(super) sessions: usize,
+    pub(super) subscriptions: usize,
+    pub(super) queued_messages: usize,
+    pub(super) stored_queue_bytes: u64,
+    pub(super) retained_messages: usize,
+    pub(crate) is_store_failing: bool,
+    pub(super) received: u64,
+    pub(super) delivered: u64,
+    pub(super) dropped: u64,
+    pub(super) denials: u64,
+    pub(super) commits: u64,
+}
+
+impl Metrics {
+    /// With their names for Prometheus.
+    pub(crate) fn named(self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("connections", self.connections as u64),
+            ("sessions", self.sessions as u64),
+            ("subscriptions", self.subscriptions as u64),
+            ("queued_messages", self.queued_messages as u64),
+            ("stored_queue_bytes", self.stored_queue_bytes),
+            ("retained_messages", self.retained_messages as u64),
+            ("store_failing", self.is_store_failing.into()),
+            ("messages_received_total", self.received),
+            ("messages_delivered_total", self.delivered),
+            ("messages_dropped_total", self.dropped),
+            ("denials_total", self.denials),
+            ("commits_total", self.commits),
+        ]
+    }
+}

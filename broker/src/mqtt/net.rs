@@ -1,0 +1,12 @@
+//! Sockets. Each connection is a task on the hub's thread, so no handshake holds up another.
+
+mod accept;
+mod context;
+mod handshake;
+mod pump;
+mod stream;
+mod websocket;
+
+#[cfg(feature = "fuzzing")]
+pub(super) use self::handshake::take_connect;
+pub(super) use self::{accept::accept, context::Net};

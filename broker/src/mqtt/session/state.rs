@@ -1,0 +1,304 @@
+//! One session.
+
+use std::sync::Arc;
+
+use bytestring::ByteString;
+use foldhash::HashMap;
+use roost_acl::{Role, WhenFull};
+use roost_proto::Name;
+use roost_store::clock::Now;
+use roost_text::quoted;
+
+use super::queue::Queue;
+use crate::mqtt::{
+    deadline::Deadline,
+    ids::ConnectionId,
+    log::QUIET_MS,
+    policy::Treatment,
+    publication::Publication,
+    store::{Change, Commit, SessionKey, SessionRecord, Store},
+};
+
+/// MQTT's Session Expiry Interval for that.
+const NEVER_EXPIRES: u32 = u32::MAX;
+
+pub(crate) struct Session {
+    login: Name,
+    client_id: ByteString,
+    role: Arc<Role>,
+    /// It holds addressed messages, or is a witness's. Whatever its role says, it is kept and drops nothing.
+    is_guarded: bool,
+    is_witness: bool,
+    /// `None` for a session that ends with its connection.
+    key: Option<SessionKey>,
+    /// The commit that holds its last change.
+    saved_by: Option<Commit>,
+    expiry_s: u32,
+    ends: Deadline,
+    /// Made for a login that has not connected yet.
+    is_unclaimed: bool,
+    connection: Option<ConnectionId>,
+    queue: Queue,
+    /// QoS 2 packet ids that the client has not released, each with the commit that stores its message.
+    received: HashMap<u16, Option<Commit>>,
+    delayed_will: Option<Box<(Deadline, Publication)>>,
+    /// Messages dropped from its full queue since that was last logged.
+    unlogged_drops: u64,
+    /// The uptime before which further drops are only counted.
+    quiet_until: i64,
+}
+
+impl Session {
+    pub(crate) fn new(login: Name, client_id: ByteString, key: Option<SessionKey>, expiry_s: u32) -> Self {
+        Self {
+            login,
+            client_id,
+            role: Arc::default(),
+            is_guarded: false,
+            is_witness: false,
+            key,
+            saved_by: None,
+            expiry_s,
+            ends: Deadline::NEVER,
+            is_unclaimed: false,
+            connection: None,
+            queue: Queue::default(),
+            received: HashMap::default(),
+            delayed_will: None,
+            unlogged_drops: 0,
+            quiet_until: 0,
+        }
+    }
+
+    /// One that waits for its login's first connection.
+    pub(crate) fn unclaimed(login: &Name, key: SessionKey) -> Self {
+        Self { is_unclaimed: true, ..Self::new(login.clone(), (**login).into(), Some(key), NEVER_EXPIRES) }
+    }
+
+    pub(crate) fn restored(record: SessionRecord) -> Self {
+        Self {
+            ends: Deadline::from_stamp(record.ends),
+            is_unclaimed: record.is_unclaimed,
+            ..Self::new(record.login, record.client_id, Some(record.key), record.expiry_s)
+        }
+    }
+
+    pub(crate) fn login(&self) -> &Name {
+        &self.login
+    }
+
+    pub(crate) fn client_id(&self) -> &ByteString {
+        &self.client_id
+    }
+
+    pub(crate) fn role(&self) -> &Arc<Role> {
+        &self.role
+    }
+
+    pub(crate) fn key(&self) -> Option<SessionKey> {
+        self.key
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        self.key.is_some()
+    }
+
+    pub(crate) fn connection(&self) -> Option<ConnectionId> {
+        self.connection
+    }
+
+    pub(super) fn set_connection(&mut self, connection: Option<ConnectionId>) {
+        self.connection = connection;
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub(crate) fn queue_mut(&mut self) -> &mut Queue {
+        &mut self.queue
+    }
+
+    pub(crate) fn set_role(&mut self, role: Arc<Role>, treatment: &Treatment) {
+        self.role = role;
+        self.is_witness |= *treatment == Treatment::Witness;
+        self.is_guarded |= *treatment != Treatment::Ordinary;
+    }
+
+    /// Its login has been removed, so it may do and keep nothing.
+    pub(crate) fn disown(&mut self) {
+        self.role = Arc::default();
+        self.is_guarded = false;
+    }
+
+    pub(crate) fn guard(&mut self) {
+        self.is_guarded = true;
+    }
+
+    pub(crate) fn is_guarded(&self) -> bool {
+        self.is_guarded
+    }
+
+    pub(crate) fn is_witness(&self) -> bool {
+        self.is_witness
+    }
+
+    pub(crate) fn may_persist(&self) -> bool {
+        self.role.persistent || self.is_guarded
+    }
+
+    pub(crate) fn when_full(&self) -> WhenFull {
+        if self.is_guarded { WhenFull::Refuse } else { self.role.when_full }
+    }
+
+    /// Whether a message with this expiry is too late for it.
+    pub(crate) fn is_too_late(&self, expires: Deadline, now: &Now) -> bool {
+        !self.is_witness && expires.has_passed(now)
+    }
+
+    /// Whether such a message must wait until the clock can tell that.
+    pub(crate) fn may_be_too_late(&self, expires: Deadline, now: &Now) -> bool {
+        self.is_guarded && !self.is_witness && expires.is_in_doubt(now)
+    }
+
+    /// Writes a change, if it is a stored session.
+    pub(crate) fn save(&mut self, store: &mut Store, change: impl FnOnce(SessionKey) -> Change) {
+        if let Some(key) = self.key {
+            store.change(change(key));
+            self.saved_by = store.barrier();
+        }
+    }
+
+    pub(crate) fn save_record(&mut self, store: &mut Store) {
+        let Some(key) = self.key else { return };
+        let record = SessionRecord {
+            key,
+            login: self.login.clone(),
+            client_id: self.client_id.clone(),
+            expiry_s: self.expiry_s,
+            ends: self.ends.stamp(),
+            is_unclaimed: self.is_unclaimed,
+        };
+        self.save(store, |_| Change::Session(record));
+    }
+
+    /// The commit to wait for until all its changes are on disk.
+    pub(crate) fn until_saved(&self, store: &mut Store) -> Option<Commit> {
+        store.until_saved(self.saved_by)
+    }
+
+    pub(crate) fn expiry_s(&self) -> u32 {
+        self.expiry_s
+    }
+
+    pub(crate) fn set_expiry(&mut self, expiry_s: u32, store: &mut Store) {
+        self.expiry_s = expiry_s;
+        self.save_record(store);
+    }
+
+    /// Starts the time for which it outlasts its connection.
+    pub(crate) fn start_expiry(&mut self, store: &mut Store, now: &Now) {
+        if self.expiry_s != NEVER_EXPIRES && self.ends == Deadline::NEVER {
+            self.ends = Deadline::after(now, Some(self.expiry_s));
+            self.save_record(store);
+        }
+    }
+
+    pub(crate) fn has_expired(&self, now: &Now) -> bool {
+        self.ends.has_passed(now)
+    }
+
+    /// For a client that has come back. Gives whether it has had this session before.
+    pub(crate) fn resume(&mut self, expiry_s: u32, store: &mut Store) -> bool {
+        let was_present = !std::mem::take(&mut self.is_unclaimed);
+        // A client that comes and goes changes nothing on disk.
+        let is_unchanged = was_present && self.expiry_s == expiry_s && self.ends == Deadline::NEVER;
+        self.ends = Deadline::NEVER;
+        self.delayed_will = None;
+        if !is_unchanged {
+            self.set_expiry(expiry_s, store);
+        }
+        was_present
+    }
+
+    /// For a QoS 2 packet id that is in use: the commit that its PUBREC waits for.
+    pub(crate) fn received(&self, packet_id: u16) -> Option<Option<Commit>> {
+        self.received.get(&packet_id).copied()
+    }
+
+    /// Remembers a QoS 2 packet id, in the same commit as its message. Gives what its PUBREC must wait for.
+    pub(crate) fn note_received(
+        &mut self,
+        packet_id: u16,
+        mut commit: Option<Commit>,
+        store: &mut Store,
+    ) -> Option<Commit> {
+        if let Some(session) = self.key {
+            store.change(Change::Received { session, packet_id, held: true });
+            commit = store.barrier();
+        }
+        self.received.insert(packet_id, commit);
+        commit
+    }
+
+    pub(crate) fn restore_received(&mut self, packet_id: u16) {
+        self.received.insert(packet_id, None);
+    }
+
+    /// False if the packet id was not in use.
+    pub(crate) fn release(&mut self, packet_id: u16, store: &mut Store) -> bool {
+        let was_known = self.received.remove(&packet_id).is_some();
+        if was_known {
+            self.save(store, |session| Change::Received { session, packet_id, held: false });
+        }
+        was_known
+    }
+
+    /// Frees the packet ids whose messages a failed commit has not stored. Gives how many.
+    pub(crate) fn forget_received(&mut self, failed: Commit, store: &mut Store) -> usize {
+        let mut count = 0;
+        for (packet_id, _) in self.received.extract_if(|_, stored_by| *stored_by == Some(failed)) {
+            count += 1;
+            if let Some(session) = self.key {
+                store.change(Change::Received { session, packet_id, held: false });
+            }
+        }
+        count
+    }
+
+    pub(crate) fn delay_will(&mut self, due: Deadline, will: Publication) {
+        self.delayed_will = Some(Box::new((due, will)));
+    }
+
+    pub(crate) fn take_will_if(
+        &mut self,
+        test: impl FnOnce(Deadline, &Publication) -> bool,
+    ) -> Option<Publication> {
+        let (_, will) = *self.delayed_will.take_if(|delayed| test(delayed.0, &delayed.1))?;
+        Some(will)
+    }
+
+    pub(crate) fn note_drop(&mut self) {
+        self.unlogged_drops += 1;
+    }
+
+    /// Logs its drops, unless that was done lately.
+    pub(crate) fn log_drops_if_due(&mut self, now: &Now) {
+        if self.quiet_until <= now.uptime() {
+            self.log_drops(now);
+        }
+    }
+
+    /// Not paced like a complaint: no stranger's noise may hide a loss.
+    pub(crate) fn log_drops(&mut self, now: &Now) {
+        let dropped = std::mem::take(&mut self.unlogged_drops);
+        if dropped > 0 {
+            self.quiet_until = now.uptime() + QUIET_MS;
+            tracing::warn!(
+                "the queue of login {}, client {}, is full: dropped its {dropped} oldest messages",
+                self.login,
+                quoted(&self.client_id)
+            );
+        }
+    }
+}

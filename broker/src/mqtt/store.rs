@@ -1,0 +1,23 @@
+//! What the broker keeps on disk, and when it may say that it has.
+//!
+//! Writes gather in one numbered batch while the store's thread commits the one before. Whoever needs a write to be
+//! durable gets the number of its commit, and waits for that.
+
+mod batch;
+mod change;
+mod ids;
+mod reader;
+mod row;
+mod writer;
+
+pub(super) use self::{
+    batch::Unstored,
+    change::{Change, SessionRecord, SubscriptionOptions},
+    reader::ReadError,
+    row::NewRow,
+    writer::{Outcome, Store},
+};
+pub(crate) use self::{
+    ids::{Commit, RowId, SessionKey},
+    reader::{FILE, stored_logins},
+};

@@ -1,0 +1,79 @@
+//! What only Roost's own broker can do for the fleet service.
+
+use std::{collections::BTreeMap, fmt::Debug, num::ParseIntError, time::Duration};
+
+use anyhow::Result;
+use futures_util::future::BoxFuture;
+use roost_acl::NewLogin;
+use roost_proto::{
+    CommandId, Digest, Name,
+    verbs::{Denial, Whereabouts},
+};
+use serde::{Deserialize, Serialize};
+
+pub trait Broker: Debug + Send + Sync {
+    /// `None` without a TLS listener.
+    fn whereabouts(&self) -> Option<Whereabouts>;
+
+    /// Returns once the login is on disk. Adding the same one again is no error.
+    fn add_login(&self, login: NewLogin) -> BoxFuture<'_, Result<()>>;
+
+    fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>>;
+
+    /// Returns once the fleet service has acknowledged all that is queued for it now.
+    fn delivered(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Takes the copies of a command that were never sent out of the queue. Each comes back as a notice.
+    fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>>;
+
+    /// Keeps later copies of a command from its box, for so long. They still reach the fleet service.
+    fn bar(&self, command: ClosedCommand, lasts: Duration);
+
+    /// Ends that for all commands from or to a login.
+    fn unbar_login(&self, name: &Name);
+
+    /// The copies that wait in an agent's queue, and have never been sent.
+    fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<CopyKey>>>;
+
+    /// Tells it the `ttl` of each of an agent's actions, so that a command expires in the queue when it would on the box.
+    fn set_deadlines(&self, agent: Name, by_action: BTreeMap<Name, Duration>);
+
+    fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>>;
+
+    fn metrics(&self) -> BoxFuture<'_, Result<BrokerMetrics>>;
+}
+
+/// Tells one queued copy of a command from another. The history stores it as text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct CopyKey(pub i64);
+
+impl TryFrom<String> for CopyKey {
+    type Error = ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, ParseIntError> {
+        text.parse().map(Self)
+    }
+}
+
+impl From<CopyKey> for String {
+    fn from(key: CopyKey) -> Self {
+        key.0.to_string()
+    }
+}
+
+/// A command to which the history has given a final status, and of which its box does not know that yet.
+#[derive(Clone, Debug)]
+pub struct ClosedCommand {
+    pub agent: Name,
+    pub sender: Name,
+    pub id: CommandId,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct BrokerMetrics {
+    pub is_store_failing: bool,
+    /// Prometheus names without their prefix, and values.
+    pub values: Vec<(&'static str, u64)>,
+}

@@ -1,0 +1,41 @@
+//! What the fleet service is started with.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use roost_acl::Directory;
+use roost_auth::password::Verifier;
+use roost_client::Profile;
+use roost_text::time::Span;
+use serde::Deserialize;
+use tokio::{net::TcpListener, sync::watch};
+
+use crate::broker::Broker;
+
+#[derive(Debug)]
+pub struct Config {
+    pub data: PathBuf,
+    /// The login `fleet`.
+    pub profile: Profile,
+    pub directory: watch::Receiver<Directory>,
+    pub broker: Option<Arc<dyn Broker>>,
+    pub web: Option<TcpListener>,
+    pub verifier: Arc<Verifier>,
+    pub retention: Retention,
+    /// The data directory has never been used where it is now, so a store in it comes from a backup.
+    pub was_copied: bool,
+}
+
+/// How much job history is kept. The oldest finished jobs go first.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    pub max_age: Span,
+    pub max_bytes: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        // Room for more than a million jobs with short output.
+        Self { max_age: Span(Duration::from_secs(90 * 86_400)), max_bytes: 1 << 30 }
+    }
+}

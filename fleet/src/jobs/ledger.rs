@@ -1,0 +1,247 @@
+//! The history as the rest of the service sees it. Each change is committed, and then passed on.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use roost_proto::{
+    Args, CommandId, Incarnation, MAX_TTL, Name, Reply, Status,
+    builtin::{self, cancel_arg},
+    property,
+    verbs::{Job, Page},
+};
+
+use super::{
+    catch_up::{CatchUp, RecorderInbox},
+    entry::Report,
+    prune::Pruner,
+    query::{self, Search},
+    record::{self, Change, News},
+    rows, runs,
+    standing::Event,
+};
+use crate::{
+    boxes::Boxes,
+    broker::ClosedCommand,
+    link::{Link, Unavailable, own_command},
+    store::{Store, Tx},
+};
+
+/// An open job that has just been left to its box.
+pub(crate) struct Marked {
+    pub(crate) is_cancel_asked: bool,
+    /// Of its sender.
+    pub(crate) incarnation: Option<Incarnation>,
+}
+
+pub(crate) struct Jobs {
+    link: Link,
+    store: Store,
+    boxes: Arc<Boxes>,
+    catch_up: CatchUp,
+    /// Grows whenever the history changes.
+    version: AtomicU64,
+    /// Whether the recorder's last commit has failed.
+    is_failing: Mutex<bool>,
+}
+
+impl Jobs {
+    pub(crate) async fn load(
+        link: Link,
+        store: Store,
+        boxes: Arc<Boxes>,
+        recorder: RecorderInbox,
+    ) -> Result<Self> {
+        for (agent, open, running) in store.read(query::open_counts).await? {
+            boxes.roster().set_job_counts(&agent, open, running);
+        }
+        let catch_up = CatchUp::new(link.clone(), recorder);
+        let jobs =
+            Self { link, store, boxes, catch_up, version: AtomicU64::new(0), is_failing: Mutex::new(false) };
+        for (job, age) in jobs.store.read(query::closed_and_untold).await? {
+            jobs.bar(&job, MAX_TTL.saturating_sub(age));
+        }
+        Ok(jobs)
+    }
+
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        *self.is_failing.lock().expect("not poisoned")
+    }
+
+    /// Gives whether it was failing before.
+    pub(super) fn set_failing(&self, is_failing: bool) -> bool {
+        std::mem::replace(&mut self.is_failing.lock().expect("not poisoned"), is_failing)
+    }
+
+    /// Returns once the history has all that the broker had accepted before the call.
+    pub(crate) async fn catch_up(&self) -> Result<(), Unavailable> {
+        self.catch_up.wait().await
+    }
+
+    pub(super) fn on_marker(&self, payload: &[u8]) {
+        self.catch_up.on_marker(payload);
+    }
+
+    /// Newest first.
+    pub(crate) async fn search(&self, search: Search) -> Result<Page<Job, u64>> {
+        self.store.read(move |tx| query::search(tx, &search)).await
+    }
+
+    /// The one id that is, or starts with, what was typed: among one sender's jobs, or all.
+    pub(crate) async fn resolve_id(&self, sender: Option<Name>, typed: String) -> Result<CommandId> {
+        self.store.read(move |tx| query::resolve_id(tx.db, sender.as_ref(), &typed)).await
+    }
+
+    /// Oldest first.
+    pub(crate) async fn queued_after(&self, number: u64) -> Result<Page<Job, u64>> {
+        self.store.read(move |tx| query::queued_after(tx, number)).await
+    }
+
+    pub(super) async fn last_number(&self) -> Result<u64> {
+        self.store.read(query::last_number).await
+    }
+
+    /// From now on only their boxes can say what has become of these jobs. `None` for each that is over.
+    pub(crate) async fn mark_packed(&self, numbers: Vec<u64>) -> Result<Vec<Option<Marked>>> {
+        self.mark(numbers, Event::Untracked).await
+    }
+
+    /// The same for jobs whose boxes are about to be asked to cancel them.
+    pub(crate) async fn mark_cancel_asked(&self, numbers: Vec<u64>) -> Result<Vec<Option<Marked>>> {
+        self.mark(numbers, Event::CancelAsked).await
+    }
+
+    async fn mark(&self, numbers: Vec<u64>, event: Event) -> Result<Vec<Option<Marked>>> {
+        let mark = move |tx: Tx<'_>, number| {
+            let Some(standing) = record::mark(tx, number, event)? else { return Ok(None) };
+            let (_, incarnation) = rows::sender_of(tx.db, number)?;
+            Ok(Some(Marked { is_cancel_asked: standing.is_cancel_asked(), incarnation }))
+        };
+        self.store.commit(move |tx| numbers.into_iter().map(|number| mark(tx, number)).collect()).await
+    }
+
+    pub(crate) async fn record_carried(&self, report: Report) -> Result<()> {
+        self.change(move |tx| Ok(Vec::from_iter(record::record_carried(tx, &report)?))).await
+    }
+
+    /// Closes what a removed login's box has left open, and keeps its jobs from a successor.
+    pub(crate) async fn forget_login(&self, name: Name) -> Result<()> {
+        // The notices of its unsent commands come first. What is open after them, or without them, may have reached the box.
+        _ = self.catch_up().await;
+        let reason =
+            "its box was removed before it reported; a box that is out of reach does not learn of that";
+        let login = name.clone();
+        let forgotten = self.change(move |tx| {
+            let changes = record::interrupt(tx, &login, reason, |_| true)?;
+            rows::orphan(tx.db, &login)?;
+            runs::forget(tx.db, &login)?;
+            Ok(changes)
+        });
+        let outcome = forgotten.await;
+        if let Some(broker) = self.link.own_broker() {
+            broker.unbar_login(&name);
+        }
+        outcome
+    }
+
+    pub(crate) async fn prune(&self, pruner: &mut Pruner) -> Result<()> {
+        loop {
+            let mut next = *pruner;
+            let (has_pruned, next) = self.store.commit(move |tx| Ok((next.pass(tx)?, next))).await?;
+            *pruner = next;
+            if !has_pruned {
+                return Ok(());
+            }
+            self.version.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Sends a job's box the built-in `cancel`, with these arguments beside those that name the job.
+    pub(crate) async fn send_cancel(
+        &self,
+        id: CommandId,
+        Job { sender, reply, .. }: &Job,
+        incarnation: Option<Incarnation>,
+        more: impl IntoIterator<Item = (&'static str, String)>,
+    ) -> Result<()> {
+        let Reply {
+            agent: Some(agent), id: Some(job_id), action: Some(action), digest: Some(digest), ..
+        } = reply
+        else {
+            return Ok(());
+        };
+        let named = [
+            (cancel_arg::ID, job_id.to_string()),
+            (cancel_arg::SENDER, sender.to_string()),
+            (cancel_arg::ACTION, action.to_string()),
+            (cancel_arg::DIGEST, digest.0.clone()),
+        ];
+        let args = Args(named.into_iter().chain(more).map(|(key, value)| (key.into(), value)).collect());
+        let cancel = own_command(agent.clone(), builtin::CANCEL, id, args, MAX_TTL);
+        let sent =
+            self.link.client().publish(cancel.with_property(property::SENDERS_LOGIN, incarnation)).await;
+        sent.map_err(|error| error.explain()).context(Unavailable("the box cannot be asked"))?;
+        Ok(())
+    }
+
+    /// Commits changes, and passes them on.
+    pub(super) async fn change(
+        &self,
+        work: impl FnOnce(Tx<'_>) -> Result<Vec<Change>> + Send + 'static,
+    ) -> Result<()> {
+        let changes = self.store.commit(work).await?;
+        self.version.fetch_add(1, Ordering::Relaxed);
+        for change in changes {
+            self.pass_on(change).await;
+        }
+        Ok(())
+    }
+
+    async fn pass_on(&self, Change { agent, before, after, news, tell }: Change) {
+        match &news {
+            News::Closed(job) => self.bar(job, MAX_TTL),
+            News::LateCopy(job) => self.withdraw(job).await,
+            // A box that has given its own word needs nobody to keep a repeat from it.
+            News::Reported(job) if before.is_some_and(Status::is_final) => self.bar(job, Duration::ZERO),
+            News::Reported(_) | News::StillOpen => {}
+        }
+        if let Some((job, (format, incarnation))) = news.job().zip(tell) {
+            let message = format.message(&job.sender, &job.reply).with_property(property::LOGIN, incarnation);
+            // A sender that misses this finds the same in the history.
+            drop(self.link.client().publish(message));
+        }
+        let finished = match news {
+            News::Reported(job) | News::Closed(job) => Some(job),
+            News::LateCopy(_) | News::StillOpen => None,
+        };
+        self.boxes.roster().count_job(&agent, before, after, finished);
+    }
+
+    /// Has the broker keep repeats of a closed job from its box, until that box knows better itself.
+    pub(super) fn bar(&self, Job { sender, reply, .. }: &Job, lasts: Duration) {
+        // A refusal by the broker leaves the id free.
+        if let Some(broker) = self.link.own_broker().filter(|_| reply.status != Status::Refused)
+            && let Reply { agent: Some(agent), id: Some(id), digest: Some(digest), .. } = reply.clone()
+        {
+            broker.bar(ClosedCommand { agent, sender: sender.clone(), id, digest }, lasts);
+        }
+    }
+
+    /// Takes a job's unsent copies out of the broker's queue.
+    pub(crate) async fn withdraw(&self, Job { sender, reply, .. }: &Job) {
+        if let Some(broker) = self.link.own_broker()
+            && let Some((agent, id)) = reply.agent.clone().zip(reply.id.clone())
+        {
+            _ = broker.withdraw(agent, sender.clone(), id).await;
+        }
+    }
+}

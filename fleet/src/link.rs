@@ -1,0 +1,88 @@
+//! The fleet service's ways to its broker.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use roost_acl::{Directory, Operation};
+use roost_client::{Client, Message};
+use roost_host::report::Hinted;
+use roost_proto::{Args, Command, CommandId, Encoding, Name, Route, Topic, verbs};
+use tokio::sync::watch;
+
+use crate::broker::Broker;
+
+/// How many messages the broker may send before one is acknowledged, and so how many one commit can take.
+pub(crate) const WINDOW: u16 = 1_024;
+
+/// The service cannot do its work at present. Unlike a refusal, that says nothing about what was asked.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Unavailable(pub(crate) &'static str);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Link {
+    client: Client,
+    directory: watch::Receiver<Directory>,
+    own_broker: Option<Arc<dyn Broker>>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        client: Client,
+        directory: watch::Receiver<Directory>,
+        own_broker: Option<Arc<dyn Broker>>,
+    ) -> Self {
+        Self { client, directory, own_broker }
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The rules and the logins.
+    pub(crate) fn directory(&self) -> watch::Ref<'_, Directory> {
+        self.directory.borrow()
+    }
+
+    pub(crate) fn watch_directory(&self) -> watch::Receiver<Directory> {
+        self.directory.clone()
+    }
+
+    /// `None` on somebody else's broker.
+    pub(crate) fn own_broker(&self) -> Option<&dyn Broker> {
+        self.own_broker.as_deref()
+    }
+
+    /// The same, for something that needs it.
+    pub(crate) fn own_broker_for(&self, wanted: &str) -> Result<&dyn Broker> {
+        self.own_broker()
+            .with_context(|| {
+                format!("{wanted} needs Roost's own broker, and the fleet service runs on another")
+            })
+            .hint("use that broker's own tools; docs/other-brokers.md has the steps")
+    }
+
+    pub(crate) fn allows(&self, login: &Name, operation: Operation, topic: &str) -> bool {
+        self.directory().role_of(login).is_some_and(|role| role.allows(operation, login, topic))
+    }
+
+    /// The sender whose jobs a login sees. `None` if it sees everybody's.
+    pub(crate) fn view_of(&self, login: &Name) -> Option<Name> {
+        let sees_all =
+            self.directory().role_of(login).is_some_and(|role| role.allows_verb(login, verbs::ALL_JOBS));
+        (!sees_all).then(|| login.clone())
+    }
+}
+
+/// A built-in command under the fleet service's own name.
+pub(crate) fn own_command(
+    agent: Name,
+    action: &'static str,
+    id: CommandId,
+    args: Args,
+    ttl: Duration,
+) -> Message {
+    let topic = Topic::Command(Route { agent, action: Name::known(action), sender: Name::fleet() });
+    let command = Command { id: Some(id), args, progress: false };
+    Message { expiry: Some(ttl), ..Message::encoded(topic, Encoding::Cbor, &command) }
+}

@@ -2,7 +2,10 @@
 
 use roost_proto::{Name, Topic, needs::Component, topic};
 
-use crate::{Grant, Operation, Role, Rules, WhenFull, fix::narrowest_grant, grant::ID};
+use crate::{
+    Grant, Operation, Role, Rules, WhenFull,
+    grant::{ID, narrowest_grant},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Finding {

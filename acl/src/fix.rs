@@ -12,7 +12,7 @@ use roost_proto::{
 use crate::{
     Grant, Operation, Role, WhenFull,
     check::{blocks_others, forgeable, overheard},
-    grant::{ID, escaped},
+    grant::{ID, narrowest_grant},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,21 +40,6 @@ impl Fix {
             Self::Advice(_) => self.to_string(),
         }
     }
-}
-
-/// The narrowest grant that allows `topic` to the login, and its like to the role's other logins.
-pub(crate) fn narrowest_grant(id: &Name, topic: &str) -> Option<Grant> {
-    let spelt = |level: &str| if level == &**id { ID.into() } else { escaped(level) };
-    let mut levels: Vec<String> = topic.split('/').map(spelt).collect();
-    // A grant cannot have a blank at either end, since that is nearly always a slip.
-    if topic.starts_with(char::is_whitespace) {
-        *levels.first_mut()? = "+".into();
-    }
-    if topic.ends_with(char::is_whitespace) {
-        *levels.last_mut()? = "+".into();
-    }
-    let grant = Grant { topic: levels.join("/").try_into().ok()?, except: Vec::new() };
-    grant.covers(id, topic).then_some(grant)
 }
 
 impl Role {

@@ -1,5 +1,6 @@
 //! One entry in a role's `publish`, `subscribe` or `retain` list.
 
+use roost_proto::Name;
 use std::fmt;
 
 use roost_proto::{Invalid, filter};
@@ -116,4 +117,19 @@ impl fmt::Display for Grant {
         let except: Vec<_> = self.except.iter().map(quote).collect();
         write!(f, "{{ topic = {}, except = [{}] }}", quote(&self.topic), except.join(", "))
     }
+}
+
+/// The narrowest grant that allows `topic` to the login, and its like to the role's other logins.
+pub(crate) fn narrowest_grant(id: &Name, topic: &str) -> Option<Grant> {
+    let spelt = |level: &str| if level == &**id { ID.into() } else { escaped(level) };
+    let mut levels: Vec<String> = topic.split('/').map(spelt).collect();
+    // A grant cannot have a blank at either end, since that is nearly always a slip.
+    if topic.starts_with(char::is_whitespace) {
+        *levels.first_mut()? = "+".into();
+    }
+    if topic.ends_with(char::is_whitespace) {
+        *levels.last_mut()? = "+".into();
+    }
+    let grant = Grant { topic: levels.join("/").try_into().ok()?, except: Vec::new() };
+    grant.covers(id, topic).then_some(grant)
 }

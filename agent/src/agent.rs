@@ -12,9 +12,10 @@ use tokio::{
 };
 
 use crate::{
-    Config, courier,
+    Config,
     dispatcher::{Dispatcher, Link},
-    heartbeat::{Health, Heart},
+    heartbeat::heart::{Health, Heart},
+    intake::courier,
     journal::Journal,
 };
 

@@ -17,7 +17,7 @@ use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
 use roost_text::time::Span;
 use serde::Deserialize;
 
-use crate::action::Action;
+use crate::run::action::Action;
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
@@ -119,7 +119,7 @@ impl Config {
         }
         let described = roost_proto::Encoding::Json.encode(&self.describe()).len();
         ensure!(
-            described <= crate::output::HEAD_BYTES,
+            described <= crate::run::output::HEAD_BYTES,
             "the actions' descriptions and arguments are too long for `info` to list"
         );
         Ok(())

@@ -1,30 +1,25 @@
 //! The agent's main loop. It gathers what has happened, commits one step of the journal, and only then acts.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use crate::run::running::{News, Running, RunningActions};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
 use roost_host::report;
-use roost_proto::{Digest, Encoding, Incarnation, Name, Reply, Status, Topic, property};
+use roost_proto::{Digest, Encoding, Name, Reply, Topic, property};
 use roost_text::quoted;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::watch,
     time::{Instant, interval, sleep_until},
 };
 
 use crate::{
     Config,
-    arrival::{Arrival, Caller},
-    clock::Clock,
-    heartbeat::Health,
+    heartbeat::heart::Health,
+    intake::{arrival::Arrival, deadline::Clock},
     journal::{Admission, Effects, Journal, Login, Seq, Start, Step},
-    outbox::Outbox,
-    runner::{self, Order, Sign},
-    uplink::Uplink,
+    reply::{address::ReplyTo, outbox::Outbox, uplink::Uplink},
+    run::runner::{Order, Sign},
 };
 
 /// How often a failed step is tried again, and commands from a drive are looked for.
@@ -40,18 +35,6 @@ pub(crate) struct Link {
     pub(crate) client: Client,
     pub(crate) events: Events,
     pub(crate) profile: Profile,
-}
-
-enum News {
-    Sign(Seq, Sign),
-    Ended(Seq, Option<Reply>),
-}
-
-struct Running {
-    orders: watch::Sender<Order>,
-    running: Reply,
-    sender: (Name, Option<Incarnation>),
-    watchers: Vec<Caller>,
 }
 
 pub(crate) struct Dispatcher {
@@ -70,9 +53,7 @@ pub(crate) struct Dispatcher {
     step_due: bool,
     /// A step is due at the next tick.
     waiting: bool,
-    running: HashMap<Seq, Running>,
-    /// Bounded by the actions' output limits.
-    news: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
+    running: RunningActions,
     /// The latest kinds of failure in this outage, which have been logged.
     failures: VecDeque<Failure>,
 }
@@ -85,7 +66,8 @@ impl Dispatcher {
         health: watch::Sender<Health>,
         link: Option<Link>,
     ) -> Self {
-        let (clock, first) = (Clock::new(), config.borrow().clone());
+        let clock = Clock::new();
+        let first = config.borrow().clone();
         let login = link.as_ref().map(|Link { profile, .. }| Login {
             credential: Digest::of(&(&journal.id, &profile.name, &profile.password)),
             admission: Admission::Awaited,
@@ -106,21 +88,22 @@ impl Dispatcher {
             receipts: Vec::new(),
             step_due: true,
             waiting: false,
-            running: HashMap::new(),
-            news: mpsc::unbounded_channel(),
+            running: RunningActions::new(),
             failures: VecDeque::new(),
         }
     }
 
     /// Runs until `stop`, which gives how long running actions may then take. Gives the link back for the goodbye.
     pub(crate) async fn run(mut self, stop: impl Future<Output = Option<Duration>>) -> Option<Link> {
-        let (mut stop, mut ticks, mut abandon_at) = (std::pin::pin!(stop), interval(TICK), None);
+        let mut stop = std::pin::pin!(stop);
+        let mut ticks = interval(TICK);
+        let mut abandon_at = None;
         loop {
             self.act().await;
             let stopping = !self.next.may_start;
             let overdue = abandon_at.is_some_and(|at| at <= Instant::now());
             if stopping
-                && self.running.is_empty()
+                && self.running.count() == 0
                 && (overdue || self.outbox.as_ref().is_none_or(Outbox::is_idle))
             {
                 if let Some(outbox) = &mut self.outbox {
@@ -130,25 +113,23 @@ impl Dispatcher {
             }
             tokio::select! {
                 Some(event) = async { self.link.as_mut()?.events.next().await } => {
-                    let more: Vec<_> = std::iter::from_fn(|| self.link.as_mut()?.events.ready()).collect();
-                    std::iter::once(event).chain(more).for_each(|event| self.on_event(event));
+                    self.on_event(event);
+                    while let Some(event) = self.link.as_mut().and_then(|link| link.events.ready()) {
+                        self.on_event(event);
+                    }
                 }
-                Some(news) = self.news.1.recv() => self.on_news(news),
+                Some(news) = self.running.next_news() => self.on_news(news),
                 Some(()) = async { self.outbox.as_mut()?.news().await; Some(()) } => {}
                 _ = ticks.tick() => self.step_due |= self.waiting || self.journal.has_submissions().await,
                 patience = &mut stop, if !stopping => {
                     self.next.may_start = false;
                     abandon_at = patience.map(|patience| Instant::now() + patience.min(WIND_DOWN));
-                    patience.into_iter().for_each(|_| self.order_all(Order::WindDown));
+                    if patience.is_some() {
+                        self.running.order_all(Order::WindDown);
+                    }
                 }
-                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }, if !overdue => self.order_all(Order::Abandon),
+                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }, if !overdue => self.running.order_all(Order::Abandon),
             }
-        }
-    }
-
-    fn order_all(&self, order: Order) {
-        for running in self.running.values().filter(|running| *running.orders.borrow() != Order::Cancel) {
-            running.orders.send_replace(order);
         }
     }
 
@@ -159,7 +140,7 @@ impl Dispatcher {
                 self.failures.clear();
                 self.is_subscribed = true;
                 self.step_due = true;
-                for running in self.running.values() {
+                for running in self.running.all() {
                     self.tell_history(running);
                 }
                 connected.log();
@@ -168,10 +149,13 @@ impl Dispatcher {
                     .iter()
                     .any(|(filter, _)| roost_proto::topic::addressee(filter).is_some());
                 self.health.send_modify(|health| {
-                    (health.connections, health.will_refused, health.deaf) =
-                        (health.connections + 1, connected.will_refused, deaf);
+                    health.connections += 1;
+                    health.will_refused = connected.will_refused;
+                    health.deaf = deaf;
                 });
-                self.outbox.iter_mut().for_each(Outbox::start_over);
+                if let Some(outbox) = &mut self.outbox {
+                    outbox.start_over();
+                }
             }
             // One line for each kind of failure, however long it lasts.
             Event::Disconnected(failure) => {
@@ -241,7 +225,7 @@ impl Dispatcher {
     fn on_news(&mut self, news: News) {
         match news {
             News::Sign(seq, Sign::Running) => {
-                if let Some(running) = self.running.get(&seq).filter(|running| running.watchers.is_empty()) {
+                if let Some(running) = self.running.get(seq).filter(|running| running.watchers.is_empty()) {
                     self.tell_history(running);
                 }
             }
@@ -251,7 +235,6 @@ impl Dispatcher {
                 self.step_due = true;
             }
             News::Ended(seq, reply) => {
-                self.running.remove(&seq);
                 self.next.results.extend(reply.map(|reply| (seq, reply)));
                 self.step_due = true;
             }
@@ -260,13 +243,10 @@ impl Dispatcher {
 
     /// One piece at a time, so that a slow link gets fewer and larger ones.
     fn pass_on_output(&mut self, seq: Seq, piece: Reply, done: tokio::sync::oneshot::Sender<()>) {
-        let (Some(Running { running, watchers, .. }), Some(outbox)) =
-            (self.running.get(&seq), &mut self.outbox)
-        else {
-            return;
-        };
+        let Some(Running { notice, watchers, .. }) = self.running.get(seq) else { return };
+        let Some(outbox) = &mut self.outbox else { return };
         let piece =
-            Reply { stdout: piece.stdout, stderr: piece.stderr, offsets: piece.offsets, ..running.clone() };
+            Reply { stdout: piece.stdout, stderr: piece.stderr, offsets: piece.offsets, ..notice.clone() };
         let heartbeat = self.next.config.heartbeat.0;
         let under_way: Vec<_> =
             watchers.iter().map(|it| outbox.uplink.publish(it.message(&piece), heartbeat)).collect();
@@ -279,19 +259,18 @@ impl Dispatcher {
     }
 
     /// A sender that has not asked for progress expects one reply only, so this goes to the fleet service.
-    fn tell_history(&self, Running { running, sender: (sender, incarnation), .. }: &Running) {
+    fn tell_history(&self, Running { notice, sender: (sender, incarnation), .. }: &Running) {
         if let Some(link) = &self.link {
-            let fleet = Caller { cbor: true, ..Caller::plain(&Name::fleet(), &self.next.agent) };
-            let message = fleet.message(running).with_property(property::SENDER, Some(sender));
+            let fleet = ReplyTo { cbor: true, ..ReplyTo::plain(&Name::fleet(), &self.next.agent) };
+            let message = fleet.message(notice).with_property(property::SENDER, Some(sender));
             drop(link.client.publish(message.with_property(property::SENDERS_LOGIN, incarnation.as_ref())));
         }
     }
 
     /// Progress is not kept: the final reply has it all again.
-    fn tell(&self, watchers: &[Caller], progress: &Reply) {
-        for (link, watcher) in
-            self.link.iter().flat_map(|link| watchers.iter().map(move |watcher| (link, watcher)))
-        {
+    fn tell(&self, watchers: &[ReplyTo], progress: &Reply) {
+        let Some(link) = &self.link else { return };
+        for watcher in watchers {
             drop(link.client.publish(watcher.message(progress)));
         }
     }
@@ -309,7 +288,7 @@ impl Dispatcher {
             outcome = Some(Err(error));
         }
         let problem = outcome.map(|outcome| outcome.err().map(|error| report::line(&error)));
-        let running = self.running.len() as u32;
+        let running = self.running.count() as u32;
         self.health.send_if_modified(|health| {
             health.running = running;
             let Some(problem) = problem.filter(|problem| *problem != health.problem) else { return false };
@@ -323,7 +302,8 @@ impl Dispatcher {
     }
 
     async fn step(&mut self) -> Result<()> {
-        (self.next.config, self.next.now) = (self.config.borrow().clone(), self.clock.now());
+        self.next.config = self.config.borrow().clone();
+        self.next.now = self.clock.now();
         self.note_admission();
         let writes = !self.next.arrivals.is_empty() || !self.next.results.is_empty();
         self.next.delivered =
@@ -333,7 +313,9 @@ impl Dispatcher {
             outbox.taken.drain(..self.next.delivered.len());
             outbox.may_owe_more = true;
         }
-        (self.next.recover, self.next.anchor, self.waiting) = (false, false, waiting);
+        self.waiting = waiting;
+        self.next.recover = false;
+        self.next.anchor = false;
         self.next.results.clear();
         self.next.rebooting.clear();
         if !full {
@@ -341,20 +323,17 @@ impl Dispatcher {
             self.receipts.drain(..).for_each(Receipt::acknowledge);
         }
         for (seq, watcher) in watchers {
-            if let Some(running) = self.running.get(&seq) {
-                self.tell(std::slice::from_ref(&watcher), &running.running);
+            if let Some(running) = self.running.get(seq) {
+                self.tell(std::slice::from_ref(&watcher), &running.notice);
             }
-            self.running
-                .get_mut(&seq)
-                .into_iter()
-                .filter(|it| !it.watchers.contains(&watcher) && it.watchers.len() < 16)
-                .for_each(|it| it.watchers.push(watcher.clone()));
+            self.running.add_watcher(seq, watcher);
         }
-        kills
-            .iter()
-            .filter_map(|seq| self.running.get(seq))
-            .for_each(|running| _ = running.orders.send_replace(Order::Cancel));
-        starts.into_iter().for_each(|start| self.start(start));
+        for seq in kills {
+            self.running.cancel(seq);
+        }
+        for start in starts {
+            self.start(start);
+        }
         anyhow::ensure!(
             !full,
             "the journal is at its size limit; commands wait in the broker until old ones age out"
@@ -362,33 +341,12 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn start(&mut self, Start { seq, invocation, running, sender, watchers }: Start) {
-        let (orders, news, journal) =
-            (watch::Sender::new(Order::Run), self.news.0.clone(), self.journal.clone());
-        let (spawned, ordered) = (runner::spawn(&invocation), orders.subscribe());
-        if spawned.is_ok() {
-            self.tell(&watchers, &running);
+    fn start(&mut self, start: Start) {
+        let seq = start.seq;
+        if self.running.start(start, self.journal.clone())
+            && let Some(Running { notice, watchers, .. }) = self.running.get(seq)
+        {
+            self.tell(watchers, notice);
         }
-        tracing::info!(
-            "running `{}`, id {}",
-            running.action.as_deref().unwrap_or_default(),
-            running.id.as_deref().unwrap_or("none")
-        );
-        self.running.insert(seq, Running { orders, running, sender, watchers });
-        tokio::spawn(async move {
-            let reply = match spawned {
-                Err(error) => Some(Reply::because(Status::Refused, report::line(&error))),
-                Ok(child) => {
-                    let (pid, progress) =
-                        (child.id().unwrap_or(0) as i32, |sign| _ = news.send(News::Sign(seq, sign)));
-                    tokio::join!(
-                        runner::follow(child, invocation, ordered, progress),
-                        journal.note_process(seq, pid)
-                    )
-                    .0
-                }
-            };
-            _ = news.send(News::Ended(seq, reply));
-        });
     }
 }

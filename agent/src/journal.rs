@@ -3,6 +3,7 @@
 //! All changes happen in a [`Step`]: one transaction that stores results, takes in commands and marks what starts. Only
 //! after its fsync does the dispatcher acknowledge, spawn or reply.
 
+mod admission;
 mod builtin;
 mod drive;
 mod login;
@@ -19,10 +20,10 @@ use roost_proto::{Digest, Reply};
 use roost_store::db::{self, Cached, Columns, Db, Format};
 
 use self::rows::Entry;
-use crate::{arrival::Caller, system};
+use crate::{reply::address::ReplyTo, system};
 
 pub(crate) use self::{
-    login::{Admission, Login},
+    admission::{Admission, Login},
     rows::Seq,
     step::{Effects, Start, Step},
 };
@@ -71,7 +72,7 @@ impl Journal {
     }
 
     /// The replies after a key that the broker has still to take, oldest first.
-    pub(crate) async fn due(&self, after: i64, limit: usize) -> Result<Vec<(i64, Caller, Reply)>> {
+    pub(crate) async fn due(&self, after: i64, limit: usize) -> Result<Vec<(i64, ReplyTo, Reply)>> {
         let read = move |db: &mut rusqlite::Connection| {
             let sql = "SELECT key, seq, caller FROM outbox WHERE key > ?1 ORDER BY key LIMIT ?2";
             let due = db.rows(sql, (after, limit), |row| Ok((row.get(0)?, row.get(1)?, row.cbor(2)?)))?;

@@ -1,7 +1,7 @@
 //! Roost's agent. It dials out, sends heartbeats, and runs the actions that the box's own config lists, each command once.
 //!
-//! A command goes from `arrival` into the `journal`, which decides what may start. The `dispatcher` hands that to the
-//! `runner`, and the result goes back through the journal to the `outbox`.
+//! A command goes from `intake/` into the `journal`, which decides what may start. The `dispatcher` hands that to `run/`,
+//! and the result goes back through the journal to `reply/`. `service/` is the program around this library.
 //!
 //! ```no_run
 //! use roost_agent::{Agent, Config};
@@ -15,23 +15,17 @@
 //! # }
 //! ```
 
-mod action;
 mod agent;
-mod arrival;
-mod clock;
 mod config;
-mod courier;
 mod dispatcher;
 mod heartbeat;
+mod intake;
 pub mod join;
 mod journal;
-mod outbox;
-mod output;
-mod runner;
+mod reply;
+mod run;
 mod system;
-mod temperature;
-mod uplink;
 
 pub use agent::Agent;
 pub use config::Config;
-pub use courier::courier_pass;
+pub use intake::courier::courier_pass;

@@ -1,8 +1,6 @@
 //! `roost-agent`.
 
-mod fallback;
-mod home;
-mod life;
+mod service;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -10,13 +8,15 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use roost_agent::join;
 use roost_host::report::{self, Hinted};
-use roost_program::{manual::Page, service};
+use roost_program::{
+    manual::Page,
+    service::{block_on, init_logging, keep_systemd_informed},
+};
 use roost_proto::Token;
 
-use crate::{home::Home, life::Life};
+use crate::service::{home::Home, supervisor::Supervisor};
 
-const JOIN_HINT: &str =
-    "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
+use crate::service::home::JOIN_HINT;
 
 /// Roost's agent: sends heartbeats, and runs the actions that its config lists. SIGHUP reloads the config.
 #[derive(Parser)]
@@ -43,14 +43,14 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    report::exit(service::block_on(run(Cli::parse())))
+    report::exit(block_on(run(Cli::parse())))
 }
 
 async fn run(cli: Cli) -> Result<()> {
     if let Some(page) = cli.generate {
         return page.print(Cli::command());
     }
-    service::init_logging()?;
+    init_logging()?;
     let home = Home::find(cli.data, cli.config, cli.join.is_some())?;
     if cli.check {
         let config = home.load_config()?;
@@ -79,7 +79,7 @@ async fn run(cli: Cli) -> Result<()> {
     }
     tokio::select! {
         biased;
-        outcome = Life::new(home)?.live(token) => outcome,
-        () = service::keep_systemd_informed(async || ()) => Ok(()),
+        outcome = Supervisor::new(home)?.live(token) => outcome,
+        () = keep_systemd_informed(async || ()) => Ok(()),
     }
 }

@@ -41,6 +41,13 @@ pub enum AskError {
     Declined(String),
 }
 
+impl AskError {
+    /// The one among an error's layers.
+    pub fn of(error: &anyhow::Error) -> Option<&Self> {
+        error.downcast_ref()
+    }
+}
+
 #[derive(Debug)]
 pub struct Caller {
     pub client: Client,

@@ -6,10 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use roost_proto::{
-    Incarnation, filter,
-    needs::{Component, Interest},
-};
+use roost_proto::{Incarnation, filter, needs::Interest};
 use roost_text::quoted;
 use rumqttc::v5::mqttbytes::{
     QoS,
@@ -21,7 +18,7 @@ use tokio::{
 };
 
 use crate::{
-    Accepted, Address, Failure, Incoming, Message, Profile, PublishError,
+    Accepted, Address, Event, Message, Options, PublishError,
     dialler::{Dialler, Progress, Shared},
     link::Link,
     tls,
@@ -34,74 +31,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// QoS 1 messages are bounded far below this by Receive Maximum. A QoS 0 message that finds it full is dropped.
 const EVENT_BACKLOG: usize = 65_536;
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub profile: Profile,
-    /// Keeps a session that never expires, under the login's name as the client id.
-    pub persistent: bool,
-    /// Stored retained messages are not asked for.
-    pub subscriptions: Vec<Interest>,
-    pub will: Option<Message>,
-    /// How many QoS 1 messages the broker may send ahead of their acknowledgements.
-    pub window: u16,
-    pub keep_alive: Duration,
-    /// The size of the socket's send buffer. A small one keeps an upload from filling a slow link's queues.
-    pub send_buffer: Option<u32>,
-}
-
-impl Options {
-    pub fn new(profile: Profile) -> Self {
-        let keep_alive = Duration::from_secs(15);
-        Self {
-            profile,
-            persistent: false,
-            subscriptions: Vec::new(),
-            will: None,
-            window: 256,
-            keep_alive,
-            send_buffer: None,
-        }
-    }
-
-    /// The session and subscriptions that `ctl acl check` expects of this component.
-    pub fn of(component: Component, profile: Profile) -> Self {
-        let subscriptions = component.subscriptions(&profile.name);
-        Self { persistent: component.is_persistent(), subscriptions, ..Self::new(profile) }
-    }
-}
-
-#[derive(Debug)]
-pub enum Event {
-    /// Connected and subscribed. Queued messages may arrive before this.
-    Connected(Connected),
-    Message(Incoming),
-    /// The connection has ended, or every address has been tried in vain. The client goes on trying.
-    Disconnected(Failure),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Connected {
-    /// Each filter that the broker refused, and why.
-    pub refused: Vec<(String, String)>,
-    /// The broker let the client in only without its will.
-    pub will_refused: bool,
-    /// What the broker lacks that Roost relies on.
-    pub warnings: Vec<String>,
-}
-
-impl Connected {
-    /// Says in a service's log what is wrong with the connection.
-    pub fn log(&self) {
-        for (filter, reason) in &self.refused {
-            tracing::error!(
-                "the broker refused the subscription to {filter}: {}",
-                roost_text::printable(reason)
-            );
-        }
-        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    }
-}
 
 /// Dropping this ends the connection.
 #[derive(Debug)]

@@ -90,7 +90,7 @@ fn subscribe(link: &Link, options: &Options) {
         nolocal: interest.no_local,
         preserve_retain: true,
         retain_forward_rule: RetainForwardRule::Never,
-        ..Filter::new(&interest.filter, link.terms.qos(options, interest))
+        ..Filter::new(&interest.filter, link.granted.qos(options, interest))
     });
     link.write(|outgoing, liveness| {
         let subscribe = Subscribe { pkid: outgoing.next_id(), filters: filters.collect(), properties: None };

@@ -23,9 +23,9 @@ use tokio_util::io::InspectReader;
 use crate::{
     Address, Failure, Options,
     connection::{Connection, MAX_INCOMING_BYTES, Reader, Stream},
+    granted::Granted,
     link::Link,
     liveness::Liveness,
-    terms::Terms,
 };
 
 /// For a lookup, a TCP connection or a handshake. It is enough for a login that the broker is slowing down.
@@ -98,13 +98,13 @@ impl Dial<'_> {
         writer.flush().await.map_err(Failure::closed)?;
 
         let mut reader = Reader::new(reader);
-        let terms = match reader.next().await? {
-            Packet::ConnAck(ack) if ack.code == ConnectReturnCode::Success => Terms(ack),
+        let granted = match reader.next().await? {
+            Packet::ConnAck(ack) if ack.code == ConnectReturnCode::Success => Granted(ack),
             Packet::ConnAck(ack) => return Err(Failure::turned_away(ack)),
             _ => return Err(Failure::Lost("the broker sent no CONNACK".into())),
         };
-        let keep_alive = terms.keep_alive().unwrap_or(keep_alive);
-        let link = Arc::new(Link::new(terms, liveness, keep_alive));
+        let keep_alive = granted.keep_alive().unwrap_or(keep_alive);
+        let link = Arc::new(Link::new(granted, liveness, keep_alive));
         Ok(Connection { reader, writer, link, keep_alive, will_refused: !self.with_will })
     }
 

@@ -139,7 +139,7 @@ impl Dialler {
         let on_subscribed = |sub_ack| {
             let had_session = std::mem::replace(&mut self.has_subscribed, true);
             let connected =
-                Connected { will_refused, ..link.terms.judge(&self.options, had_session, sub_ack) };
+                Connected { will_refused, ..link.granted.judge(&self.options, had_session, sub_ack) };
             self.shared.progress.send_modify(|progress| progress.is_subscribed = true);
             _ = self.events.try_send(Event::Connected(connected));
         };

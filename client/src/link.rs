@@ -13,12 +13,12 @@ use roost_proto::Incarnation;
 use rumqttc::v5::mqttbytes::v5::{Disconnect, DisconnectReasonCode, Packet};
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{liveness::Liveness, outgoing::Outgoing, terms::Terms};
+use crate::{granted::Granted, liveness::Liveness, outgoing::Outgoing};
 
 /// A connection that the broker has let in.
 #[derive(Debug)]
 pub(crate) struct Link {
-    pub(crate) terms: Terms,
+    pub(crate) granted: Granted,
     /// The socket reports to this as well, from below TLS.
     liveness: Arc<Mutex<Liveness>>,
     /// `None` once the connection has ended.
@@ -28,10 +28,10 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(terms: Terms, liveness: Arc<Mutex<Liveness>>, keep_alive: Duration) -> Self {
+    pub(crate) fn new(granted: Granted, liveness: Arc<Mutex<Liveness>>, keep_alive: Duration) -> Self {
         let link = Self {
-            outgoing: Mutex::new(Some(Outgoing::new(&terms))),
-            terms,
+            outgoing: Mutex::new(Some(Outgoing::new(&granted))),
+            granted,
             liveness,
             has_unwritten: Notify::new(),
             is_leaving: AtomicBool::new(false),
@@ -49,7 +49,7 @@ impl Link {
     }
 
     pub(crate) fn incarnation(&self) -> Option<Incarnation> {
-        self.terms.incarnation()
+        self.granted.incarnation()
     }
 
     /// Does nothing once the connection has ended.

@@ -8,9 +8,9 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
     Accepted, PublishError,
+    granted::Granted,
     liveness::{Liveness, Mark},
     message::outcome_of,
-    terms::Terms,
 };
 
 /// How many publishes may be unanswered, unless the broker takes fewer. Heartbeats go on while a download holds up
@@ -36,15 +36,15 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(crate) fn new(terms: &Terms) -> Self {
+    pub(crate) fn new(granted: &Granted) -> Self {
         Self {
             unwritten: BytesMut::new(),
             unanswered: HashMap::new(),
             waiting: VecDeque::new(),
             last_id: 0,
-            window: terms.receive_max().min(MAX_UNANSWERED).into(),
-            max_packet: terms.max_packet() as usize,
-            retains: terms.retains(),
+            window: granted.receive_max().min(MAX_UNANSWERED).into(),
+            max_packet: granted.max_packet() as usize,
+            retains: granted.retains(),
         }
     }
 

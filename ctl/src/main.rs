@@ -1,21 +1,13 @@
-//! `ctl`: Roost's command line. `cli` says what it takes; each other file does one group of commands.
+//! `ctl`: Roost's command line. `cli` says what it takes, and `commands/` does each of those.
+//! `follow/` sends a command and waits for its outcome, and `output/` shows things.
 
-mod acl;
-mod boxes;
 mod cli;
-mod courier;
+mod commands;
 mod exit;
-mod jobs;
-mod logins;
+mod follow;
 mod outcome;
-mod plan;
-mod run;
-mod send;
+mod output;
 mod session;
-mod table;
-mod terminal;
-mod tracker;
-mod watch;
 
 use std::process::ExitCode;
 
@@ -26,7 +18,9 @@ use roost_program::service;
 
 use crate::{
     cli::{Cli, Task},
+    commands::{acl, boxes, courier, jobs, logins, run, send, watch},
     exit::Exit,
+    output::terminal,
     session::Session,
 };
 

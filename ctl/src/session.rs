@@ -10,7 +10,7 @@ use roost_proto::{
     verbs::{Page, Verb},
 };
 
-use crate::terminal;
+use crate::output::terminal;
 
 /// The options that every command takes.
 pub(crate) struct Session {

@@ -12,10 +12,7 @@ use super::{
     rows::{self, AfterCrash, Entry},
     step::Turn,
 };
-use crate::{
-    arrival::{Arrival, Caller},
-    system,
-};
+use crate::{intake::arrival::Arrival, reply::address::ReplyTo, system};
 
 /// More would not fit a reply. The fleet service asks again later.
 const MAX_OPEN_LISTED: usize = 900;
@@ -39,7 +36,7 @@ impl Turn<'_> {
         let allowed: &[&str] = match (&*entry.action, entry.sender.is_fleet()) {
             (builtin::CANCEL, true) => &cancel_arg::ALL,
             (builtin::CANCEL, false) => &[cancel_arg::ID],
-            (builtin::INFO, true) => &["open"],
+            (builtin::INFO, true) => &[builtin::INFO_OPEN],
             _ => &[],
         };
         let args = &entry.pending.args;
@@ -50,7 +47,7 @@ impl Turn<'_> {
             ));
         }
         match &*entry.action {
-            builtin::INFO => self.info(args.contains_key("open")),
+            builtin::INFO => self.info(args.contains_key(builtin::INFO_OPEN)),
             builtin::CANCEL => match (parsed(args, cancel_arg::ID), parsed(args, cancel_arg::SENDER)) {
                 (Ok(Some(id)), Ok(sender)) => {
                     self.cancel(entry, arrival, &sender.unwrap_or(entry.sender.clone()), id)
@@ -96,7 +93,7 @@ impl Turn<'_> {
         else {
             return failed("`overdue` and `closed` take a status");
         };
-        let caller = Caller { incarnation: incarnation.clone(), ..Caller::plain(sender, &self.step.agent) };
+        let caller = ReplyTo { incarnation: incarnation.clone(), ..ReplyTo::plain(sender, &self.step.agent) };
         let Some(known) = rows::known(self.db, sender, incarnation.as_ref(), &id)? else {
             // It may yet come, by a drive say. The fleet service tells enough of it to answer for it now.
             if args.get(cancel_arg::JOURNAL).is_some_and(|known| known != self.journal_id) {
@@ -135,7 +132,7 @@ impl Turn<'_> {
             None => {
                 // The fleet service asks only about what it has no word of from the box.
                 if request.sender.is_fleet() {
-                    rows::owe(self.db, known.seq, &Caller { cbor: true, ..caller })?;
+                    rows::owe(self.db, known.seq, &ReplyTo { cbor: true, ..caller })?;
                 }
                 failed("that command has already finished")
             }

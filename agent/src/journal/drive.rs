@@ -11,7 +11,7 @@ use super::{
     rows::{self, Entry, ID_KEPT_MS},
     step::Turn,
 };
-use crate::arrival::Arrival;
+use crate::intake::arrival::Arrival;
 
 /// A clock that is behind by no more has only drifted.
 const DRIFT_MS: i64 = 60_000;
@@ -75,7 +75,8 @@ impl Turn<'_> {
             Some(first) if cancelled => self.finish(&first, withdrawn),
             // Somebody has carried it here, so the broker and its clock are not to be waited for.
             Some(mut first) => {
-                if first.pending.deadline.timing(self.step.now) == crate::clock::Timing::Undecided {
+                if first.pending.deadline.timing(self.step.now) == crate::intake::deadline::Timing::Undecided
+                {
                     first.pending.deadline = entry.pending.deadline;
                 }
                 first.pending.by_drive = true;

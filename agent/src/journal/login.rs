@@ -2,30 +2,14 @@
 //! they must never start.
 
 use anyhow::Result;
-use roost_proto::{Digest, Incarnation, Reply};
+use roost_proto::{Incarnation, Reply};
 use roost_store::db::{Cached, Columns};
 
 use super::{
+    admission::{Admission, Login},
     rows::{Entry, Seq},
     step::Turn,
 };
-
-/// What the broker has said to the box's login in this run.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Admission {
-    /// Its answer is about to come.
-    Awaited,
-    Unreachable,
-    Refused,
-    Admitted(Option<Incarnation>),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Login {
-    /// Of its name and password.
-    pub(crate) credential: Digest,
-    pub(crate) admission: Admission,
-}
 
 impl Turn<'_> {
     /// Gives up what an earlier login left unstarted. True if what has come by the network may start.

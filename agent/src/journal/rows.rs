@@ -6,7 +6,7 @@ use roost_store::db::{self, Cached, Columns};
 use rusqlite::{Connection, Params, params};
 use serde::{Deserialize, Serialize};
 
-use crate::{arrival::Caller, clock::Deadline};
+use crate::{intake::deadline::Deadline, reply::address::ReplyTo};
 
 /// How long an id is remembered after its command has finished, in the agent's own running time.
 pub(super) const ID_KEPT_MS: i64 = ID_MEMORY.as_millis() as i64;
@@ -33,7 +33,7 @@ pub(super) enum AfterCrash {
 pub(super) struct Pending {
     pub(super) args: Args,
     pub(super) deadline: Deadline,
-    pub(super) callers: Vec<Caller>,
+    pub(super) callers: Vec<ReplyTo>,
     pub(super) starts: u32,
     pub(super) after_crash: AfterCrash,
     /// The boot in which it last started, and its process's id and start time.
@@ -144,7 +144,7 @@ impl Entry {
             .map(drop)?)
     }
 
-    pub(super) fn add_caller(&mut self, caller: Caller) {
+    pub(super) fn add_caller(&mut self, caller: ReplyTo) {
         let callers = &mut self.pending.callers;
         callers.retain(|known| *known != caller);
         callers.push(caller);
@@ -171,7 +171,7 @@ impl Entry {
     }
 }
 
-pub(super) fn owe(db: &Connection, seq: Seq, caller: &Caller) -> Result<()> {
+pub(super) fn owe(db: &Connection, seq: Seq, caller: &ReplyTo) -> Result<()> {
     Ok(db.run("INSERT INTO outbox (seq, caller) VALUES (?1, ?2)", (seq, db::cbor(caller))).map(drop)?)
 }
 

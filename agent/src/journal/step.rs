@@ -12,15 +12,17 @@ use roost_text::time::from_ms;
 use rusqlite::Connection;
 
 use super::{
-    login::Login,
+    admission::Login,
     rows::{self, AfterCrash, Entry, Pending, Seq},
 };
 use crate::{
     Config,
-    action::Invocation,
-    arrival::{Arrival, Caller},
-    clock::{Deadline, Moment, Timing},
-    runner,
+    intake::{
+        arrival::Arrival,
+        deadline::{Deadline, Moment, Timing},
+    },
+    reply::address::ReplyTo,
+    run::{action::Invocation, runner},
 };
 
 /// Past this, commands stay in the broker's queue. It holds some 700,000 ids.
@@ -58,7 +60,7 @@ pub(crate) struct Start {
     /// `running`, about this command.
     pub(crate) running: Reply,
     pub(crate) sender: (Name, Option<Incarnation>),
-    pub(crate) watchers: Vec<Caller>,
+    pub(crate) watchers: Vec<ReplyTo>,
 }
 
 #[derive(Debug, Default)]
@@ -68,7 +70,7 @@ pub(crate) struct Effects {
     pub(crate) starts: Vec<Start>,
     pub(crate) kills: Vec<Seq>,
     /// New callers of running commands that asked for progress.
-    pub(crate) watchers: Vec<(Seq, Caller)>,
+    pub(crate) watchers: Vec<(Seq, ReplyTo)>,
     /// Something waits for its turn, for the broker's clock or for room, so another step is due soon.
     pub(crate) waiting: bool,
 }
@@ -255,7 +257,7 @@ impl Turn<'_> {
                 _ if known.digest != entry.digest => self.answer(entry, false, id_taken()),
                 (Some(caller), None) => {
                     let earlier = known.finished_on.map(|date| from_ms(date).to_string()).unwrap_or_default();
-                    rows::owe(self.db, known.seq, &Caller { earlier: Some(earlier), ..caller.clone() })
+                    rows::owe(self.db, known.seq, &ReplyTo { earlier: Some(earlier), ..caller.clone() })
                 }
                 (Some(caller), Some(mut first)) => {
                     self.effects

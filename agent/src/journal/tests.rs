@@ -9,7 +9,10 @@ use roost_text::time::from_ms;
 use rusqlite::Connection;
 
 use super::{FORMAT, Step, rows};
-use crate::{Config, arrival::Arrival, clock::Clock};
+use crate::{
+    Config,
+    intake::{arrival::Arrival, deadline::Clock},
+};
 
 const DAY: i64 = 86_400_000;
 

@@ -1,0 +1,78 @@
+//! Which data directory and config the program uses, and as which user.
+
+use std::{
+    fs::File,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, anyhow};
+use roost_agent::Config;
+use roost_host::{files, report::Hinted};
+
+pub(crate) const JOIN_HINT: &str =
+    "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
+const NAME: &str = "roost-agent";
+const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
+
+pub(crate) struct Home {
+    pub(crate) data: PathBuf,
+    config: Option<PathBuf>,
+}
+
+impl Home {
+    /// Where the system's directory belongs to a service's own user, as the package sets it up, root may not return
+    /// from this: it starts the program again as that user, so that no action and no file becomes root's by accident.
+    pub(crate) fn find(data: Option<PathBuf>, config: Option<PathBuf>, joining: bool) -> Result<Self> {
+        let (system, user) = (files::system_data_dir(NAME), rustix::process::geteuid().as_raw());
+        let is_meant = data.as_ref().is_none_or(|data| *data == system);
+        let service = system.metadata().ok().filter(|dir| is_meant && dir.uid() != 0);
+        match service {
+            Some(dir) if user == 0 || user == dir.uid() => {
+                // The service's user can write its data directory, so that must not say what may run.
+                let config = config.or(Path::new(SYSTEM_CONFIG).exists().then(|| SYSTEM_CONFIG.into()));
+                let home = Self { data: system, config };
+                if user != 0 || home.is_occupied() {
+                    return Ok(home);
+                }
+                let mut again = Command::new(std::env::current_exe()?);
+                again.args(std::env::args_os().skip(1)).env("HOME", &home.data).env("USER", NAME);
+                Err(again.uid(dir.uid()).gid(dir.gid()).exec()).context("cannot run as the service's user")
+            }
+            Some(_) if joining => Err(anyhow!("this box's agent is a system service")
+                .hint("put sudo before the line; or name a directory with --data, for an agent of your own")),
+            _ => Ok(Self { data: data.unwrap_or_else(|| files::default_data_dir(NAME)), config }),
+        }
+    }
+
+    fn config_file(&self) -> Option<PathBuf> {
+        let usual = [self.data.join("agent.toml"), SYSTEM_CONFIG.into()];
+        self.config.clone().or(usual.into_iter().find(|file| file.exists()))
+    }
+
+    pub(crate) fn load_config(&self) -> Result<Config> {
+        Config::load(self.config_file().as_deref())
+    }
+
+    /// For a config that has failed to load with this error.
+    pub(crate) fn salvage_config(&self, error: &anyhow::Error) -> Config {
+        Config::salvage(self.config_file().as_deref(), error)
+    }
+
+    /// Lets others see that an agent lives here, even while it still waits for a login.
+    pub(crate) fn occupy(&self) -> Result<File> {
+        let occupy = || {
+            files::create_dir(&self.data)?;
+            let dir = File::open(&self.data)?;
+            dir.lock_shared()?;
+            anyhow::Ok(dir)
+        };
+        (occupy().with_context(|| format!("cannot use {} for data", self.data.display())))
+            .hint("check that its disk is writable and that this user owns it, or name another with --data")
+    }
+
+    pub(crate) fn is_occupied(&self) -> bool {
+        File::open(&self.data).is_ok_and(|dir| dir.try_lock().is_err())
+    }
+}

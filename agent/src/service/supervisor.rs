@@ -1,0 +1,227 @@
+//! Getting a login, and obeying signals and changes of that login.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use roost_agent::{
+    Agent, Config,
+    join::{self, FileTries},
+};
+use roost_client::Profile;
+use roost_host::report::{self, Hinted};
+use roost_program::service::{self, Asked, Signals};
+use roost_proto::Token;
+use tokio::time::{Instant, sleep};
+
+use crate::service::{
+    fallback::Fallback,
+    home::{Home, JOIN_HINT},
+};
+
+/// How soon a new login or a join file is noticed. A look reads the page cache, and writes nothing.
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How long a new `url` is tried before the login that last worked is, and the other way round.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(10);
+/// The first looks come sooner, so that a `url` that works is remembered at once.
+const FIRST_LOOK: Duration = Duration::from_millis(20);
+
+/// One agent after another, each for as long as its login is the box's.
+pub(crate) struct Supervisor {
+    home: Home,
+    config: Config,
+    /// Why the last reload has left the old config in force.
+    reload_failure: Option<String>,
+    fallback: Fallback,
+    signals: Signals,
+    tries: FileTries,
+}
+
+impl Supervisor {
+    pub(crate) fn new(home: Home) -> Result<Self> {
+        let fallback = Fallback::load(&home.data);
+        let (signals, tries) = (Signals::listen()?, FileTries::default());
+        Ok(Self { home, config: Config::default(), reload_failure: None, fallback, signals, tries })
+    }
+
+    pub(crate) async fn live(mut self, token: Option<Token>) -> Result<()> {
+        self.load_first_config(token.is_some())?;
+        let _occupied = self.home.occupy()?;
+        let mut login = tokio::select! {
+            login = first_login(&self.home, &self.config, &self.fallback, &mut self.tries, token) => Some(login?),
+            () = async { while self.signals.next().await != Asked::Stop {} } => None,
+        };
+        // The wait for a login may have been long.
+        if let Ok(config) = self.home.load_config() {
+            self.config = config;
+        }
+        while let Some(profile) = login {
+            // Not always `profile`: a token on the command line outranks ROOST_URL for this run.
+            let wanted = self.fallback.wanted(&self.config).ok().flatten();
+            let agent = Agent::start(&self.home.data, profile.clone(), self.config_for(&profile)).await?;
+            login = self.serve(&agent, &profile, wanted).await;
+            agent.stop().await?;
+        }
+        Ok(())
+    }
+
+    /// A mistake stops the start only if the box would be out of reach in any case.
+    fn load_first_config(&mut self, has_token: bool) -> Result<()> {
+        match self.home.load_config() {
+            Ok(config) => self.config = config,
+            Err(error) => {
+                self.config = self.home.salvage_config(&error);
+                let can_join =
+                    has_token || is_service() || join::find_file(&self.home.data, &self.config).is_some();
+                if !can_join && self.fallback.wanted(&self.config)?.is_none() {
+                    return Err(error);
+                }
+                tracing::error!("no action runs until this is mended and reloaded: {}", report::line(&error));
+            }
+        }
+        Ok(())
+    }
+
+    /// The config, with what the heartbeats under this login must say about it.
+    fn config_for(&self, login: &Profile) -> Config {
+        let mut config = self.config.clone();
+        config.notices.extend(self.reload_failure.clone());
+        let told = join::login(&self.home.data, &config).ok().flatten();
+        let is_fallback =
+            told.is_none_or(|told| self.fallback.in_place_of(&told, &config).as_ref() == Some(login));
+        if is_fallback && !config.has_mistake() {
+            config
+                .notices
+                .push("its config has no `url` that works, so it uses the login that last did".into());
+        }
+        config
+    }
+
+    /// Ends with the login to use next, or with none when it is time to stop.
+    async fn serve(&mut self, agent: &Agent, login: &Profile, wanted: Option<Profile>) -> Option<Profile> {
+        let (mut last_error, mut last_admitted, mut pause) = (String::new(), Instant::now(), FIRST_LOOK);
+        while !agent.has_died() {
+            let look = async {
+                sleep(pause).await;
+                self.tries.next(&self.home.data, &self.config).await
+            };
+            tokio::select! {
+                asked = self.signals.next() => match asked {
+                    Asked::Stop => {
+                        self.note_if_admitted(agent, login);
+                        break;
+                    }
+                    Asked::Reload => {
+                        self.reload(agent, login);
+                        // The `url` that had failed gets another try.
+                        last_admitted = Instant::now();
+                        if let Some(wanted) = &wanted
+                            && agent.is_idle()
+                            && self.fallback.in_place_of(wanted, &self.config).as_ref() == Some(login)
+                        {
+                            return Some(wanted.clone());
+                        }
+                    }
+                },
+                tried = look => tried.unwrap_or_else(|error| complain(&error)),
+            }
+            pause = LOOK_INTERVAL.min(2 * pause);
+            match self.fallback.wanted(&self.config) {
+                Ok(Some(new)) if Some(&new) != wanted.as_ref() && new != *login => {
+                    tracing::info!("the login has changed to `{}` at {}", new.name, new.hosts());
+                    return Some(new);
+                }
+                Err(error) if report::line(&error) != last_error => {
+                    last_error = report::line(&error);
+                    tracing::error!("the old login stays in force: {last_error}");
+                }
+                _ => {}
+            }
+            if self.note_if_admitted(agent, login) {
+                last_admitted = Instant::now();
+            } else if last_admitted.elapsed() > LOGIN_PATIENCE
+                && agent.is_idle()
+                && let Some(wanted) = &wanted
+                && let Some(worked) = self.fallback.in_place_of(wanted, &self.config)
+            {
+                return Some(if login == wanted { worked } else { wanted.clone() });
+            }
+        }
+        None
+    }
+
+    fn note_if_admitted(&mut self, agent: &Agent, login: &Profile) -> bool {
+        let is_admitted = agent.is_admitted();
+        if is_admitted {
+            self.fallback.note_success(login, &self.config).unwrap_or_else(|error| complain(&error));
+        }
+        is_admitted
+    }
+
+    fn reload(&mut self, agent: &Agent, login: &Profile) {
+        self.reload_failure = None;
+        match self.home.load_config() {
+            Ok(config) => {
+                self.config = config;
+                tracing::info!("reloaded the config");
+            }
+            Err(error) if self.config.has_mistake() => {
+                self.config = self.home.salvage_config(&error);
+                tracing::error!("still no action runs: {}", report::line(&error));
+            }
+            Err(error) => {
+                let cause = Config::cause_of(&error);
+                self.reload_failure =
+                    Some(format!("its config has a mistake, so the old one stays in force: {cause}"));
+                tracing::error!("the old config stays in force: {}", report::line(&error));
+            }
+        }
+        agent.reload(self.config_for(login));
+    }
+}
+
+fn is_service() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// A token on the command line is tried once. One in a file is tried until it works, since the network may not be up
+/// yet. Under systemd the agent waits even with neither, so that a later `--join` is all that the box needs.
+async fn first_login(
+    home: &Home,
+    config: &Config,
+    fallback: &Fallback,
+    tries: &mut FileTries,
+    token: Option<Token>,
+) -> Result<Profile> {
+    if let Some(token) = token {
+        let joined = join::join(&home.data, &token).await?;
+        tracing::info!("joined as `{}`", joined.name);
+        if join::login(&home.data, config)?.as_ref() != Some(&joined) {
+            tracing::warn!("at the next start, ROOST_URL or the config's `url` will override this login");
+        }
+        return Ok(joined);
+    }
+    let mut has_complained = false;
+    loop {
+        let mut trouble = tries.next(&home.data, config).await.err();
+        if let Some(login) = fallback.wanted(config)? {
+            trouble.iter().for_each(complain);
+            return Ok(login);
+        } else if !has_complained {
+            trouble.get_or_insert_with(|| anyhow!("this box has not joined a broker").hint(JOIN_HINT));
+        }
+        match trouble {
+            Some(error) if !is_service() && !join::is_passing(&error) => return Err(error),
+            Some(error) => complain(&error),
+            None => {}
+        }
+        has_complained = true;
+        sleep(LOOK_INTERVAL).await;
+    }
+}
+
+fn complain(error: &anyhow::Error) {
+    let line = report::line(error);
+    service::set_status(&line);
+    tracing::warn!("{line}");
+}

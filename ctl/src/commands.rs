@@ -1,0 +1,11 @@
+//! One file for each group of `ctl`'s commands.
+
+pub(crate) mod acl;
+pub(crate) mod boxes;
+pub(crate) mod courier;
+pub(crate) mod jobs;
+pub(crate) mod logins;
+mod plan;
+pub(crate) mod run;
+pub(crate) mod send;
+pub(crate) mod watch;

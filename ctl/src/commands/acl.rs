@@ -1,0 +1,143 @@
+//! `ctl acl`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use roost_acl::{Directory, Operation, Rules, SHIPPED, export::Format};
+use roost_client::AskError;
+use roost_host::{files, report::Hinted};
+use roost_proto::{
+    Name, filter,
+    verbs::{self, Denial},
+};
+use roost_text::{printable, quoted};
+use serde_json::json;
+
+use crate::{
+    cli::{AclTask, ExportFormat},
+    exit::Exit,
+    output::terminal::{self, BAD, GOOD},
+    session::Session,
+};
+
+fn load(path: &Path) -> Result<Rules> {
+    (files::read_text(path)?.parse().with_context(|| format!("cannot use the rules in {}", path.display())))
+        .hint("`ctl acl shipped` prints a file that explains the format")
+}
+
+pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
+    match task {
+        AclTask::Check { file } => return check(session, file.as_deref()).await,
+        AclTask::Explain { who, operation, topic, role, rules } => {
+            return explain(session, &who, operation, &topic, role, rules.as_deref()).await;
+        }
+        AclTask::Denials => denials(session, &session.ask(&verbs::Denials {}).await?),
+        AclTask::Shipped => terminal::verbatim(SHIPPED),
+        AclTask::Export { format, logins, rules, topics_only, settings } => {
+            let format = match format {
+                ExportFormat::Mosquitto => Format::Mosquitto,
+                ExportFormat::Rabbitmq => Format::Rabbitmq,
+            };
+            match logins.filter(|_| !settings) {
+                None => terminal::verbatim(format.settings()),
+                Some(logins) => {
+                    let rules = rules.as_deref().map_or(Ok(Rules::shipped()), load)?;
+                    let directory = Directory::from_list(rules, &files::read_text(&logins)?)
+                        .with_context(|| format!("cannot use the logins in {}", logins.display()))?;
+                    terminal::verbatim(
+                        &directory.export(format, topics_only).context("cannot export the rules")?,
+                    );
+                    terminal::note("The promises also need the broker's settings that --settings prints.");
+                }
+            }
+        }
+    }
+    Ok(Exit::Ok)
+}
+
+async fn check(session: &Session, file: Option<&Path>) -> Result<Exit> {
+    let rules = match file {
+        Some(file) => load(file)?,
+        None => session.ask(&verbs::Rules { login: None }).await?.text.parse()?,
+    };
+    let findings = rules.check();
+    match &findings[..] {
+        _ if session.json => terminal::json_lines(&findings),
+        [] => terminal::say(format!("{GOOD}no problems{GOOD:#} in {} roles", rules.roles().count())),
+        _ => findings
+            .iter()
+            .for_each(|it| terminal::say(format!("role `{}` {}\n    fix: {}", it.role, it.problem, it.fix))),
+    }
+    Ok(if findings.is_empty() { Exit::Ok } else { Exit::Failed })
+}
+
+async fn explain(
+    session: &Session,
+    who: &Name,
+    operation: Operation,
+    topic: &str,
+    role: Option<Name>,
+    file: Option<&Path>,
+) -> Result<Exit> {
+    let judged = match operation {
+        Operation::Subscribe => {
+            filter::split_shared(topic).with_context(|| format!("{} is not a topic filter", quoted(topic)))?.1
+        }
+        _ => topic,
+    };
+    ensure!(
+        operation == Operation::Subscribe || filter::is_topic(topic),
+        "{} is not a topic to publish on",
+        quoted(topic)
+    );
+    let (rules, role_of_login) = match file {
+        Some(file) => (load(file)?, None),
+        None => {
+            let mut caller = session.connect().await?;
+            let in_force = match caller.ask(&verbs::Rules { login: Some(who.clone()) }).await {
+                Err(error) if matches!(error.downcast_ref(), Some(AskError::Declined(_))) => {
+                    caller.ask(&verbs::Rules { login: None }).await
+                }
+                answer => answer,
+            }?;
+            (in_force.text.parse()?, in_force.role)
+        }
+    };
+    let role = rules
+        .role(role.as_ref().or(role_of_login.as_ref()).unwrap_or(who))
+        .with_context(|| format!("cannot tell the role of `{who}`"));
+    let role = role.hint("name a login or a role; with --rules, name a login's role with --role")?;
+    let refusal = role.refusal(operation, who, judged);
+    let grant = role.grant_for(operation, who, judged).filter(|_| refusal.is_none());
+    match (grant, &refusal) {
+        _ if session.json => terminal::json_lines([json!({
+            "allowed": refusal.is_none(), "role": role.name, "grant": grant.map(ToString::to_string),
+            "cause": refusal.as_ref().map(|it| &it.cause), "fix": refusal.as_ref().map(|it| it.fix.to_string()),
+        })]),
+        (Some(grant), _) => terminal::say(format!(
+            "{GOOD}allowed{GOOD:#} by {grant} in roles.{}.{operation}, with {{id}} = {who}",
+            role.name
+        )),
+        (None, refusal) => refusal.iter().for_each(|it| {
+            terminal::say(format!("{BAD}denied{BAD:#}: {it}\n    fix: {}", printable(&it.fix.to_string())))
+        }),
+    }
+    Ok(if refusal.is_none() { Exit::Ok } else { Exit::NeverRan })
+}
+
+fn denials(session: &Session, denials: &[Denial]) {
+    match denials {
+        _ if session.json => terminal::json_lines(denials),
+        [] => terminal::note("nothing that the rules still deny has been tried since the broker started"),
+        // Not a table: the topic and the line to add must not be cut.
+        _ => denials.iter().for_each(|Denial { login, role, operation, topic, count, last, fix }| {
+            let times = if *count == 1 { "once".into() } else { format!("{count} times") };
+            terminal::say(format!(
+                "{login} ({role}): {operation} {}, {times}, last {}\n    fix: {}",
+                printable(topic),
+                terminal::ago(*last),
+                printable(fix)
+            ));
+        }),
+    }
+}

@@ -21,16 +21,25 @@ async fn main() -> Result<()> {
     let (porch, _events) = Client::start(Options::new(broker.add_login("porch", "sensor").await?))?;
     wall.connected().await;
 
-    porch.deliver(Message::new("roost/telemetry/porch/temperature", "21.5")).await?;
+    porch
+        .deliver(Message::new("roost/telemetry/porch/temperature", "21.5"))
+        .await?;
     while let Some(event) = events.next().await {
         if let Event::Message(incoming) = event {
             let message = incoming.acknowledged();
-            println!("{}: {}", message.topic, String::from_utf8_lossy(&message.payload));
+            println!(
+                "{}: {}",
+                message.topic,
+                String::from_utf8_lossy(&message.payload)
+            );
             break;
         }
     }
     // The shipped rules apply here as they do in `roost-broker`.
-    if let Err(refusal) = porch.deliver(Message::new("roost/telemetry/attic/temperature", "99")).await {
+    if let Err(refusal) = porch
+        .deliver(Message::new("roost/telemetry/attic/temperature", "99"))
+        .await
+    {
         println!("refused: {refusal}");
     }
     broker.stop().await

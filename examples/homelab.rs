@@ -26,17 +26,24 @@ fn heading(text: &str) {
 }
 
 fn show(line: &str, ran: Ran, expected_exit: i32) {
-    println!("$ ctl {line}\n{}{}[exit {}]", ran.stdout, ran.stderr, ran.code.unwrap_or(-1));
+    println!(
+        "$ ctl {line}\n{}{}[exit {}]",
+        ran.stdout,
+        ran.stderr,
+        ran.code.unwrap_or(-1)
+    );
     ran.exits(expected_exit);
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     heading("Building the binaries if need be, then starting a broker and three boxes");
     let mut lab = Lab::start();
     let ctl = |lab: &Lab, line: &str, exit| show(line, lab.ctl(line), exit);
-    let [_attic, mut garden, _nas] = ["attic", "garden", "nas"].map(|name| lab.agent(name, ACTIONS));
+    let [_attic, mut garden, _nas] =
+        ["attic", "garden", "nas"].map(|name| lab.agent(name, ACTIONS));
     ctl(&lab, "send '*' kernel", 0);
 
     heading("The box `garden` loses power. A command for it is stored");
@@ -46,7 +53,9 @@ async fn main() -> Result<()> {
 
     heading("The broker is killed too, and starts again. The command is still there");
     lab.restart_broker(Signal::KILL);
-    ["attic", "nas"].into_iter().for_each(|name| lab.wait_until(name, "up"));
+    ["attic", "nas"]
+        .into_iter()
+        .for_each(|name| lab.wait_until(name, "up"));
     ctl(&lab, "agents", 0);
 
     heading("`garden` comes back, and catches up");
@@ -61,7 +70,11 @@ async fn main() -> Result<()> {
     show(line, lab.ctl_as(&lab.login("wall", "dashboard"), line), 3);
 
     heading("It keeps running until Ctrl-C. In another terminal, try");
-    println!("alias ctl='{} --profile {}'", binary("ctl").display(), lab.path("broker/admin.toml").display());
+    println!(
+        "alias ctl='{} --profile {}'",
+        binary("ctl").display(),
+        lab.path("broker/admin.toml").display()
+    );
     println!(
         "ctl agents\nctl actions garden\nctl send attic,nas water bed=herbs\nctl jobs\nctl acl denials\nctl watch"
     );

@@ -20,12 +20,22 @@ async fn main() -> Result<()> {
     let [address, name, password] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
         bail!("usage: sensor HOST:PORT NAME PASSWORD")
     };
-    let (host, port) = address.rsplit_once(':').context("the address needs a port")?;
-    let (heartbeat, telemetry) =
-        (format!("roost/control/heartbeat/{name}"), format!("roost/telemetry/{name}/load"));
+    let (host, port) = address
+        .rsplit_once(':')
+        .context("the address needs a port")?;
+    let heartbeat = format!("roost/control/heartbeat/{name}");
+    let telemetry = format!("roost/telemetry/{name}/load");
     let mut options = MqttOptions::new(name, host, port.parse()?);
-    options.set_credentials(name, password).set_outgoing_inflight_upper_limit(16);
-    options.set_last_will(LastWill::new(&heartbeat, r#"{"status":"lost"}"#, QoS::AtLeastOnce, false, None));
+    options
+        .set_credentials(name, password)
+        .set_outgoing_inflight_upper_limit(16);
+    options.set_last_will(LastWill::new(
+        &heartbeat,
+        r#"{"status":"lost"}"#,
+        QoS::AtLeastOnce,
+        false,
+        None,
+    ));
     let (client, mut connection) = AsyncClient::new(options, 16);
 
     // rumqttc's `poll` must not be cancelled, so the timer has a task of its own.
@@ -42,7 +52,9 @@ async fn main() -> Result<()> {
                 )
                 .await;
             // Only `status` is required. Without `interval_s`, the sensor is down after 30 s of silence.
-            _ = publisher.publish(&heartbeat, QoS::AtLeastOnce, false, r#"{"status":"up"}"#).await;
+            _ = publisher
+                .publish(&heartbeat, QoS::AtLeastOnce, false, r#"{"status":"up"}"#)
+                .await;
             tokio::time::sleep(Duration::from_secs(10)).await;
         }
     });
@@ -52,13 +64,22 @@ async fn main() -> Result<()> {
                 client.try_subscribe("roost/control/clock", QoS::AtMostOnce)?
             }
             Ok(Event::Incoming(Packet::Publish(clock))) => {
-                println!("the broker's clock: {}", String::from_utf8_lossy(&clock.payload))
+                println!(
+                    "the broker's clock: {}",
+                    String::from_utf8_lossy(&clock.payload)
+                )
             }
             // A refusal is an ordinary PUBACK with another code. A client that does not look never learns of it.
             Ok(Event::Incoming(Packet::PubAck(ack)))
-                if !matches!(ack.reason, PubAckReason::Success | PubAckReason::NoMatchingSubscribers) =>
+                if !matches!(
+                    ack.reason,
+                    PubAckReason::Success | PubAckReason::NoMatchingSubscribers
+                ) =>
             {
-                bail!("the broker refused a message: {:?}", ack.properties.and_then(|it| it.reason_string));
+                bail!(
+                    "the broker refused a message: {:?}",
+                    ack.properties.and_then(|it| it.reason_string)
+                );
             }
             Ok(_) => {}
             Err(error) => {

@@ -32,7 +32,11 @@ pub struct NewLogin {
 impl Login {
     /// One whose password is not known here.
     pub fn of_role(role: Name) -> Self {
-        Self { role, hash: None, incarnation: None }
+        Self {
+            role,
+            hash: None,
+            incarnation: None,
+        }
     }
 
     /// Whether it only keeps a name and a queue for a box that has yet to join.
@@ -55,10 +59,13 @@ impl Directory {
         let listed: BTreeMap<String, Login> =
             toml::from_str(list).map_err(|error| Invalid(error.to_string()))?;
         let mut logins = BTreeMap::from([(Name::fleet(), Login::of_role(Component::Fleet.role()))]);
-        for (key, login) in listed.into_iter().filter(|(key, login)| key != "fleet" || !login.role.is_fleet())
+        for (key, login) in listed
+            .into_iter()
+            .filter(|(key, login)| key != "fleet" || !login.role.is_fleet())
         {
             // The other broker does not fold names, so folding here would grant to a login that does not exist.
-            let name = Name::exact(&key).ok_or(Invalid(format!("{key:?} is not a name in lower case")))?;
+            let name =
+                Name::exact(&key).ok_or(Invalid(format!("{key:?} is not a name in lower case")))?;
             Self::check_new(&rules, &name, &login.role)?;
             logins.insert(name, login);
         }
@@ -70,20 +77,37 @@ impl Directory {
         name.check_unreserved()?;
         rules.role(role)?;
         match *role == Component::Fleet.role() {
-            true => Err(Invalid("the role `fleet` is for the fleet service alone".into())),
+            true => Err(Invalid(
+                "the role `fleet` is for the fleet service alone".into(),
+            )),
             false => Ok(()),
         }
     }
 
     /// Refuses rules that lack a role which logins hold. That is far more often a slip than a wish to lock them out.
     pub fn check_roles_are_kept(&self, rules: &Rules) -> Result<(), Invalid> {
-        let Some(lost) = self.logins.values().find(|login| rules.role(&login.role).is_err()) else {
+        let Some(lost) = self
+            .logins
+            .values()
+            .find(|login| rules.role(&login.role).is_err())
+        else {
             return Ok(());
         };
-        let holders: Vec<_> = self.logins.iter().filter(|(_, login)| login.role == lost.role).collect();
+        let holders: Vec<_> = self
+            .logins
+            .iter()
+            .filter(|(_, login)| login.role == lost.role)
+            .collect();
         let named = roost_text::listed(holders.iter().take(5).map(|(name, _)| &***name));
-        let more = if holders.len() > 5 { format!(" and {} more", holders.len() - 5) } else { String::new() };
-        Err(Invalid(format!("the rules lack the role `{}`, which is held by {named}{more}", lost.role)))
+        let more = if holders.len() > 5 {
+            format!(" and {} more", holders.len() - 5)
+        } else {
+            String::new()
+        };
+        Err(Invalid(format!(
+            "the rules lack the role `{}`, which is held by {named}{more}",
+            lost.role
+        )))
     }
 
     /// `None` if the login does not exist, or its role no longer does.

@@ -24,7 +24,8 @@ impl fmt::Display for Refusal {
 
 impl Role {
     pub fn allows_publish(&self, id: &Name, topic: &str, retain: bool) -> bool {
-        self.allows(Operation::Publish, id, topic) && (!retain || self.allows(Operation::Retain, id, topic))
+        self.allows(Operation::Publish, id, topic)
+            && (!retain || self.allows(Operation::Retain, id, topic))
     }
 
     /// Why the login may not do this, if it may not. Setting the retain flag takes the grant to publish too.
@@ -38,14 +39,27 @@ impl Role {
         let role = &self.name;
         let shown = roost_text::printable(&roost_text::clipped(topic, SHOWN_CHARS)).into_owned();
         let mut cause = format!("role `{role}` has no {operation} grant for {shown}");
-        if let Some(near) = self.grants(operation).iter().find(|grant| grant.topic.covers(id, topic)) {
-            let except =
-                near.except.iter().find(|except| except.overlaps(id, topic)).map(|except| except.filter(ID));
+        if let Some(near) = self
+            .grants(operation)
+            .iter()
+            .find(|grant| grant.topic.covers(id, topic))
+        {
+            let except = near
+                .except
+                .iter()
+                .find(|except| except.overlaps(id, topic))
+                .map(|except| except.filter(ID));
             cause.extend(
-                except.map(|except| format!(": it reaches into {except}, which its grant leaves out")),
+                except.map(|except| {
+                    format!(": it reaches into {except}, which its grant leaves out")
+                }),
             );
         }
-        Some(Refusal { operation, cause, fix: self.fix(&lacking, id, topic) })
+        Some(Refusal {
+            operation,
+            cause,
+            fix: self.fix(&lacking, id, topic),
+        })
     }
 }
 
@@ -56,15 +70,31 @@ mod tests {
 
     #[test]
     fn a_refusal_names_the_role_the_topic_and_the_line_to_add() {
-        let (rules, ana) = (Rules::shipped(), Name::known("ana"));
+        let rules = Rules::shipped();
+        let ana = Name::known("ana");
         let refusal = rules
             .role("dashboard")
             .unwrap()
             .refusal(Operation::Publish, &ana, "roost/cmd/pi1/reboot/ana")
             .unwrap();
-        assert_eq!(refusal.cause, "role `dashboard` has no publish grant for roost/cmd/pi1/reboot/ana");
-        assert_eq!(refusal.fix.to_string(), r#"add "roost/cmd/pi1/reboot/{id}" to roles.dashboard.publish"#);
-        let refusal = rules.role("device").unwrap().refusal(Operation::Subscribe, &ana, "#").unwrap();
-        assert!(refusal.cause.ends_with("it reaches into roost/#, which its grant leaves out"), "{refusal}");
+        assert_eq!(
+            refusal.cause,
+            "role `dashboard` has no publish grant for roost/cmd/pi1/reboot/ana"
+        );
+        assert_eq!(
+            refusal.fix.to_string(),
+            r#"add "roost/cmd/pi1/reboot/{id}" to roles.dashboard.publish"#
+        );
+        let refusal = rules
+            .role("device")
+            .unwrap()
+            .refusal(Operation::Subscribe, &ana, "#")
+            .unwrap();
+        assert!(
+            refusal
+                .cause
+                .ends_with("it reaches into roost/#, which its grant leaves out"),
+            "{refusal}"
+        );
     }
 }

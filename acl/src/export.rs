@@ -41,8 +41,11 @@ impl Directory {
                     .iter()
                     .any(|grant| !role.grants(Operation::Retain).contains(grant))
         };
-        let mut wider: Vec<_> =
-            logins.iter().filter(|(_, role)| limited(role)).map(|(_, role)| &role.name).collect();
+        let mut wider: Vec<_> = logins
+            .iter()
+            .filter(|(_, role)| limited(role))
+            .map(|(_, role)| &role.name)
+            .collect();
         wider.sort();
         wider.dedup();
         if !wider.is_empty() && !topics_only {

@@ -48,11 +48,16 @@ impl Role {
         let Some(grant) = narrowest_grant(id, topic) else {
             return Fix::Advice("no grant can spell this topic; have the client use another");
         };
-        if let Some(advice) = lacking.iter().find_map(|&operation| self.danger(operation, id, topic, &grant))
+        if let Some(advice) = lacking
+            .iter()
+            .find_map(|&operation| self.danger(operation, id, topic, &grant))
         {
             return Fix::Advice(advice);
         }
-        let mut changes: Vec<_> = lacking.iter().map(|&operation| self.addition(operation, &grant)).collect();
+        let mut changes: Vec<_> = lacking
+            .iter()
+            .map(|&operation| self.addition(operation, &grant))
+            .collect();
         let blocks = |grant| blocks_others(self, grant);
         if lacking == [Operation::Subscribe]
             && blocks(&grant)
@@ -81,10 +86,18 @@ impl Role {
     }
 
     /// What to do instead, if the grant would give away something of Roost's.
-    fn danger(&self, operation: Operation, id: &Name, topic: &str, grant: &Grant) -> Option<&'static str> {
+    fn danger(
+        &self,
+        operation: Operation,
+        id: &Name,
+        topic: &str,
+        grant: &Grant,
+    ) -> Option<&'static str> {
         let publishes = operation != Operation::Subscribe;
         if publishes && !id.is_fleet() && filter::covers(topic::DISCOVERY, topic) {
-            return Some("have the client use another topic: these are Roost's own discovery configs");
+            return Some(
+                "have the client use another topic: these are Roost's own discovery configs",
+            );
         } else if !grant.topic.overlaps(id, topic::ROOST) {
             return None;
         } else if !filter::covers(topic::ROOST, &grant.topic.filter(id)) {
@@ -123,11 +136,17 @@ impl Role {
 
     /// Whether it is a role for the house: it leaves Roost's topics out, and has none of them back.
     fn is_kept_out_of_roost(&self) -> bool {
-        let grants = || Operation::ALL.into_iter().flat_map(|operation| self.grants(operation));
-        let leaves_out =
-            grants().flat_map(|grant| &grant.except).any(|except| except.covers(ID, topic::ROOST));
+        let grants = || {
+            Operation::ALL
+                .into_iter()
+                .flat_map(|operation| self.grants(operation))
+        };
+        let leaves_out = grants()
+            .flat_map(|grant| &grant.except)
+            .any(|except| except.covers(ID, topic::ROOST));
         let is_inside = |filter: String| {
-            filter::covers(topic::ROOST, &filter) && !filter::covers(&topic::telemetry_of(ID), &filter)
+            filter::covers(topic::ROOST, &filter)
+                && !filter::covers(&topic::telemetry_of(ID), &filter)
         };
         leaves_out && !grants().any(|grant| is_inside(grant.topic.filter(ID)))
     }
@@ -144,10 +163,15 @@ mod tests {
         for change in changes {
             let (value, key) = match change.strip_prefix("add ") {
                 Some(addition) => addition.rsplit_once(" to ").unwrap(),
-                None => change[4..].split_once(" = ").map(|(key, value)| (value, key)).unwrap(),
+                None => change[4..]
+                    .split_once(" = ")
+                    .map(|(key, value)| (value, key))
+                    .unwrap(),
             };
             let value: toml::Value = value.parse().unwrap();
-            let [_, role, key] = key.split('.').collect::<Vec<_>>()[..] else { panic!("{change}") };
+            let [_, role, key] = key.split('.').collect::<Vec<_>>()[..] else {
+                panic!("{change}")
+            };
             let role = file["roles"][role].as_table_mut().unwrap();
             match role.entry(key).or_insert(toml::Value::Array(Vec::new())) {
                 toml::Value::Array(grants) if key != "when_full" => grants.push(value),
@@ -175,13 +199,17 @@ mod tests {
             "",
             &long,
         ];
-        let (mut random, ana, rules) = (fastrand::Rng::with_seed(12), Name::known("ana"), Rules::shipped());
+        let mut random = fastrand::Rng::with_seed(12);
+        let ana = Name::known("ana");
+        let rules = Rules::shipped();
         let roles: Vec<_> = rules.roles().filter(|role| role.name != "fleet").collect();
         let mut edits = 0;
         for _ in 0..1_500 {
-            let (role, operation) = (roles[random.usize(..roles.len())], Operation::ALL[random.usize(..3)]);
-            let mut levels: Vec<_> =
-                (0..random.usize(2..6)).map(|_| words[random.usize(..words.len())]).collect();
+            let role = roles[random.usize(..roles.len())];
+            let operation = Operation::ALL[random.usize(..3)];
+            let mut levels: Vec<_> = (0..random.usize(2..6))
+                .map(|_| words[random.usize(..words.len())])
+                .collect();
             if random.bool() {
                 levels.splice(..2, ["roost", words[random.usize(1..4)]]);
             }
@@ -190,19 +218,29 @@ mod tests {
                 levels[at] = if at + 1 == levels.len() { "#" } else { "+" };
             }
             let topic = levels.join("/");
-            let Some(Fix::Edit(changes)) = role.refusal(operation, &ana, &topic).map(|it| it.fix) else {
+            let Some(Fix::Edit(changes)) = role.refusal(operation, &ana, &topic).map(|it| it.fix)
+            else {
                 continue;
             };
             let edited = followed(&changes);
             assert_eq!(
-                edited.role(&role.name).unwrap().refusal(operation, &ana, &topic),
+                edited
+                    .role(&role.name)
+                    .unwrap()
+                    .refusal(operation, &ana, &topic),
                 None,
                 "{changes:?}"
             );
-            let findings: Vec<_> =
-                edited.check().into_iter().filter(|it| !it.problem.contains("pointless")).collect();
+            let findings: Vec<_> = edited
+                .check()
+                .into_iter()
+                .filter(|it| !it.problem.contains("pointless"))
+                .collect();
             assert_eq!(findings, [], "{changes:?}");
-            assert!(role.name != "device" || topic.starts_with('$'), "{changes:?}");
+            assert!(
+                role.name != "device" || topic.starts_with('$'),
+                "{changes:?}"
+            );
             edits += 1;
         }
         assert!(edits > 300, "only {edits} edits were tried");
@@ -210,21 +248,42 @@ mod tests {
 
     #[test]
     fn no_fix_hands_out_an_admins_power_or_opens_roost_to_the_house() {
-        let (rules, ana) = (Rules::shipped(), Name::known("ana"));
-        let fix =
-            |role, operation, topic| rules.role(role).unwrap().refusal(operation, &ana, topic).unwrap().fix;
+        let rules = Rules::shipped();
+        let ana = Name::known("ana");
+        let fix = |role, operation, topic| {
+            rules
+                .role(role)
+                .unwrap()
+                .refusal(operation, &ana, topic)
+                .unwrap()
+                .fix
+        };
         for (role, operation, topic) in [
             ("device", Operation::Subscribe, "#"),
             ("device", Operation::Subscribe, "roost/status/#"),
             ("device", Operation::Publish, "roost/cmd/pi1/reboot/ana"),
-            ("device", Operation::Publish, "homeassistant/device/roost/pi1/config"),
+            (
+                "device",
+                Operation::Publish,
+                "homeassistant/device/roost/pi1/config",
+            ),
             ("homeassistant", Operation::Subscribe, "+/+/BTtoMQTT/A4"),
             ("operator", Operation::Publish, "roost/fleet/user-add/ana"),
             ("dashboard", Operation::Subscribe, "roost/reply/#"),
         ] {
-            assert!(matches!(fix(role, operation, topic), Fix::Advice(_)), "{role} {topic}");
+            assert!(
+                matches!(fix(role, operation, topic), Fix::Advice(_)),
+                "{role} {topic}"
+            );
         }
-        let button = fix("homeassistant", Operation::Publish, "roost/cmd/garage/open/ana");
-        assert_eq!(button.to_string(), r#"add "roost/cmd/garage/open/{id}" to roles.homeassistant.publish"#);
+        let button = fix(
+            "homeassistant",
+            Operation::Publish,
+            "roost/cmd/garage/open/ana",
+        );
+        assert_eq!(
+            button.to_string(),
+            r#"add "roost/cmd/garage/open/{id}" to roles.homeassistant.publish"#
+        );
     }
 }

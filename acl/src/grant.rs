@@ -34,24 +34,37 @@ impl TryFrom<String> for Pattern {
     fn try_from(text: String) -> Result<Self, Invalid> {
         let why = if !filter::is_filter(&text) {
             "+ and # must each fill a whole level, and # must come last"
-        } else if text.split('/').any(|level| level != ID && escaped(&unescaped(level)) != level) {
+        } else if text
+            .split('/')
+            .any(|level| level != ID && escaped(&unescaped(level)) != level)
+        {
             "the only placeholder is {id}, and it must fill a whole level; double a brace that is meant as it stands"
         } else if text.trim() != text || text.contains(char::is_control) {
             "it has a blank at one end, or a control character"
         } else if text.starts_with("$share/") {
             "grant the filter inside a shared subscription, without $share/<group>/"
         } else {
-            let levels =
-                text.split('/').map(|level| (level != ID).then(|| unescaped(level).into())).collect();
-            return Ok(Self { written: text, levels });
+            let levels = text
+                .split('/')
+                .map(|level| (level != ID).then(|| unescaped(level).into()))
+                .collect();
+            return Ok(Self {
+                written: text,
+                levels,
+            });
         };
-        Err(Invalid(format!("{} is not a topic filter: {why}", quoted(&text))))
+        Err(Invalid(format!(
+            "{} is not a topic filter: {why}",
+            quoted(&text)
+        )))
     }
 }
 
 impl Pattern {
     pub(crate) fn levels<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a str> {
-        self.levels.iter().map(move |level| level.as_deref().unwrap_or(id))
+        self.levels
+            .iter()
+            .map(move |level| level.as_deref().unwrap_or(id))
     }
 
     pub(crate) fn filter(&self, id: &str) -> String {
@@ -79,7 +92,8 @@ pub struct Grant {
 impl Grant {
     /// Whether every topic that `filter` can match is granted to the login `id`.
     pub(crate) fn covers(&self, id: &str, filter: &str) -> bool {
-        self.topic.covers(id, filter) && !self.except.iter().any(|except| except.overlaps(id, filter))
+        self.topic.covers(id, filter)
+            && !self.except.iter().any(|except| except.overlaps(id, filter))
     }
 }
 
@@ -95,7 +109,10 @@ impl<'de> Deserialize<'de> for Grant {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Grant, E> {
-                Ok(Grant { topic: text.to_owned().try_into().map_err(E::custom)?, except: Vec::new() })
+                Ok(Grant {
+                    topic: text.to_owned().try_into().map_err(E::custom)?,
+                    except: Vec::new(),
+                })
             }
 
             fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Grant, M::Error> {
@@ -115,13 +132,24 @@ impl fmt::Display for Grant {
             return f.write_str(&quote(&self.topic));
         }
         let except: Vec<_> = self.except.iter().map(quote).collect();
-        write!(f, "{{ topic = {}, except = [{}] }}", quote(&self.topic), except.join(", "))
+        write!(
+            f,
+            "{{ topic = {}, except = [{}] }}",
+            quote(&self.topic),
+            except.join(", ")
+        )
     }
 }
 
 /// The narrowest grant that allows `topic` to the login, and its like to the role's other logins.
 pub(crate) fn narrowest_grant(id: &Name, topic: &str) -> Option<Grant> {
-    let spelt = |level: &str| if level == &**id { ID.into() } else { escaped(level) };
+    let spelt = |level: &str| {
+        if level == &**id {
+            ID.into()
+        } else {
+            escaped(level)
+        }
+    };
     let mut levels: Vec<String> = topic.split('/').map(spelt).collect();
     // A grant cannot have a blank at either end, since that is nearly always a slip.
     if topic.starts_with(char::is_whitespace) {
@@ -130,6 +158,9 @@ pub(crate) fn narrowest_grant(id: &Name, topic: &str) -> Option<Grant> {
     if topic.ends_with(char::is_whitespace) {
         *levels.last_mut()? = "+".into();
     }
-    let grant = Grant { topic: levels.join("/").try_into().ok()?, except: Vec::new() };
+    let grant = Grant {
+        topic: levels.join("/").try_into().ok()?,
+        except: Vec::new(),
+    };
     grant.covers(id, topic).then_some(grant)
 }

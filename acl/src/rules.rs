@@ -29,11 +29,25 @@ impl FromStr for Rules {
         let mut roles = BTreeMap::new();
         for (key, role) in file.roles {
             let name: Name = key.parse()?;
-            if roles.insert(name.clone(), Arc::new(Role { name: name.to_string(), ..role })).is_some() {
-                return Err(Invalid(format!("the role `{name}` is defined twice: names ignore case")));
+            if roles
+                .insert(
+                    name.clone(),
+                    Arc::new(Role {
+                        name: name.to_string(),
+                        ..role
+                    }),
+                )
+                .is_some()
+            {
+                return Err(Invalid(format!(
+                    "the role `{name}` is defined twice: names ignore case"
+                )));
             }
         }
-        Ok(Self { roles, text: text.into() })
+        Ok(Self {
+            roles,
+            text: text.into(),
+        })
     }
 }
 
@@ -45,7 +59,9 @@ impl Rules {
     pub fn role(&self, name: &str) -> Result<&Arc<Role>, Invalid> {
         self.roles.get(name).ok_or_else(|| {
             let known = roost_text::listed(self.roles.keys().take(30).map(|name| &**name));
-            Invalid(format!("the rules have no role `{name}`; they have {known}"))
+            Invalid(format!(
+                "the rules have no role `{name}`; they have {known}"
+            ))
         })
     }
 
@@ -84,7 +100,9 @@ impl FromStr for Operation {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let known = Self::ALL.into_iter().find(|operation| operation.to_string() == text);
+        let known = Self::ALL
+            .into_iter()
+            .find(|operation| operation.to_string() == text);
         known.ok_or(Invalid("use publish, subscribe or retain".into()))
     }
 }
@@ -122,7 +140,11 @@ pub struct Role {
 impl Role {
     /// Stands for a role that the rules lack. Its sessions wait for it, and hold up nobody meanwhile.
     pub fn missing() -> Self {
-        Self { persistent: true, when_full: WhenFull::DropOldest, ..Self::default() }
+        Self {
+            persistent: true,
+            when_full: WhenFull::DropOldest,
+            ..Self::default()
+        }
     }
     pub fn grants(&self, operation: Operation) -> &[Grant] {
         match operation {
@@ -134,7 +156,9 @@ impl Role {
 
     /// The first grant that holds the whole of a topic or filter.
     pub fn grant_for(&self, operation: Operation, id: &Name, topic: &str) -> Option<&Grant> {
-        self.grants(operation).iter().find(|grant| grant.covers(id, topic))
+        self.grants(operation)
+            .iter()
+            .find(|grant| grant.covers(id, topic))
     }
 
     pub fn allows(&self, operation: Operation, id: &Name, topic: &str) -> bool {
@@ -146,15 +170,22 @@ impl Role {
         self.allows(
             Operation::Publish,
             id,
-            &Topic::Request { verb: Name::known(verb), sender: id.clone() }.to_string(),
+            &Topic::Request {
+                verb: Name::known(verb),
+                sender: id.clone(),
+            }
+            .to_string(),
         )
     }
 
     /// Whether its logins are agents: it has the grant `roost/cmd/{id}/#` itself, not just a wider one.
     pub fn takes_commands(&self) -> bool {
         // Two names, since a grant that spells out one of them is not a grant for `{id}`.
-        let own = |grant: &Grant, id| grant.topic.filter(id) == topic::commands_for(&Name::known(id));
-        self.subscribe.iter().any(|grant| own(grant, "a") && own(grant, "b") && grant.except.is_empty())
+        let own =
+            |grant: &Grant, id| grant.topic.filter(id) == topic::commands_for(&Name::known(id));
+        self.subscribe
+            .iter()
+            .any(|grant| own(grant, "a") && own(grant, "b") && grant.except.is_empty())
     }
 }
 

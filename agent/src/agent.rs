@@ -39,19 +39,28 @@ impl Agent {
     /// Opens the journal and starts dialling. It does not wait for the broker.
     pub async fn start(data: &Path, profile: Profile, config: Config) -> Result<Self> {
         let lock = Lock::take(data, "agent")?;
-        let (journal, name) = (Journal::open(data).await?, profile.name.clone());
-        let heart =
-            Heart { name: name.clone(), journal: journal.id.clone(), instance: roost_proto::random_id() };
+        let journal = Journal::open(data).await?;
+        let name = profile.name.clone();
+        let heart = Heart {
+            name: name.clone(),
+            journal: journal.id.clone(),
+            instance: roost_proto::random_id(),
+        };
         let will = Some(heart.farewell(Vital::Lost, &config));
         let (client, events) = Client::start(Options {
             will,
             window: WINDOW,
             ..Options::of(Component::Agent, profile.clone())
         })?;
-        let (config, health) = (watch::Sender::new(Arc::new(config)), watch::Sender::new(Health::default()));
+        let config = watch::Sender::new(Arc::new(config));
+        let health = watch::Sender::new(Health::default());
 
         let mut helpers = JoinSet::new();
-        helpers.spawn(heart.clone().keep_beating(client.clone(), config.subscribe(), health.subscribe()));
+        helpers.spawn(heart.clone().keep_beating(
+            client.clone(),
+            config.subscribe(),
+            health.subscribe(),
+        ));
         helpers.spawn(courier::watch_for_drives(
             data.to_owned(),
             name.clone(),
@@ -65,13 +74,26 @@ impl Agent {
             journal,
             config.subscribe(),
             health.clone(),
-            Some(Link { client: client.clone(), events, profile }),
+            Some(Link {
+                client: client.clone(),
+                events,
+                profile,
+            }),
         );
         let dispatcher = tokio::spawn(dispatcher.run(async {
             _ = stopped.await;
             Some(Duration::MAX)
         }));
-        Ok(Self { heart, config, health: health.subscribe(), client, stop, dispatcher, helpers, _lock: lock })
+        Ok(Self {
+            heart,
+            config,
+            health: health.subscribe(),
+            client,
+            stop,
+            dispatcher,
+            helpers,
+            _lock: lock,
+        })
     }
 
     /// Takes a new config's actions, heartbeat and courier. Running actions go on as they were started.
@@ -100,7 +122,8 @@ impl Agent {
         let link = self.dispatcher.await.context("the agent has hit a bug")?;
         self.helpers.shutdown().await;
         if let Some(Link { client, .. }) = &link {
-            let goodbye = client.publish(self.heart.farewell(Vital::Stopped, &self.config.borrow()));
+            let goodbye =
+                client.publish(self.heart.farewell(Vital::Stopped, &self.config.borrow()));
             _ = tokio::time::timeout(Duration::from_secs(2), goodbye).await;
             client.disconnect().await;
         }

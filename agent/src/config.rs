@@ -60,7 +60,10 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let config: Self = settings::load(path)?;
         (config.check().with_context(|| {
-            format!("cannot use the config file {}", path.unwrap_or(Path::new("")).display())
+            format!(
+                "cannot use the config file {}",
+                path.unwrap_or(Path::new("")).display()
+            )
         }))
         .hint("correct it; `roost-agent --check` tries a config without starting")?;
         Ok(config)
@@ -69,12 +72,22 @@ impl Config {
     /// What can be had from a file that does not load: no actions, and each setting whose own line is right.
     /// The box then stays within reach, and says what is wrong.
     pub fn salvage(path: Option<&Path>, error: &anyhow::Error) -> Self {
-        let text = path.and_then(|path| files::read_text(path).ok()).unwrap_or_default();
-        let usable = |text: &str| settings::parse::<Self>(text).ok().filter(|config| config.check().is_ok());
-        let (mut config, mut kept) = (Self::default(), String::new());
-        let top_level = text.lines().take_while(|line| !line.trim_start().starts_with('['));
-        for line in
-            top_level.filter(|line| line.contains('=') && !line.trim_start().starts_with('#')).take(32)
+        let text = path
+            .and_then(|path| files::read_text(path).ok())
+            .unwrap_or_default();
+        let usable = |text: &str| {
+            settings::parse::<Self>(text)
+                .ok()
+                .filter(|config| config.check().is_ok())
+        };
+        let mut config = Self::default();
+        let mut kept = String::new();
+        let top_level = text
+            .lines()
+            .take_while(|line| !line.trim_start().starts_with('['));
+        for line in top_level
+            .filter(|line| line.contains('=') && !line.trim_start().starts_with('#'))
+            .take(32)
         {
             let tried = format!("{kept}{line}\n");
             if let Some(better) = usable(&tried) {
@@ -82,9 +95,15 @@ impl Config {
                 kept = tried;
             }
         }
-        let mistake =
-            format!("it runs no action, because its config has a mistake: {}", Self::cause_of(error));
-        Self { actions: BTreeMap::new(), mistake: Some(mistake), ..config }
+        let mistake = format!(
+            "it runs no action, because its config has a mistake: {}",
+            Self::cause_of(error)
+        );
+        Self {
+            actions: BTreeMap::new(),
+            mistake: Some(mistake),
+            ..config
+        }
     }
 
     /// An error of [`Config::load`] on one line, without the file's name. It is for the broker, so it has no value
@@ -95,7 +114,8 @@ impl Config {
         if let Some((first, last)) = cause.find('"').zip(cause.rfind('"')) {
             cause.replace_range(first..=last, "\"…\"");
         }
-        let number = regex_lite::Regex::new("(integer|floating point) `[^`]*`").expect("a valid pattern");
+        let number =
+            regex_lite::Regex::new("(integer|floating point) `[^`]*`").expect("a valid pattern");
         number.replace_all(&cause, "$1").into_owned()
     }
 
@@ -110,12 +130,23 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         let allowed = Duration::from_millis(100)..=Duration::from_secs(3_600);
-        ensure!(allowed.contains(&self.heartbeat.0), "`heartbeat` must be from 100ms to 1h");
-        ensure!(self.actions.len() <= MAX_ACTIONS, "a box has at most {MAX_ACTIONS} actions");
+        ensure!(
+            allowed.contains(&self.heartbeat.0),
+            "`heartbeat` must be from 100ms to 1h"
+        );
+        ensure!(
+            self.actions.len() <= MAX_ACTIONS,
+            "a box has at most {MAX_ACTIONS} actions"
+        );
         for (name, action) in &self.actions {
             name.check_unreserved()?;
-            ensure!(!builtin::ALL.contains(&&**name), "`{name}` is built in; give your action another name");
-            action.check().with_context(|| format!("in actions.{name}"))?;
+            ensure!(
+                !builtin::ALL.contains(&&**name),
+                "`{name}` is built in; give your action another name"
+            );
+            action
+                .check()
+                .with_context(|| format!("in actions.{name}"))?;
         }
         let described = roost_proto::Encoding::Json.encode(&self.describe()).len();
         ensure!(
@@ -126,6 +157,9 @@ impl Config {
     }
 
     pub fn describe(&self) -> BTreeMap<Name, ActionInfo> {
-        self.actions.iter().map(|(name, action)| (name.clone(), action.describe())).collect()
+        self.actions
+            .iter()
+            .map(|(name, action)| (name.clone(), action.describe()))
+            .collect()
     }
 }

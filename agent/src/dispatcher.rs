@@ -72,13 +72,21 @@ impl Dispatcher {
             credential: Digest::of(&(&journal.id, &profile.name, &profile.password)),
             admission: Admission::Awaited,
         });
-        let outbox = link.as_ref().map(|Link { client, profile, .. }| {
-            let uplink = Uplink::new(client.clone(), profile.clone());
-            Outbox::new(agent.clone(), client.clone(), uplink, journal.clone())
-        });
+        let outbox = link.as_ref().map(
+            |Link {
+                 client, profile, ..
+             }| {
+                let uplink = Uplink::new(client.clone(), profile.clone());
+                Outbox::new(agent.clone(), client.clone(), uplink, journal.clone())
+            },
+        );
         Self {
             outbox,
-            next: Step { recover: true, login, ..Step::new(agent, first, clock.now()) },
+            next: Step {
+                recover: true,
+                login,
+                ..Step::new(agent, first, clock.now())
+            },
             is_subscribed: false,
             journal,
             config,
@@ -94,7 +102,10 @@ impl Dispatcher {
     }
 
     /// Runs until `stop`, which gives how long running actions may then take. Gives the link back for the goodbye.
-    pub(crate) async fn run(mut self, stop: impl Future<Output = Option<Duration>>) -> Option<Link> {
+    pub(crate) async fn run(
+        mut self,
+        stop: impl Future<Output = Option<Duration>>,
+    ) -> Option<Link> {
         let mut stop = std::pin::pin!(stop);
         let mut ticks = interval(TICK);
         let mut abandon_at = None;
@@ -165,7 +176,9 @@ impl Dispatcher {
                 self.is_subscribed = false;
                 if let Some(Login { admission, .. }) = &mut self.next.login {
                     *admission = match failure {
-                        _ if failure.is_refusal() || *admission == Admission::Refused => Admission::Refused,
+                        _ if failure.is_refusal() || *admission == Admission::Refused => {
+                            Admission::Refused
+                        }
                         // That may be because the login has been removed, which the next try shows.
                         Failure::Dismissed(_) => Admission::Awaited,
                         _ => Admission::Unreachable,
@@ -184,7 +197,14 @@ impl Dispatcher {
         }
     }
 
-    fn on_message(&mut self, Incoming { message, receipt, transit }: Incoming) {
+    fn on_message(
+        &mut self,
+        Incoming {
+            message,
+            receipt,
+            transit,
+        }: Incoming,
+    ) {
         self.note_admission();
         match Topic::parse(&message.topic) {
             Some(Topic::Command(route))
@@ -193,14 +213,17 @@ impl Dispatcher {
                 let is_older_than_agent =
                     message.ttl().waited().as_millis() as i64 > self.clock.now().running;
                 let is_backlog = !self.is_subscribed || is_older_than_agent;
-                self.next.arrivals.push(Arrival::read(route, &message, transit, is_backlog));
+                self.next
+                    .arrivals
+                    .push(Arrival::read(route, &message, transit, is_backlog));
             }
             Some(Topic::Clock) => {
                 let clock = Encoding::Json
                     .decode::<roost_proto::Clock>(&message.payload)
                     .ok()
                     .filter(|clock| !message.retain && !clock.unsure);
-                let date = clock.map(|clock| clock.time.as_millisecond() + transit.as_millis() as i64);
+                let date =
+                    clock.map(|clock| clock.time.as_millisecond() + transit.as_millis() as i64);
                 self.next.anchor |= date.is_some_and(|date| self.clock.set(date));
             }
             // Left unacknowledged, so that it comes again.
@@ -211,7 +234,8 @@ impl Dispatcher {
             ),
         }
         self.receipts.extend(receipt);
-        self.step_due |= self.next.anchor || !self.next.arrivals.is_empty() || !self.receipts.is_empty();
+        self.step_due |=
+            self.next.anchor || !self.next.arrivals.is_empty() || !self.receipts.is_empty();
     }
 
     fn note_admission(&mut self) {
@@ -225,7 +249,11 @@ impl Dispatcher {
     fn on_news(&mut self, news: News) {
         match news {
             News::Sign(seq, Sign::Running) => {
-                if let Some(running) = self.running.get(seq).filter(|running| running.watchers.is_empty()) {
+                if let Some(running) = self
+                    .running
+                    .get(seq)
+                    .filter(|running| running.watchers.is_empty())
+                {
                     self.tell_history(running);
                 }
             }
@@ -243,13 +271,26 @@ impl Dispatcher {
 
     /// One piece at a time, so that a slow link gets fewer and larger ones.
     fn pass_on_output(&mut self, seq: Seq, piece: Reply, done: tokio::sync::oneshot::Sender<()>) {
-        let Some(Running { notice, watchers, .. }) = self.running.get(seq) else { return };
-        let Some(outbox) = &mut self.outbox else { return };
-        let piece =
-            Reply { stdout: piece.stdout, stderr: piece.stderr, offsets: piece.offsets, ..notice.clone() };
+        let Some(Running {
+            notice, watchers, ..
+        }) = self.running.get(seq)
+        else {
+            return;
+        };
+        let Some(outbox) = &mut self.outbox else {
+            return;
+        };
+        let piece = Reply {
+            stdout: piece.stdout,
+            stderr: piece.stderr,
+            offsets: piece.offsets,
+            ..notice.clone()
+        };
         let heartbeat = self.next.config.heartbeat.0;
-        let under_way: Vec<_> =
-            watchers.iter().map(|it| outbox.uplink.publish(it.message(&piece), heartbeat)).collect();
+        let under_way: Vec<_> = watchers
+            .iter()
+            .map(|it| outbox.uplink.publish(it.message(&piece), heartbeat))
+            .collect();
         tokio::spawn(async move {
             for sent in under_way {
                 _ = sent.await;
@@ -259,11 +300,26 @@ impl Dispatcher {
     }
 
     /// A sender that has not asked for progress expects one reply only, so this goes to the fleet service.
-    fn tell_history(&self, Running { notice, sender: (sender, incarnation), .. }: &Running) {
+    fn tell_history(
+        &self,
+        Running {
+            notice,
+            sender: (sender, incarnation),
+            ..
+        }: &Running,
+    ) {
         if let Some(link) = &self.link {
-            let fleet = ReplyTo { cbor: true, ..ReplyTo::plain(&Name::fleet(), &self.next.agent) };
-            let message = fleet.message(notice).with_property(property::SENDER, Some(sender));
-            drop(link.client.publish(message.with_property(property::SENDERS_LOGIN, incarnation.as_ref())));
+            let fleet = ReplyTo {
+                cbor: true,
+                ..ReplyTo::plain(&Name::fleet(), &self.next.agent)
+            };
+            let message = fleet
+                .message(notice)
+                .with_property(property::SENDER, Some(sender));
+            drop(
+                link.client
+                    .publish(message.with_property(property::SENDERS_LOGIN, incarnation.as_ref())),
+            );
         }
     }
 
@@ -291,9 +347,13 @@ impl Dispatcher {
         let running = self.running.count() as u32;
         self.health.send_if_modified(|health| {
             health.running = running;
-            let Some(problem) = problem.filter(|problem| *problem != health.problem) else { return false };
+            let Some(problem) = problem.filter(|problem| *problem != health.problem) else {
+                return false;
+            };
             match &problem {
-                Some(problem) => tracing::error!("no command can run until this is mended: {problem}"),
+                Some(problem) => {
+                    tracing::error!("no command can run until this is mended: {problem}")
+                }
                 None => tracing::info!("the journal works again"),
             }
             health.problem = problem;
@@ -306,9 +366,19 @@ impl Dispatcher {
         self.next.now = self.clock.now();
         self.note_admission();
         let writes = !self.next.arrivals.is_empty() || !self.next.results.is_empty();
-        self.next.delivered =
-            self.outbox.as_ref().filter(|_| writes).map(|outbox| outbox.taken.clone()).unwrap_or_default();
-        let Effects { full, starts, kills, watchers, waiting } = self.journal.step(self.next.clone()).await?;
+        self.next.delivered = self
+            .outbox
+            .as_ref()
+            .filter(|_| writes)
+            .map(|outbox| outbox.taken.clone())
+            .unwrap_or_default();
+        let Effects {
+            full,
+            starts,
+            kills,
+            watchers,
+            waiting,
+        } = self.journal.step(self.next.clone()).await?;
         if let Some(outbox) = &mut self.outbox {
             outbox.taken.drain(..self.next.delivered.len());
             outbox.may_owe_more = true;
@@ -344,7 +414,9 @@ impl Dispatcher {
     fn start(&mut self, start: Start) {
         let seq = start.seq;
         if self.running.start(start, self.journal.clone())
-            && let Some(Running { notice, watchers, .. }) = self.running.get(seq)
+            && let Some(Running {
+                notice, watchers, ..
+            }) = self.running.get(seq)
         {
             self.tell(watchers, notice);
         }

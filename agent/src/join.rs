@@ -44,7 +44,12 @@ pub fn find_file(data: &Path, config: &Config) -> Option<PathBuf> {
         .into_iter()
         .chain(BOOT_DIRS.map(Path::new))
         .flat_map(|dir| JOIN_FILES.map(|name| dir.join(name)));
-    config.join_file.clone().into_iter().chain(usual).find(|file| file.is_file())
+    config
+        .join_file
+        .clone()
+        .into_iter()
+        .chain(usual)
+        .find(|file| file.is_file())
 }
 
 /// Joins, and saves the login. With a token that this box has already joined with, it only gives that login.
@@ -61,7 +66,11 @@ pub async fn join(data: &Path, token: &Token) -> Result<Profile> {
 
 /// Whether a join failed only because the network or the broker is not there yet.
 pub fn is_passing(error: &anyhow::Error) -> bool {
-    error.is::<Failure>() || matches!(error.downcast_ref(), Some(AskError::NoAnswer | AskError::NoFleet))
+    error.is::<Failure>()
+        || matches!(
+            error.downcast_ref(),
+            Some(AskError::NoAnswer | AskError::NoFleet)
+        )
 }
 
 /// The tries at joining with a token in a file. They start afresh when the file's text changes.
@@ -78,10 +87,15 @@ pub struct FileTries {
 impl FileTries {
     /// Joins and removes the file, if there is one and a try is due. An error is given only once in a row.
     pub async fn next(&mut self, data: &Path, config: &Config) -> Result<()> {
-        let Some(file) = find_file(data, config) else { return Ok(()) };
+        let Some(file) = find_file(data, config) else {
+            return Ok(());
+        };
         let text = files::read_text(&file);
         if text.as_ref().ok() != self.text.as_ref() {
-            *self = Self { text: text.as_ref().ok().cloned(), ..Self::default() };
+            *self = Self {
+                text: text.as_ref().ok().cloned(),
+                ..Self::default()
+            };
         }
         if self.joined || self.due.is_some_and(|due| Instant::now() < due) {
             return Ok(());

@@ -56,7 +56,8 @@ impl Journal {
     }
 
     pub(crate) async fn step(&self, step: Step) -> Result<Effects> {
-        let (id, age) = (self.id.clone(), self.age + step.now.running);
+        let id = self.id.clone();
+        let age = self.age + step.now.running;
         self.db.commit(move |db| step.run(db, &id, age)).await
     }
 
@@ -64,7 +65,9 @@ impl Journal {
     pub(crate) async fn note_process(&self, seq: Seq, pid: i32) -> Result<()> {
         let process = system::process_start(pid).map(|started| (pid, started));
         let note = move |db: &rusqlite::Connection| {
-            let Some(mut entry) = Entry::open_by_seq(db, seq)? else { return Ok(()) };
+            let Some(mut entry) = Entry::open_by_seq(db, seq)? else {
+                return Ok(());
+            };
             entry.pending.process = process;
             entry.save(db)
         };
@@ -75,21 +78,31 @@ impl Journal {
     pub(crate) async fn due(&self, after: i64, limit: usize) -> Result<Vec<(i64, ReplyTo, Reply)>> {
         let read = move |db: &mut rusqlite::Connection| {
             let sql = "SELECT key, seq, caller FROM outbox WHERE key > ?1 ORDER BY key LIMIT ?2";
-            let due = db.rows(sql, (after, limit), |row| Ok((row.get(0)?, row.get(1)?, row.cbor(2)?)))?;
-            due.into_iter().map(|(key, seq, caller)| Ok((key, caller, rows::reply(db, seq)?))).collect()
+            let due = db.rows(sql, (after, limit), |row| {
+                Ok((row.get(0)?, row.get(1)?, row.cbor(2)?))
+            })?;
+            due.into_iter()
+                .map(|(key, seq, caller)| Ok((key, caller, rows::reply(db, seq)?)))
+                .collect()
         };
         self.db.call(read).await
     }
 
     /// If a power cut undoes this, the same replies are sent again.
     pub(crate) async fn delivered(&self, keys: Vec<i64>) -> Result<()> {
-        self.db.commit_unsynced(move |db| rows::delivered(db, &keys)).await
+        self.db
+            .commit_unsynced(move |db| rows::delivered(db, &keys))
+            .await
     }
 
     pub(crate) async fn submit(&self, commands: Vec<PackedCommand>) -> Result<()> {
         let insert = move |db: &rusqlite::Connection| {
             Ok(commands.iter().try_for_each(|command| {
-                db.run("INSERT INTO inbox (command) VALUES (?1)", [db::cbor(command)]).map(drop)
+                db.run(
+                    "INSERT INTO inbox (command) VALUES (?1)",
+                    [db::cbor(command)],
+                )
+                .map(drop)
             })?)
         };
         self.db.commit(insert).await
@@ -104,16 +117,27 @@ impl Journal {
 
     /// The final reply to a command, once there is one.
     pub(crate) async fn result(&self, command: PackedCommand) -> Result<Option<Reply>> {
-        let PackedCommand { sender, incarnation, id, action, args, .. } = command;
+        let PackedCommand {
+            sender,
+            incarnation,
+            id,
+            action,
+            args,
+            ..
+        } = command;
         let digest = Digest::of_command(&action, &args);
-        let read =
-            move |db: &mut rusqlite::Connection| match rows::known(db, &sender, incarnation.as_ref(), &id)? {
-                Some(known) if known.digest != digest => {
-                    Ok(Some(step::id_taken().about(Some(&id), &action, &digest)))
-                }
-                Some(known) if known.finished => rows::reply(db, known.seq).map(Some),
-                _ => Ok(None),
-            };
+        let read = move |db: &mut rusqlite::Connection| match rows::known(
+            db,
+            &sender,
+            incarnation.as_ref(),
+            &id,
+        )? {
+            Some(known) if known.digest != digest => {
+                Ok(Some(step::id_taken().about(Some(&id), &action, &digest)))
+            }
+            Some(known) if known.finished => rows::reply(db, known.seq).map(Some),
+            _ => Ok(None),
+        };
         self.db.call(read).await
     }
 }

@@ -70,7 +70,10 @@ async fn run(cli: Cli) -> Result<()> {
         println!("the drive can be removed; results written for `{name}`: {count}");
         return Ok(());
     }
-    let token = cli.join.map(|token| Ok(token.parse::<Token>()?)).transpose();
+    let token = cli
+        .join
+        .map(|token| Ok(token.parse::<Token>()?))
+        .transpose();
     let token = token.hint("copy the whole line that `ctl enroll` printed")?;
     if let Some(token) = token.as_ref().filter(|_| home.is_occupied()) {
         let name = join::join(&home.data, token).await?.name;

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, fs};
 
 fn read(path: &str) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+    fs::read_to_string(path)
+        .ok()
+        .map(|text| text.trim().to_owned())
 }
 
 pub(crate) fn load1() -> Option<f64> {
@@ -17,9 +19,18 @@ fn percent(part: f64, whole: f64) -> Option<f64> {
 pub(crate) fn mem_used_pct() -> Option<f64> {
     let info = read("/proc/meminfo")?;
     let field = |name| {
-        info.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
+        info.lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse::<f64>()
+                .ok()
+        })
     };
-    percent(field("MemTotal:")? - field("MemAvailable:")?, field("MemTotal:")?)
+    percent(
+        field("MemTotal:")? - field("MemAvailable:")?,
+        field("MemTotal:")?,
+    )
 }
 
 /// Of the root file system, as `df` counts it.
@@ -42,19 +53,44 @@ pub(crate) fn facts() -> BTreeMap<String, String> {
         ),
         ("kernel", Some(uname.release().to_string_lossy().into())),
         ("arch", Some(uname.machine().to_string_lossy().into())),
-        ("cpus", std::thread::available_parallelism().ok().map(|count| count.to_string())),
-        ("model", read("/proc/device-tree/model").map(|model| model.replace('\0', ""))),
+        (
+            "cpus",
+            std::thread::available_parallelism()
+                .ok()
+                .map(|count| count.to_string()),
+        ),
+        (
+            "model",
+            read("/proc/device-tree/model").map(|model| model.replace('\0', "")),
+        ),
     ];
-    facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+    facts
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.into(), value?)))
+        .collect()
 }
 
 /// When a process started, in clock ticks since the boot. With its id, that names it for good.
 pub(crate) fn process_start(pid: i32) -> Option<i64> {
-    read(&format!("/proc/{pid}/stat"))?.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+    read(&format!("/proc/{pid}/stat"))?
+        .rsplit_once(") ")?
+        .1
+        .split(' ')
+        .nth(19)?
+        .parse()
+        .ok()
 }
 
 /// Whether the SIGTERM that the agent has just had may be the machine's shutdown. Only systemd can say that it is not.
 pub(crate) async fn may_be_going_down() -> bool {
-    let answer = tokio::process::Command::new("systemctl").arg("is-system-running").output().await;
-    !answer.is_ok_and(|answer| matches!(answer.stdout.trim_ascii(), b"running" | b"degraded" | b"starting"))
+    let answer = tokio::process::Command::new("systemctl")
+        .arg("is-system-running")
+        .output()
+        .await;
+    !answer.is_ok_and(|answer| {
+        matches!(
+            answer.stdout.trim_ascii(),
+            b"running" | b"degraded" | b"starting"
+        )
+    })
 }

@@ -17,7 +17,9 @@ const MAX_RECORDS: usize = 4_096;
 
 /// Hashes a password that a person chose, with argon2id's default costs.
 pub fn hash_chosen(password: &str) -> Result<SecretHash> {
-    let hash = Argon2::default().hash_password(password.as_bytes()).map_err(|error| anyhow!("{error}"))?;
+    let hash = Argon2::default()
+        .hash_password(password.as_bytes())
+        .map_err(|error| anyhow!("{error}"))?;
     Ok(hash.to_string().parse()?)
 }
 
@@ -43,7 +45,12 @@ impl Verifier {
     ///
     /// A right generated secret never waits: it cannot be guessed, and one box with a stale password must not slow
     /// down the others behind the same address.
-    pub async fn verify(&self, peer: IpAddr, login: Option<(Name, SecretHash)>, password: &[u8]) -> bool {
+    pub async fn verify(
+        &self,
+        peer: IpAddr,
+        login: Option<(Name, SecretHash)>,
+        password: &[u8],
+    ) -> bool {
         let source = Some((peer, login.as_ref().map(|(name, _)| name.clone())));
         // Comparing hashes leaks nothing that helps to find the secret.
         let quick = SecretHash::of_generated(password);
@@ -52,7 +59,8 @@ impl Verifier {
             Some((name, hash)) if hash.is_chosen() => {
                 // A failure is noted before the lock is given up, so guessing in parallel gains nothing.
                 let mut proved = self.turn_of(&source).await;
-                let (proof, password) = ((hash.clone(), quick), password.to_vec());
+                let proof = (hash.clone(), quick);
+                let password = password.to_vec();
                 let check = move || Argon2::default().verify_password(&password, &*hash).is_ok();
                 if proved.get(&name) == Some(&proof)
                     || tokio::task::spawn_blocking(check).await.unwrap_or(false)
@@ -72,7 +80,10 @@ impl Verifier {
     }
 
     /// Takes the lock at a moment when the source has no pause to sit out.
-    async fn turn_of(&self, source: &Source) -> MutexGuard<'_, HashMap<Name, (SecretHash, SecretHash)>> {
+    async fn turn_of(
+        &self,
+        source: &Source,
+    ) -> MutexGuard<'_, HashMap<Name, (SecretHash, SecretHash)>> {
         loop {
             let proved = self.proved.lock().await;
             match self.with_record(source.clone(), |record| record.next_try) {
@@ -88,19 +99,24 @@ impl Verifier {
     /// Gives the end of the pause that the failure costs.
     fn note_failure(&self, source: Source) -> Instant {
         self.with_record(source, |record| {
-            record.next_try = Instant::now() + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << record.count.min(8)));
+            record.next_try =
+                Instant::now() + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << record.count.min(8)));
             record.count = record.count.saturating_add(1);
             record.next_try
         })
     }
 
     fn with_record<T>(&self, mut source: Source, work: impl FnOnce(&mut Failures) -> T) -> T {
-        let (now, mut failures) = (Instant::now(), self.failures.lock().expect("not poisoned"));
+        let now = Instant::now();
+        let mut failures = self.failures.lock().expect("not poisoned");
         if failures.len() >= MAX_RECORDS && !failures.contains_key(&source) {
             failures.retain(|_, record| record.count > 0 && record.next_try + MEMORY > now);
             source = source.filter(|_| failures.len() < MAX_RECORDS);
         }
-        let record = failures.entry(source).or_insert(Failures { count: 0, next_try: now });
+        let record = failures.entry(source).or_insert(Failures {
+            count: 0,
+            next_try: now,
+        });
         if record.next_try + MEMORY < now {
             record.count = 0;
         }
@@ -116,15 +132,33 @@ mod tests {
 
     /// Tries a password from one address, many times at once. Gives how many got in, and how many count as failures.
     async fn burst(password: &'static str, tries: usize) -> (usize, u32) {
-        let (login, verifier) =
-            ((Name::known("plug"), hash_chosen("right").unwrap()), Arc::new(Verifier::default()));
+        let login = (Name::known("plug"), hash_chosen("right").unwrap());
+        let verifier = Arc::new(Verifier::default());
         let attempt = |_| {
-            let (verifier, login) = (verifier.clone(), login.clone());
-            async move { verifier.verify([127, 0, 0, 1].into(), Some(login), password.as_bytes()).await }
+            let verifier = verifier.clone();
+            let login = login.clone();
+            async move {
+                verifier
+                    .verify([127, 0, 0, 1].into(), Some(login), password.as_bytes())
+                    .await
+            }
         };
-        let verdicts = (0..tries).map(attempt).collect::<tokio::task::JoinSet<_>>().join_all().await;
-        let failures = verifier.failures.lock().unwrap().values().map(|record| record.count).sum();
-        (verdicts.into_iter().filter(|&passed| passed).count(), failures)
+        let verdicts = (0..tries)
+            .map(attempt)
+            .collect::<tokio::task::JoinSet<_>>()
+            .join_all()
+            .await;
+        let failures = verifier
+            .failures
+            .lock()
+            .unwrap()
+            .values()
+            .map(|record| record.count)
+            .sum();
+        (
+            verdicts.into_iter().filter(|&passed| passed).count(),
+            failures,
+        )
     }
 
     #[tokio::test]

@@ -13,7 +13,13 @@ pub fn load_rules(path: &Path) -> Result<Rules> {
         .with_context(|| format!("cannot use the rules in {}", path.display()))
         .hint("correct that line; `ctl acl check FILE` tries a file without a broker")?;
     for finding in rules.check() {
-        tracing::warn!("{}: role `{}` {}; {}", path.display(), finding.role, finding.problem, finding.fix);
+        tracing::warn!(
+            "{}: role `{}` {}; {}",
+            path.display(),
+            finding.role,
+            finding.problem,
+            finding.fix
+        );
     }
     Ok(rules)
 }

@@ -39,11 +39,18 @@ pub(crate) struct Link {
 
 impl Link {
     /// TLS is used if the login asks for it.
-    pub(crate) async fn connect(login: &Profile, transport: Transport, mut connect: Connect) -> Self {
+    pub(crate) async fn connect(
+        login: &Profile,
+        transport: Transport,
+        mut connect: Connect,
+    ) -> Self {
         let address = &login.addresses[0];
         let socket = TcpStream::connect(address.to_string()).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        let stream = match (roost_client::tls::client_config(&login.security).unwrap(), transport) {
+        let stream = match (
+            roost_client::tls::client_config(&login.security).unwrap(),
+            transport,
+        ) {
             (Some(tls), _) => Stream::Tls(Box::new(
                 TlsConnector::from(tls)
                     .connect(address.host.clone().try_into().unwrap(), socket)
@@ -51,21 +58,41 @@ impl Link {
                     .unwrap(),
             )),
             (None, Transport::WebSocket) => {
-                let mut request = format!("ws://{address}/mqtt").into_client_request().unwrap();
-                request.headers_mut().insert("Sec-WebSocket-Protocol", "mqtt".parse().unwrap());
-                Stream::WebSocket(Box::new(tokio_tungstenite::client_async(request, socket).await.unwrap().0))
+                let mut request = format!("ws://{address}/mqtt")
+                    .into_client_request()
+                    .unwrap();
+                request
+                    .headers_mut()
+                    .insert("Sec-WebSocket-Protocol", "mqtt".parse().unwrap());
+                Stream::WebSocket(Box::new(
+                    tokio_tungstenite::client_async(request, socket)
+                        .await
+                        .unwrap()
+                        .0,
+                ))
             }
             (None, _) => Stream::Tcp(socket),
         };
-        let mut link = Self { stream, input: BytesMut::new(), output: BytesMut::new(), read_bytes: 1_024 };
-        connect.properties.iter_mut().for_each(|properties| properties.receive_maximum = Some(1_024));
+        let mut link = Self {
+            stream,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            read_bytes: 1_024,
+        };
+        connect
+            .properties
+            .iter_mut()
+            .for_each(|properties| properties.receive_maximum = Some(1_024));
         link.put(&Packet::Connect(
             connect,
             None,
             Some(Login::new(login.name.to_string(), &login.password.0)),
         ));
         let ack = link.packet().await;
-        assert!(matches!(&ack, Packet::ConnAck(ack) if ack.code == ConnectReturnCode::Success), "{ack:?}");
+        assert!(
+            matches!(&ack, Packet::ConnAck(ack) if ack.code == ConnectReturnCode::Success),
+            "{ack:?}"
+        );
         link
     }
 
@@ -101,8 +128,15 @@ impl Link {
         match &mut self.stream {
             _ if self.output.is_empty() => {}
             Stream::Tcp(stream) => stream.write_all(&self.output).await.unwrap(),
-            Stream::Tls(stream) => stream.write_all(&self.output).await.and(stream.flush().await).unwrap(),
-            Stream::WebSocket(stream) => stream.send(Message::binary(self.output.to_vec())).await.unwrap(),
+            Stream::Tls(stream) => stream
+                .write_all(&self.output)
+                .await
+                .and(stream.flush().await)
+                .unwrap(),
+            Stream::WebSocket(stream) => stream
+                .send(Message::binary(self.output.to_vec()))
+                .await
+                .unwrap(),
         }
         self.output.clear();
     }

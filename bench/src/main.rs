@@ -59,14 +59,21 @@ impl Options {
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, work)
 }
 
 fn main() {
     let options = Options::parse();
     roost_program::service::raise_file_limit();
-    for group in if options.groups.is_empty() { Group::value_variants() } else { &options.groups } {
+    for group in if options.groups.is_empty() {
+        Group::value_variants()
+    } else {
+        &options.groups
+    } {
         match group {
             Group::Broker => broker::targets(&options),
             Group::Wide => broker::wide(&options),

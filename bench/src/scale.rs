@@ -19,24 +19,41 @@ use crate::{
 
 pub(crate) fn run(options: &Options) {
     stats::heading(&["Scale", "Result"]);
-    let parts: [(&str, fn()); 4] =
-        [("backlog", backlog), ("retained", retained), ("roles", roles), ("churn", churn)];
-    parts.into_iter().filter(|(name, _)| options.wants(name)).for_each(|(_, part)| part());
+    let parts: [(&str, fn()); 4] = [
+        ("backlog", backlog),
+        ("retained", retained),
+        ("roles", roles),
+        ("churn", churn),
+    ];
+    parts
+        .into_iter()
+        .filter(|(name, _)| options.wants(name))
+        .for_each(|(_, part)| part());
 }
 
 fn backlog() {
     for total in [100_000, 1_000_000] {
         let mut lab = Lab::start();
         let traffic = Traffic::new(QUEUEING, &lab.login(LOGIN, "device"));
-        block_on(async { traffic.run(&mut traffic.connect().await, Duration::ZERO, total / 50).await });
+        block_on(async {
+            traffic
+                .run(&mut traffic.connect().await, Duration::ZERO, total / 50)
+                .await
+        });
         let filled = lab.broker.memory_kib("VmHWM");
         lab.broker.end(Signal::KILL);
         let start = timed(|| lab.start_broker());
         let drain = timed(|| block_on(traffic.drain()));
         let peak = megabytes(filled.max(lab.broker.memory_kib("VmHWM")));
-        let result =
-            format!("peak RSS {peak}; start after SIGKILL {}; drained in {}", time(start), time(drain));
-        row(&[&format!("A backlog of {} messages", count(total as f64)), &result]);
+        let result = format!(
+            "peak RSS {peak}; start after SIGKILL {}; drained in {}",
+            time(start),
+            time(drain)
+        );
+        row(&[
+            &format!("A backlog of {} messages", count(total as f64)),
+            &result,
+        ]);
     }
 }
 
@@ -44,7 +61,13 @@ fn backlog() {
 async fn exchange(link: &mut Link, packets: impl Iterator<Item = Packet>, answers: usize) {
     let mut packets = packets.peekable();
     while packets.peek().is_some() {
-        for _ in 0..answers * packets.by_ref().take(100).map(|packet| link.put(&packet)).count() {
+        for _ in 0..answers
+            * packets
+                .by_ref()
+                .take(100)
+                .map(|packet| link.put(&packet))
+                .count()
+        {
             let answer = link.packet().await;
             assert!(
                 !matches!(&answer, Packet::Disconnect(_))
@@ -60,7 +83,11 @@ fn id(index: usize) -> u16 {
 }
 
 fn publish(index: usize, topic: String, retain: bool) -> Packet {
-    Packet::Publish(Publish { pkid: id(index), retain, ..mqtt::message(&topic, [b'x'; 200]) })
+    Packet::Publish(Publish {
+        pkid: id(index),
+        retain,
+        ..mqtt::message(&topic, [b'x'; 200])
+    })
 }
 
 fn subscribe(index: usize, filter: String) -> Packet {
@@ -72,7 +99,12 @@ fn subscribe(index: usize, filter: String) -> Packet {
 }
 
 async fn connect(login: &Profile) -> Link {
-    Link::connect(login, Transport::Tcp, mqtt::hello(&roost_proto::random_id())).await
+    Link::connect(
+        login,
+        Transport::Tcp,
+        mqtt::hello(&roost_proto::random_id()),
+    )
+    .await
 }
 
 /// As a large Home Assistant does: a filter for each retained state, and then a new state for each.
@@ -80,15 +112,32 @@ fn retained() {
     for number in [5_000, 50_000] {
         let [ours, theirs] = [Kind::Roost, Kind::Mosquitto].map(|kind| {
             let server = Server::start(kind, Transport::Tcp, Duration::ZERO);
-            let topic = |index: usize| format!("zigbee2mqtt/device{}/state{}", index / 10, index % 10);
+            let topic =
+                |index: usize| format!("zigbee2mqtt/device{}/state{}", index / 10, index % 10);
             block_on(async {
-                let (mut devices, mut home) = (connect(server.login()).await, connect(server.login()).await);
+                let mut devices = connect(server.login()).await;
+                let mut home = connect(server.login()).await;
                 let mut laps = vec![std::time::Instant::now()];
-                exchange(&mut devices, (0..number).map(|index| publish(index, topic(index), true)), 1).await;
+                exchange(
+                    &mut devices,
+                    (0..number).map(|index| publish(index, topic(index), true)),
+                    1,
+                )
+                .await;
                 laps.push(std::time::Instant::now());
-                exchange(&mut home, (0..number).map(|index| subscribe(index, topic(index))), 2).await;
+                exchange(
+                    &mut home,
+                    (0..number).map(|index| subscribe(index, topic(index))),
+                    2,
+                )
+                .await;
                 laps.push(std::time::Instant::now());
-                exchange(&mut devices, (0..number).map(|index| publish(index, topic(index), false)), 1).await;
+                exchange(
+                    &mut devices,
+                    (0..number).map(|index| publish(index, topic(index), false)),
+                    1,
+                )
+                .await;
                 for _ in 0..number {
                     assert!(matches!(home.packet().await, Packet::Publish(_)));
                 }
@@ -114,7 +163,10 @@ fn roles() {
                 "[roles.r{index}]\npublish = ['site/{index}/#', 'roost/cmd/box{index}/+/{{id}}']\nsubscribe = ['site/#']\nwhen_full = 'drop-oldest'\n"
             )
         };
-        let mut lab = Lab::with(Setup { roles: &(0..number).map(role).collect::<String>(), config: "" });
+        let mut lab = Lab::with(Setup {
+            roles: &(0..number).map(role).collect::<String>(),
+            config: "",
+        });
         let reload = timed(|| lab.edit_rules(|rules| format!("{rules}\n")));
         let check = stats::time_process(3, &mut lab.command("ctl", "acl check broker/rules.toml"));
         row(&[
@@ -139,24 +191,36 @@ fn levels_off(name: &str, total: usize, work: impl AsyncFn(&Profile, std::ops::R
             }
         });
     });
-    row(&[name, &format!("RSS after each quarter: {}; in {}", sizes.join(", "), time(seconds))]);
+    row(&[
+        name,
+        &format!(
+            "RSS after each quarter: {}; in {}",
+            sizes.join(", "),
+            time(seconds)
+        ),
+    ]);
 }
 
 fn churn() {
-    levels_off("1,000,000 distinct topics", 1_000_000, async |login, part| {
-        exchange(
-            &mut connect(login).await,
-            part.map(|index| publish(index, format!("churn/{index}/state"), false)),
-            1,
-        )
-        .await;
-    });
+    levels_off(
+        "1,000,000 distinct topics",
+        1_000_000,
+        async |login, part| {
+            exchange(
+                &mut connect(login).await,
+                part.map(|index| publish(index, format!("churn/{index}/state"), false)),
+                1,
+            )
+            .await;
+        },
+    );
     levels_off(
         "200,000 distinct filters: subscribe, one message, unsubscribe",
         200_000,
         async |login, part| {
             let packets = part.flat_map(|index| {
-                let (filter, topic) = (format!("churn/{index}/#"), format!("churn/{index}/state"));
+                let filter = format!("churn/{index}/#");
+                let topic = format!("churn/{index}/state");
                 let unsubscribe = Packet::Unsubscribe(Unsubscribe {
                     pkid: id(index),
                     filters: vec![filter.clone()],
@@ -171,9 +235,13 @@ fn churn() {
             exchange(&mut connect(login).await, packets, 1).await;
         },
     );
-    levels_off("100,000 connections with random client ids", 100_000, async |login, part| {
-        for _ in part {
-            connect(login).await.leave().await;
-        }
-    });
+    levels_off(
+        "100,000 connections with random client ids",
+        100_000,
+        async |login, part| {
+            for _ in part {
+                connect(login).await.leave().await;
+            }
+        },
+    );
 }

@@ -24,30 +24,54 @@ pub(crate) enum Kind {
 
 pub(crate) enum Server {
     Roost(Box<Lab>, Profile),
-    Other { process: Process, login: Profile, _dir: tempfile::TempDir },
+    Other {
+        process: Process,
+        login: Profile,
+        _dir: tempfile::TempDir,
+    },
 }
 
 fn at(address: SocketAddr) -> Vec<Address> {
-    vec![Address { host: address.ip().to_string(), port: address.port() }]
+    vec![Address {
+        host: address.ip().to_string(),
+        port: address.port(),
+    }]
 }
 
 /// The same login on the TLS listener.
 pub(crate) fn over_tls(lab: &Lab, login: &Profile) -> Profile {
-    Profile { addresses: at(lab.tls), security: Security::CaFile(lab.path("broker/ca.pem")), ..login.clone() }
+    Profile {
+        addresses: at(lab.tls),
+        security: Security::CaFile(lab.path("broker/ca.pem")),
+        ..login.clone()
+    }
 }
 
 /// Adds logins on one connection, which is quicker than a `ctl` for each.
-pub(crate) fn add_logins(lab: &Lab, role: &str, names: impl Iterator<Item = String>) -> Vec<Profile> {
+pub(crate) fn add_logins(
+    lab: &Lab,
+    role: &str,
+    names: impl Iterator<Item = String>,
+) -> Vec<Profile> {
     block_on(async {
-        let (admin, mut logins) = (lab.admin(), Vec::new());
+        let admin = lab.admin();
+        let mut logins = Vec::new();
         let mut caller = Caller::connect(Component::Admin, &admin).await.unwrap();
         for name in names {
             let (name, password): (Name, _) = (name.parse().unwrap(), Secret::generate());
             caller
-                .ask(&UserAdd { name: name.clone(), role: role.parse().unwrap(), hash: password.hash() })
+                .ask(&UserAdd {
+                    name: name.clone(),
+                    role: role.parse().unwrap(),
+                    hash: password.hash(),
+                })
                 .await
                 .unwrap();
-            logins.push(Profile { name, password, ..admin.clone() });
+            logins.push(Profile {
+                name,
+                password,
+                ..admin.clone()
+            });
         }
         logins
     })
@@ -76,13 +100,21 @@ impl Server {
                     ));
                     lab.broker.wait_for("listening:");
                 }
-                let login = if transport == Transport::Tls { over_tls(&lab, &login) } else { login };
+                let login = if transport == Transport::Tls {
+                    over_tls(&lab, &login)
+                } else {
+                    login
+                };
                 return Self::Roost(Box::new(lab), login);
             }
             Kind::Mosquitto => start_mosquitto(dir.path(), transport, &mut login),
             Kind::RabbitMq => start_rabbitmq(dir.path(), &mut login),
         };
-        Self::Other { process, login, _dir: dir }
+        Self::Other {
+            process,
+            login,
+            _dir: dir,
+        }
     }
 
     pub(crate) fn login(&self) -> &Profile {
@@ -107,12 +139,16 @@ impl Drop for Server {
 }
 
 pub(crate) fn free_address() -> SocketAddr {
-    TcpListener::bind((loopback(), 0)).unwrap().local_addr().unwrap()
+    TcpListener::bind((loopback(), 0))
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 /// At its fastest: no logins, no ACL and nothing on disk.
 fn start_mosquitto(dir: &std::path::Path, transport: Transport, login: &mut Profile) -> Process {
-    let (address, spare) = (free_address(), free_address());
+    let address = free_address();
+    let spare = free_address();
     let listener = |address: SocketAddr| format!("listener {} {}\n", address.port(), address.ip());
     let mut config = "user root\nallow_anonymous true\nset_tcp_nodelay true\nmax_inflight_messages 100\nmax_queued_messages 0\nlog_dest none\n".to_owned();
     // It does not start with a WebSocket listener alone.
@@ -135,8 +171,11 @@ fn start_mosquitto(dir: &std::path::Path, transport: Transport, login: &mut Prof
         }
     }
     std::fs::write(dir.join("mosquitto.conf"), config).unwrap();
-    let process =
-        Process::spawn(Command::new("/usr/sbin/mosquitto").current_dir(dir).args(["-c", "mosquitto.conf"]));
+    let process = Process::spawn(
+        Command::new("/usr/sbin/mosquitto")
+            .current_dir(dir)
+            .args(["-c", "mosquitto.conf"]),
+    );
     eventually("Mosquitto listens", || TcpStream::connect(address).ok());
     login.addresses = at(address);
     process
@@ -145,13 +184,22 @@ fn start_mosquitto(dir: &std::path::Path, transport: Transport, login: &mut Prof
 fn start_rabbitmq(dir: &std::path::Path, login: &mut Profile) -> Process {
     std::fs::write(dir.join("rules.toml"), roost_acl::SHIPPED).unwrap();
     std::fs::write(dir.join("logins.toml"), format!("{LOGIN}.role = 'device'")).unwrap();
-    let mut cluster = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/rabbitmq/cluster"));
+    let mut cluster = Command::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../examples/rabbitmq/cluster"
+    ));
     cluster
         .env("ROOST_PASSWORD", &login.password.0)
         .env("CTL", roost_rig::binary("ctl"))
         .arg(dir.join("nodes"))
         .arg("3");
     let process = Process::spawn(cluster.args([dir.join("rules.toml"), dir.join("logins.toml")]));
-    login.addresses = at(process.wait_for("ready ").split(' ').nth(1).unwrap().parse().unwrap());
+    login.addresses = at(process
+        .wait_for("ready ")
+        .split(' ')
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap());
     process
 }

@@ -9,7 +9,10 @@ use std::{
 pub(crate) fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+    values
+        .get((values.len() as f64 * share) as usize)
+        .copied()
+        .unwrap_or(f64::NAN)
 }
 
 pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
@@ -24,12 +27,19 @@ pub(crate) fn timed(work: impl FnOnce()) -> f64 {
 
 /// The median time of a whole process, which must succeed.
 pub(crate) fn time_process(runs: usize, command: &mut Command) -> f64 {
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    median(
-        (0..runs).map(|_| {
-            timed(|| assert!(command.status().unwrap().success(), "{:?} failed", command.get_args()))
-        }),
-    )
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    median((0..runs).map(|_| {
+        timed(|| {
+            assert!(
+                command.status().unwrap().success(),
+                "{:?} failed",
+                command.get_args()
+            )
+        })
+    }))
 }
 
 /// User and system time of all of a process's threads, in seconds.
@@ -50,27 +60,51 @@ pub(crate) fn cpu(pid: u32) -> f64 {
 /// The bytes that a process has caused to be written to disk.
 pub(crate) fn disk_bytes(pid: u32) -> f64 {
     let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
-    io.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap()
+    io.lines()
+        .find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
+        .unwrap()
 }
 
 /// The same command under strace, which stops it only at its fsyncs. The process that is started is still the command's.
-pub(crate) fn watching_fsyncs(command: &Command, log: &std::path::Path, delay: Duration) -> Command {
+pub(crate) fn watching_fsyncs(
+    command: &Command,
+    log: &std::path::Path,
+    delay: Duration,
+) -> Command {
     let mut traced = Command::new("strace");
-    traced.args(["-D", "-f", "-qq", "--seccomp-bpf", "-e", "trace=fsync,fdatasync", "-o"]).arg(log);
+    traced
+        .args([
+            "-D",
+            "-f",
+            "-qq",
+            "--seccomp-bpf",
+            "-e",
+            "trace=fsync,fdatasync",
+            "-o",
+        ])
+        .arg(log);
     traced.args(
-        (!delay.is_zero()).then(|| format!("--inject=fsync,fdatasync:delay_exit={}", delay.as_micros())),
+        (!delay.is_zero())
+            .then(|| format!("--inject=fsync,fdatasync:delay_exit={}", delay.as_micros())),
     );
     traced
         .arg(command.get_program())
         .args(command.get_args())
         .current_dir(command.get_current_dir().unwrap());
-    traced.envs(command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+    traced.envs(
+        command
+            .get_envs()
+            .filter_map(|(key, value)| Some((key, value?))),
+    );
     traced
 }
 
 /// Three significant digits, or all before the point.
 pub(crate) fn short(value: f64) -> String {
-    format!("{value:.*}", (2.0 - value.max(0.1).log10().floor()).clamp(0.0, 2.0) as usize)
+    format!(
+        "{value:.*}",
+        (2.0 - value.max(0.1).log10().floor()).clamp(0.0, 2.0) as usize
+    )
 }
 
 pub(crate) fn count(value: f64) -> String {
@@ -94,7 +128,11 @@ pub(crate) fn megabytes(kib: u64) -> String {
 }
 
 pub(crate) fn heading(columns: &[&str]) {
-    println!("\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+    println!(
+        "\n| {} |\n|{}",
+        columns.join(" | "),
+        "---|".repeat(columns.len())
+    );
 }
 
 pub(crate) fn row(cells: &[&str]) {

@@ -103,8 +103,8 @@ impl Traffic {
             | Shape::FanIn { publishers: count } => count,
             Shape::FanOut { .. } => 1,
         };
-        let (sources, tag) =
-            ((0..sources).map(|_| Source::default()).collect(), roost_proto::random_id()[..4].into());
+        let sources = (0..sources).map(|_| Source::default()).collect();
+        let tag = roost_proto::random_id()[..4].into();
         Rc::new(Self {
             workload,
             login: login.clone(),
@@ -128,12 +128,22 @@ impl Traffic {
         topic: Option<String>,
         source: Option<usize>,
     ) -> Node {
-        let Workload { qos, payload, properties, transport, .. } = self.workload;
+        let Workload {
+            qos,
+            payload,
+            properties,
+            transport,
+            ..
+        } = self.workload;
         let client_id = format!("{LOGIN}.{}-{name}", self.tag);
         let mut link = Link::connect(
             &self.login,
             transport,
-            if persistent { mqtt::resume(&client_id) } else { mqtt::hello(&client_id) },
+            if persistent {
+                mqtt::resume(&client_id)
+            } else {
+                mqtt::hello(&client_id)
+            },
         )
         .await;
         if let Some(filter) = filter {
@@ -149,58 +159,103 @@ impl Traffic {
                 ..PublishProperties::default()
             });
             let mut bytes = BytesMut::new();
-            Packet::Publish(Publish { pkid: 1, ..Publish::new(topic, qos, vec![0; payload], properties) })
-                .write(&mut bytes, None)
-                .unwrap();
+            Packet::Publish(Publish {
+                pkid: 1,
+                ..Publish::new(topic, qos, vec![0; payload], properties)
+            })
+            .write(&mut bytes, None)
+            .unwrap();
             bytes
         });
-        Node { link, source, template, expected: vec![0; self.sources.len()], last_id: 0 }
+        Node {
+            link,
+            source,
+            template,
+            expected: vec![0; self.sources.len()],
+            last_id: 0,
+        }
     }
 
     /// Connects everybody. They send nothing until [`Traffic::run`].
     pub(crate) async fn connect(self: &Rc<Self>) -> JoinSet<()> {
         let mut nodes = Vec::new();
         for index in 0..self.sources.len() {
-            let (data, reply) = (Some(self.topic("data", index)), Some(self.topic("reply", index)));
+            let data = Some(self.topic("data", index));
+            let reply = Some(self.topic("reply", index));
             let own_filter = match self.workload.shape {
                 Shape::RequestReply { live, .. } => {
-                    nodes
-                        .push(self.node(format!("s{index}"), !live, data.clone(), reply.clone(), None).await);
+                    nodes.push(
+                        self.node(
+                            format!("s{index}"),
+                            !live,
+                            data.clone(),
+                            reply.clone(),
+                            None,
+                        )
+                        .await,
+                    );
                     reply
                 }
                 Shape::Queueing { .. } => {
-                    self.node(format!("s{index}"), true, data.clone(), None, None).await.link.leave().await;
+                    self.node(format!("s{index}"), true, data.clone(), None, None)
+                        .await
+                        .link
+                        .leave()
+                        .await;
                     None
                 }
                 _ => None,
             };
-            nodes.push(self.node(format!("p{index}"), false, own_filter, data, Some(index)).await);
+            nodes.push(
+                self.node(format!("p{index}"), false, own_filter, data, Some(index))
+                    .await,
+            );
         }
-        for index in 0..if matches!(self.workload.shape, Shape::FanIn { .. } | Shape::FanOut { .. }) {
+        for index in 0..if matches!(
+            self.workload.shape,
+            Shape::FanIn { .. } | Shape::FanOut { .. }
+        ) {
             self.receivers()
         } else {
             0
         } {
-            nodes
-                .push(self.node(format!("s{index}"), false, Some(self.topic("data", "+")), None, None).await);
+            nodes.push(
+                self.node(
+                    format!("s{index}"),
+                    false,
+                    Some(self.topic("data", "+")),
+                    None,
+                    None,
+                )
+                .await,
+            );
         }
         self.spawn(nodes)
     }
 
     fn spawn(self: &Rc<Self>, nodes: Vec<Node>) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
-        nodes.into_iter().for_each(|node| _ = tasks.spawn_local(node.run(self.clone())));
+        nodes
+            .into_iter()
+            .for_each(|node| _ = tasks.spawn_local(node.run(self.clone())));
         tasks
     }
 
     fn receivers(&self) -> u64 {
-        if let Shape::FanOut { subscribers } = self.workload.shape { subscribers as u64 } else { 1 }
+        if let Shape::FanOut { subscribers } = self.workload.shape {
+            subscribers as u64
+        } else {
+            1
+        }
     }
 
     /// How many of a source's messages count as done.
     fn done(&self, source: &Source) -> u64 {
-        let acknowledged =
-            if self.workload.qos == QoS::AtMostOnce { u64::MAX } else { source.acknowledged.get() };
+        let acknowledged = if self.workload.qos == QoS::AtMostOnce {
+            u64::MAX
+        } else {
+            source.acknowledged.get()
+        };
         match self.workload.shape {
             Shape::Queueing { .. } => acknowledged,
             _ => acknowledged.min(source.arrived.get() / self.receivers()),
@@ -219,10 +274,17 @@ impl Traffic {
     }
 
     /// Sends for this long, or until each publisher has sent its quota, and waits for all that is under way.
-    pub(crate) async fn run(&self, tasks: &mut JoinSet<()>, length: Duration, quota: u64) -> Measured {
+    pub(crate) async fn run(
+        &self,
+        tasks: &mut JoinSet<()>,
+        length: Duration,
+        quota: u64,
+    ) -> Measured {
         let started = Instant::now();
         self.quota.set(quota);
-        self.sources.iter().for_each(|source| source.room.notify_one());
+        self.sources
+            .iter()
+            .for_each(|source| source.room.notify_one());
         if quota == u64::MAX {
             sleep(length).await;
             self.quota.set(0);
@@ -231,8 +293,17 @@ impl Traffic {
             source.sent.get() >= self.quota.get() && self.done(source) == source.sent.get()
         })
         .await;
-        let count = self.sources.iter().map(|source| source.sent.get()).sum::<u64>() * self.receivers();
-        Measured { count, seconds: started.elapsed().as_secs_f64(), latencies: self.latencies.take() }
+        let count = self
+            .sources
+            .iter()
+            .map(|source| source.sent.get())
+            .sum::<u64>()
+            * self.receivers();
+        Measured {
+            count,
+            seconds: started.elapsed().as_secs_f64(),
+            latencies: self.latencies.take(),
+        }
     }
 
     /// Brings back the sessions that were away, and waits until they have all that was queued.
@@ -241,8 +312,10 @@ impl Traffic {
             let nodes = futures_util::future::join_all(
                 (0..sessions).map(|index| self.node(format!("s{index}"), true, None, None, None)),
             );
-            self.until(&mut self.spawn(nodes.await), |source| source.arrived.get() == source.sent.get())
-                .await;
+            self.until(&mut self.spawn(nodes.await), |source| {
+                source.arrived.get() == source.sent.get()
+            })
+            .await;
         }
     }
 }
@@ -260,9 +333,13 @@ impl Node {
             let now = traffic.started.elapsed().as_nanos() as u64;
             self.receive(&traffic, now);
             if let Some((index, source)) = source {
-                let limit = traffic.quota.get().min(traffic.done(source) + traffic.workload.window);
-                (source.sent.get()..limit)
-                    .for_each(|number| self.publish(&traffic.workload, [index as u64, number, now]));
+                let limit = traffic
+                    .quota
+                    .get()
+                    .min(traffic.done(source) + traffic.workload.window);
+                (source.sent.get()..limit).for_each(|number| {
+                    self.publish(&traffic.workload, [index as u64, number, now])
+                });
                 source.sent.set(source.sent.get().max(limit));
             }
             self.link.flush().await;
@@ -276,7 +353,9 @@ impl Node {
 
     /// Copies the template, and writes a packet id and the stamp into the copy.
     fn publish(&mut self, workload: &Workload, stamp: [u64; 3]) {
-        let (Some(template), output) = (&self.template, &mut self.link.output) else { return };
+        let (Some(template), output) = (&self.template, &mut self.link.output) else {
+            return;
+        };
         let start = output.len();
         output.extend_from_slice(template);
         if workload.qos != QoS::AtMostOnce {
@@ -288,7 +367,8 @@ impl Node {
     }
 
     fn receive(&mut self, traffic: &Traffic, now: u64) {
-        let (mut input, mut used) = (std::mem::take(&mut self.link.input), 0);
+        let mut input = std::mem::take(&mut self.link.input);
+        let mut used = 0;
         while let Ok(header) = check(input[used..].iter(), None) {
             let frame = &input[used..used + header.frame_length()];
             used += frame.len();
@@ -297,17 +377,27 @@ impl Node {
                     frame.get(4).is_none_or(|&code| code == 0),
                     "the broker refused a message: {frame:?}"
                 );
-                self.source
-                    .iter()
-                    .for_each(|&index| traffic.sources[index].acknowledged.update(|count| count + 1));
+                self.source.iter().for_each(|&index| {
+                    traffic.sources[index]
+                        .acknowledged
+                        .update(|count| count + 1)
+                });
                 continue;
             }
             assert_eq!(frame[0] >> 4, 3, "an unexpected packet: {frame:?}");
             if traffic.workload.qos != QoS::AtMostOnce {
-                self.link.output.extend_from_slice(&[0x40, 2, frame[id_at(frame)], frame[id_at(frame) + 1]]);
+                self.link.output.extend_from_slice(&[
+                    0x40,
+                    2,
+                    frame[id_at(frame)],
+                    frame[id_at(frame) + 1],
+                ]);
             }
-            let words = frame[frame.len() - traffic.workload.payload..].as_chunks().0;
-            let stamp @ [index, number, sent] = [0, 1, 2].map(|word| u64::from_le_bytes(words[word]));
+            let words = frame[frame.len() - traffic.workload.payload..]
+                .as_chunks()
+                .0;
+            let stamp @ [index, number, sent] =
+                [0, 1, 2].map(|word| u64::from_le_bytes(words[word]));
             assert_eq!(
                 std::mem::replace(&mut self.expected[index as usize], number + 1),
                 number,
@@ -319,12 +409,20 @@ impl Node {
             }
             let source = &traffic.sources[index as usize];
             source.arrived.update(|count| count + 1);
-            if source.arrived.get().is_multiple_of((traffic.workload.window * traffic.receivers()).min(61)) {
-                traffic.latencies.borrow_mut().push(now.saturating_sub(sent) as f64 / 1e9);
+            if source
+                .arrived
+                .get()
+                .is_multiple_of((traffic.workload.window * traffic.receivers()).min(61))
+            {
+                traffic
+                    .latencies
+                    .borrow_mut()
+                    .push(now.saturating_sub(sent) as f64 / 1e9);
             }
             // Not for every message, which would cost more than reading it.
             if self.source.is_none()
-                && (number % 16 == 0 || source.arrived.get() == source.sent.get() * traffic.receivers())
+                && (number % 16 == 0
+                    || source.arrived.get() == source.sent.get() * traffic.receivers())
             {
                 source.room.notify_one();
             }

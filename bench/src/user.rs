@@ -24,7 +24,9 @@ fn time_ssh(dir: &Path) -> f64 {
     let address = free_address();
     for key in ["host", "user"] {
         run_process(
-            Command::new("ssh-keygen").current_dir(dir).args(["-q", "-t", "ed25519", "-N", "", "-f", key]),
+            Command::new("ssh-keygen")
+                .current_dir(dir)
+                .args(["-q", "-t", "ed25519", "-N", "", "-f", key]),
         )
         .ok();
     }
@@ -35,14 +37,26 @@ fn time_ssh(dir: &Path) -> f64 {
     fs::write(dir.join("sshd_config"), config).unwrap();
     // sshd wants this directory when it runs as root.
     _ = fs::create_dir_all("/run/sshd");
-    let _sshd =
-        Process::spawn(Command::new("/usr/sbin/sshd").args(["-D", "-e", "-f"]).arg(dir.join("sshd_config")));
+    let _sshd = Process::spawn(
+        Command::new("/usr/sbin/sshd")
+            .args(["-D", "-e", "-f"])
+            .arg(dir.join("sshd_config")),
+    );
     eventually("sshd listens", || TcpStream::connect(address).ok());
     let mut ssh = Command::new("ssh");
     ssh.current_dir(dir).args(
-        "-F none -i user -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -o BatchMode=yes".split(' '),
+        "-F none -i user -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -o BatchMode=yes"
+            .split(' '),
     );
-    time_process(15, ssh.args(["-p", &address.port().to_string(), &address.ip().to_string(), "true"]))
+    time_process(
+        15,
+        ssh.args([
+            "-p",
+            &address.port().to_string(),
+            &address.ip().to_string(),
+            "true",
+        ]),
+    )
 }
 
 fn start_agents(lab: &Lab, number: usize) -> Vec<Agent> {
@@ -61,9 +75,11 @@ fn start_agents(lab: &Lab, number: usize) -> Vec<Agent> {
 
 /// Sends commands to the agents in turn, 256 under way, until each has its final reply.
 fn send_many(lab: &Lab, agents: usize, commands: usize) {
-    let (mut admin, round) = (Mqtt::connect(&lab.admin()), roost_proto::random_id());
+    let mut admin = Mqtt::connect(&lab.admin());
+    let round = roost_proto::random_id();
     admin.subscribe("roost/reply/admin/#");
-    let (mut sent, mut answered) = (0, 0);
+    let mut sent = 0;
+    let mut answered = 0;
     while answered < commands {
         while sent < commands.min(answered + 256) {
             let command = message(
@@ -75,8 +91,13 @@ fn send_many(lab: &Lab, agents: usize, commands: usize) {
             sent += 1;
         }
         if let Some(Packet::Publish(reply)) = admin.receive() {
-            assert!(String::from_utf8_lossy(&reply.payload).contains(r#""status":"ok""#), "{reply:?}");
-            admin.send(&Packet::PubAck(roost_rig::mqtt::PubAck::new(reply.pkid, None)));
+            assert!(
+                String::from_utf8_lossy(&reply.payload).contains(r#""status":"ok""#),
+                "{reply:?}"
+            );
+            admin.send(&Packet::PubAck(roost_rig::mqtt::PubAck::new(
+                reply.pkid, None,
+            )));
             answered += 1;
         }
     }
@@ -86,13 +107,23 @@ pub(crate) fn run(options: &Options) {
     stats::heading(&["What a user feels", "Result"]);
     let ssh = time_ssh(tempfile::tempdir().unwrap().path());
     row(&["`ssh host true`", &time(ssh)]);
-    let ctl =
-        |lab: &Lab, runs, line| time_process(runs, &mut lab.ctl_command(&over_tls(lab, &lab.admin()), line));
+    let ctl = |lab: &Lab, runs, line| {
+        time_process(
+            runs,
+            &mut lab.ctl_command(&over_tls(lab, &lab.admin()), line),
+        )
+    };
     if options.wants("one agent") {
         let lab = Lab::start();
         let mut agent = start_agents(&lab, 1).remove(0);
-        row(&["Broker at rest, with the fleet service", &megabytes(lab.broker.memory_kib("VmRSS"))]);
-        row(&["Agent at rest, over TLS", &megabytes(agent.process().memory_kib("VmRSS"))]);
+        row(&[
+            "Broker at rest, with the fleet service",
+            &megabytes(lab.broker.memory_kib("VmRSS")),
+        ]);
+        row(&[
+            "Agent at rest, over TLS",
+            &megabytes(agent.process().memory_kib("VmRSS")),
+        ]);
         let send = ctl(&lab, 101, "send pi0 true");
         row(&[
             "`ctl send pi1 true`, the whole process, over TLS",
@@ -102,9 +133,12 @@ pub(crate) fn run(options: &Options) {
     for number in [1, 10].into_iter().filter(|_| options.wants("commands")) {
         let lab = Lab::start();
         let _agents = start_agents(&lab, number);
-        let seconds = stats::median((0..options.runs).map(|_| timed(|| send_many(&lab, number, 2_000))));
+        let seconds =
+            stats::median((0..options.runs).map(|_| timed(|| send_many(&lab, number, 2_000))));
         row(&[
-            &format!("Commands a second that start a process, with history, on {number} real agents"),
+            &format!(
+                "Commands a second that start a process, with history, on {number} real agents"
+            ),
             &count(2_000.0 / seconds),
         ]);
     }
@@ -122,7 +156,10 @@ pub(crate) fn run(options: &Options) {
         sleep(SETTLE);
         let mut written = || {
             stats::disk_bytes(lab.broker.pid())
-                + agents.iter_mut().map(|agent| stats::disk_bytes(agent.process().pid())).sum::<f64>()
+                + agents
+                    .iter_mut()
+                    .map(|agent| stats::disk_bytes(agent.process().pid()))
+                    .sum::<f64>()
         };
         let before = written();
         sleep(Duration::from_secs(21));
@@ -141,24 +178,43 @@ fn disk_use() {
     let logs = ["broker.fsyncs", "agent.fsyncs"].map(|name| lab.path(name));
     agent.stop();
     lab.broker.end(Signal::TERM);
-    lab.broker = Process::spawn(&mut stats::watching_fsyncs(&lab.broker_command(), &logs[0], Duration::ZERO));
-    agent.spawn(stats::watching_fsyncs(&agent.command(), &logs[1], Duration::ZERO)).wait_for("up as");
+    lab.broker = Process::spawn(&mut stats::watching_fsyncs(
+        &lab.broker_command(),
+        &logs[0],
+        Duration::ZERO,
+    ));
+    agent
+        .spawn(stats::watching_fsyncs(
+            &agent.command(),
+            &logs[1],
+            Duration::ZERO,
+        ))
+        .wait_for("up as");
     let pids = [lab.broker.pid(), agent.process().pid()];
     let measure = || {
         sleep(SETTLE);
         [0, 1].map(|side| {
             (
-                fs::read_to_string(&logs[side]).unwrap().matches("sync(").count() as f64,
+                fs::read_to_string(&logs[side])
+                    .unwrap()
+                    .matches("sync(")
+                    .count() as f64,
                 stats::disk_bytes(pids[side]),
             )
         })
     };
     let before = measure();
-    time_process(COMMANDS, &mut lab.ctl_command(&lab.admin(), "send pi0 true"));
-    for ((name, before), after) in
-        ["the broker, with history", "the agent"].into_iter().zip(before).zip(measure())
+    time_process(
+        COMMANDS,
+        &mut lab.ctl_command(&lab.admin(), "send pi0 true"),
+    );
+    for ((name, before), after) in ["the broker, with history", "the agent"]
+        .into_iter()
+        .zip(before)
+        .zip(measure())
     {
-        let [fsyncs, bytes] = [after.0 - before.0, after.1 - before.1].map(|total| total / COMMANDS as f64);
+        let [fsyncs, bytes] =
+            [after.0 - before.0, after.1 - before.1].map(|total| total / COMMANDS as f64);
         row(&[
             &format!("Disk use of one lone command on {name}"),
             &format!("{} fsyncs, {} KiB", short(fsyncs), short(bytes / 1_024.0)),

@@ -19,7 +19,8 @@ use tokio::sync::watch;
 
 use self::{barred::Barred, deadlines::Deadlines};
 use crate::mqtt::{
-    Code, Deadline, Envelope, Fault, Loss, Message, Pace, Policy, Publication, Routing, RowId, Treatment,
+    Code, Deadline, Envelope, Fault, Loss, Message, Pace, Policy, Publication, Routing, RowId,
+    Treatment,
 };
 
 /// What the fleet service tells the policy. Clones share it.
@@ -38,13 +39,20 @@ pub(crate) struct Commands {
 
 impl Commands {
     pub(crate) fn new(directory: watch::Receiver<Directory>, briefing: Briefing) -> Self {
-        Self { directory, briefing, refusals: Pace::new(100, 10) }
+        Self {
+            directory,
+            briefing,
+            refusals: Pace::new(100, 10),
+        }
     }
 
     /// Empty for a name that is no login.
     fn incarnation_of(&self, login: &str) -> String {
         let directory = self.directory.borrow();
-        let incarnation = directory.logins.get(login).and_then(|login| login.incarnation.as_deref());
+        let incarnation = directory
+            .logins
+            .get(login)
+            .and_then(|login| login.incarnation.as_deref());
         incarnation.unwrap_or_default().into()
     }
 
@@ -61,13 +69,21 @@ impl Commands {
 
     /// Gives a command its deadline, and its sender's incarnation.
     fn stamp(&self, command: &Message, route: &Route, now: &Now) -> Message {
-        let expiry = command.expires.left_s(now).map(|seconds| Duration::from_secs(seconds.into()));
-        let ttl =
-            Ttl::read(expiry, command.user_property(property::TTL)).under(self.briefing.deadlines.of(route));
-        let stamps =
-            [(property::TTL, &*ttl.property()), (property::LOGIN, &*self.incarnation_of(&route.sender))];
+        let expiry = command
+            .expires
+            .left_s(now)
+            .map(|seconds| Duration::from_secs(seconds.into()));
+        let ttl = Ttl::read(expiry, command.user_property(property::TTL))
+            .under(self.briefing.deadlines.of(route));
+        let stamps = [
+            (property::TTL, &*ttl.property()),
+            (property::LOGIN, &*self.incarnation_of(&route.sender)),
+        ];
         let expires = Deadline::after(now, Some(ttl.left().as_secs() as u32));
-        Message { expires, ..command.with_user_properties(&stamps) }
+        Message {
+            expires,
+            ..command.with_user_properties(&stamps)
+        }
     }
 }
 
@@ -76,7 +92,9 @@ impl Policy for Commands {
         if login.is_fleet() {
             Treatment::Witness
         } else if role.takes_commands() {
-            Treatment::Addressee { filter: topic::commands_for(login) }
+            Treatment::Addressee {
+                filter: topic::commands_for(login),
+            }
         } else {
             Treatment::Ordinary
         }
@@ -95,12 +113,19 @@ impl Policy for Commands {
             return Err(Fault::new(Code::BadTopic, reason));
         };
         if publication.retain {
-            return Err(Fault::new(Code::NotAuthorized, "a command cannot be retained"));
+            return Err(Fault::new(
+                Code::NotAuthorized,
+                "a command cannot be retained",
+            ));
         }
         publication.message = self.stamp(&publication.message, &route, now);
         // At QoS 0 a command for a box that is away would vanish.
         publication.qos = publication.qos.max(QoS::AtLeastOnce);
-        if self.briefing.barred.has(&route, || read_request(&route, &publication.message), now.uptime()) {
+        if self.briefing.barred.has(
+            &route,
+            || read_request(&route, &publication.message),
+            now.uptime(),
+        ) {
             // The fleet service answers it with the outcome that it has.
             return Ok(Routing::HiddenFrom(route.agent.to_string()));
         }
@@ -115,33 +140,64 @@ impl Policy for Commands {
         notices::with_copy(command, row)
     }
 
-    fn on_lost(&self, agent: &Name, row: RowId, command: Option<&Message>, why: Loss) -> Option<Message> {
+    fn on_lost(
+        &self,
+        agent: &Name,
+        row: RowId,
+        command: Option<&Message>,
+        why: Loss,
+    ) -> Option<Message> {
         match command {
-            Some(command) => Some(notices::of_loss(route_of(&command.topic)?, command, row, why)),
+            Some(command) => Some(notices::of_loss(
+                route_of(&command.topic)?,
+                command,
+                row,
+                why,
+            )),
             None => Some(notices::of_damage(agent, row)),
         }
     }
 
-    fn on_refused(&mut self, login: &Name, command: &Message, reason: &str, now: &Now) -> Option<Message> {
+    fn on_refused(
+        &mut self,
+        login: &Name,
+        command: &Message,
+        reason: &str,
+        now: &Now,
+    ) -> Option<Message> {
         let route = route_of(&command.topic)?;
-        let is_for_a_box =
-            self.directory.borrow().role_of(&route.agent).is_some_and(|role| role.takes_commands());
+        let is_for_a_box = self
+            .directory
+            .borrow()
+            .role_of(&route.agent)
+            .is_some_and(|role| role.takes_commands());
         if route.sender != *login || command.payload.len() > MAX_COMMAND_BYTES || !is_for_a_box {
             return None;
         }
         self.refusals.admit(now)?;
-        Some(notices::of_refusal(route, command, &self.incarnation_of(login), reason))
+        Some(notices::of_refusal(
+            route,
+            command,
+            &self.incarnation_of(login),
+            reason,
+        ))
     }
 }
 
 /// Whether a queued message is a copy of this command.
 pub(crate) fn is_copy_of(message: &Message, sender: &Name, id: &CommandId) -> bool {
-    let Some(route) = route_of(&message.topic).filter(|route| route.sender == *sender) else { return false };
+    let Some(route) = route_of(&message.topic).filter(|route| route.sender == *sender) else {
+        return false;
+    };
     read_request(&route, message).id.as_ref() == Some(id)
 }
 
 fn read_request(route: &Route, command: &Message) -> Request {
-    Request::read(&route.action, Encoding::of(command.content_type()), &command.payload)
+    Request::read(
+        &route.action,
+        Encoding::of(command.content_type()),
+        &command.payload,
+    )
 }
 
 fn route_of(topic: &str) -> Option<Route> {
@@ -153,10 +209,16 @@ fn route_of(topic: &str) -> Option<Route> {
 }
 
 fn envelope(route: Route) -> Envelope {
-    Envelope { addressee: route.agent, author: route.sender }
+    Envelope {
+        addressee: route.agent,
+        author: route.sender,
+    }
 }
 
 fn no_such_agent(agent: &Name) -> Fault {
-    Fault::new(Code::BadTopic, format!("no such agent: `{agent}` takes no commands"))
-        .hint("`ctl agents` lists the boxes")
+    Fault::new(
+        Code::BadTopic,
+        format!("no such agent: `{agent}` takes no commands"),
+    )
+    .hint("`ctl agents` lists the boxes")
 }

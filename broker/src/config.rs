@@ -60,8 +60,15 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let mut config: Self = settings::load(path)?;
         let dir = path.and_then(Path::parent).unwrap_or(Path::new(""));
-        let certificate = config.certificate.iter_mut().flat_map(|own| [&mut own.chain, &mut own.key]);
-        for path in [&mut config.data].into_iter().chain(&mut config.rules).chain(certificate) {
+        let certificate = config
+            .certificate
+            .iter_mut()
+            .flat_map(|own| [&mut own.chain, &mut own.key]);
+        for path in [&mut config.data]
+            .into_iter()
+            .chain(&mut config.rules)
+            .chain(certificate)
+        {
             *path = dir.join(&*path);
         }
         Ok(config)
@@ -70,19 +77,35 @@ impl Config {
     /// Every listener on a free port of the loopback address.
     pub fn on_loopback(data: impl Into<PathBuf>) -> Self {
         let free = Listen(Some((Ipv4Addr::LOCALHOST, 0).into()));
-        Self { data: data.into(), listen: free, listen_tls: free, web: free, ..Self::default() }
+        Self {
+            data: data.into(),
+            listen: free,
+            listen_tls: free,
+            web: free,
+            ..Self::default()
+        }
     }
 
     /// Finds what would stop a start or a reload, or leave the owner's certificate unused. It changes nothing.
     pub fn check(&self) -> Result<()> {
         self.check_settings()?;
-        if let Some(certificate) = self.certificate.as_ref().filter(|_| self.listen_tls.0.is_some()) {
+        if let Some(certificate) = self
+            .certificate
+            .as_ref()
+            .filter(|_| self.listen_tls.0.is_some())
+        {
             certificate.read()?;
         }
         if self.rules.is_some() || self.rules_path().exists() {
             let rules = roost_auth::load_rules(&self.rules_path())?;
             let logins = mqtt::stored_logins(&self.data)?;
-            mqtt::check_roles_are_kept(&Directory { rules: rules.clone(), logins }, &rules)?;
+            mqtt::check_roles_are_kept(
+                &Directory {
+                    rules: rules.clone(),
+                    logins,
+                },
+                &rules,
+            )?;
         }
         Ok(())
     }
@@ -100,13 +123,20 @@ impl Config {
         Ok(Listeners {
             plain: listeners::bind(self.plain_address()?, "--listen")?,
             tls: self.listen_tls.bind("--listen-tls")?,
-            web: if cfg!(feature = "fleet") { self.web.bind("--web")? } else { None },
+            web: if cfg!(feature = "fleet") {
+                self.web.bind("--web")?
+            } else {
+                None
+            },
         })
     }
 
     fn plain_address(&self) -> Result<SocketAddr> {
-        (self.listen.0.context("the plain listener cannot be off: the fleet service connects to it"))
-            .hint("keep it on 127.0.0.1, where no other machine reaches it")
+        (self
+            .listen
+            .0
+            .context("the plain listener cannot be off: the fleet service connects to it"))
+        .hint("keep it on 127.0.0.1, where no other machine reaches it")
     }
 
     pub(crate) fn advertised(&self, default_port: u16) -> Result<Vec<Address>> {
@@ -117,6 +147,8 @@ impl Config {
     }
 
     pub fn rules_path(&self) -> PathBuf {
-        self.rules.clone().unwrap_or_else(|| self.data.join("rules.toml"))
+        self.rules
+            .clone()
+            .unwrap_or_else(|| self.data.join("rules.toml"))
     }
 }

@@ -31,7 +31,10 @@ pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
 
 /// One that has no logins yet.
 pub(crate) fn empty_directory(rules: Rules) -> watch::Sender<Directory> {
-    watch::Sender::new(Directory { rules, logins: Default::default() })
+    watch::Sender::new(Directory {
+        rules,
+        logins: Default::default(),
+    })
 }
 
 /// A login for a client on the broker's own machine.
@@ -43,7 +46,10 @@ pub(crate) fn local_profile(plain: SocketAddr, name: Name, password: Secret) -> 
     Profile {
         name,
         password,
-        addresses: vec![Address { host, port: plain.port() }],
+        addresses: vec![Address {
+            host,
+            port: plain.port(),
+        }],
         security: Security::Plain,
     }
 }
@@ -59,7 +65,11 @@ pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
             STORE_FILE
         );
         files::create_dir(copy)?;
-        ensure!(copy.read_dir()?.next().is_none(), "{} is not empty", copy.display());
+        ensure!(
+            copy.read_dir()?.next().is_none(),
+            "{} is not empty",
+            copy.display()
+        );
         // The history goes first. If it is the older of the two, it lacks a job at worst, and never waits for a lost one.
         #[cfg(feature = "fleet")]
         roost_fleet::back_up(&config.data, copy)?;

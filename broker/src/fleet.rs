@@ -49,9 +49,16 @@ impl Launch {
     /// Adds the service's login, which lives in memory only, with a new secret at each start.
     pub(crate) fn prepare(directory: &watch::Sender<Directory>) -> Self {
         let secret = Secret::generate();
-        let login = Login { hash: Some(secret.hash()), ..Login::of_role(Component::Fleet.role()) };
+        let login = Login {
+            hash: Some(secret.hash()),
+            ..Login::of_role(Component::Fleet.role())
+        };
         directory.send_modify(|directory| _ = directory.logins.insert(Name::fleet(), login));
-        Self { directory: directory.subscribe(), briefing: Briefing::default(), secret }
+        Self {
+            directory: directory.subscribe(),
+            briefing: Briefing::default(),
+            secret,
+        }
     }
 
     pub(crate) fn policy(&self) -> Box<dyn Policy> {
@@ -59,13 +66,25 @@ impl Launch {
     }
 
     pub(crate) async fn start(self, surroundings: Surroundings<'_>) -> Result<Fleet> {
-        let Surroundings { config, hub, tls, plain, web, verifier, was_copied } = surroundings;
+        let Surroundings {
+            config,
+            hub,
+            tls,
+            plain,
+            web,
+            verifier,
+            was_copied,
+        } = surroundings;
         self.provide_admin(config, plain, &hub).await?;
         let fleet = Fleet::start(roost_fleet::Config {
             data: config.data.clone(),
             profile: data_dir::local_profile(plain, Name::fleet(), self.secret),
             directory: self.directory,
-            broker: Some(Arc::new(OwnBroker { hub, tls, briefing: self.briefing })),
+            broker: Some(Arc::new(OwnBroker {
+                hub,
+                tls,
+                briefing: self.briefing,
+            })),
             web: web.map(TcpListener::from_std).transpose()?,
             verifier,
             retention: config.history,
@@ -81,11 +100,19 @@ impl Launch {
         let path = config.data.join(ADMIN_FILE);
         let read = path.clone();
         let old =
-            spawn_blocking(move || read.try_exists()?.then(|| Profile::load(&read)).transpose()).await?;
+            spawn_blocking(move || read.try_exists()?.then(|| Profile::load(&read)).transpose())
+                .await?;
         let old = old.hint(format!("remove {} to get a new one", path.display()))?;
         let name = Name::known("admin");
-        let password = old.as_ref().map_or_else(Secret::generate, |old| old.password.clone());
-        let has_logins = self.directory.borrow().logins.keys().any(|name| !name.is_fleet());
+        let password = old
+            .as_ref()
+            .map_or_else(Secret::generate, |old| old.password.clone());
+        let has_logins = self
+            .directory
+            .borrow()
+            .logins
+            .keys()
+            .any(|name| !name.is_fleet());
         if old.is_none() || !has_logins {
             let login = NewLogin {
                 name: name.clone(),
@@ -130,7 +157,11 @@ impl roost_fleet::Broker for OwnBroker {
     fn delivered(&self) -> BoxFuture<'_, Result<()>> {
         let wait = async {
             let fleet = Name::fleet();
-            match self.hub.call(move |hub| hub.when_drained(&fleet, &fleet)).await? {
+            match self
+                .hub
+                .call(move |hub| hub.when_drained(&fleet, &fleet))
+                .await?
+            {
                 Some(drained) => drained.await.context("the broker has stopped"),
                 None => Ok(()),
             }
@@ -140,12 +171,16 @@ impl roost_fleet::Broker for OwnBroker {
 
     fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>> {
         self.hub
-            .call(move |hub| hub.withdraw(&agent, |queued| commands::is_copy_of(queued, &sender, &id)))
+            .call(move |hub| {
+                hub.withdraw(&agent, |queued| commands::is_copy_of(queued, &sender, &id))
+            })
             .boxed()
     }
 
     fn bar(&self, command: ClosedCommand, lasts: Duration) {
-        self.briefing.barred.set(command, lasts, roost_store::clock::uptime_ms());
+        self.briefing
+            .barred
+            .set(command, lasts, roost_store::clock::uptime_ms());
     }
 
     fn unbar_login(&self, name: &Name) {
@@ -154,7 +189,12 @@ impl roost_fleet::Broker for OwnBroker {
 
     fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<CopyKey>>> {
         self.hub
-            .call(move |hub| hub.unsent_rows(&agent).into_iter().map(|row| CopyKey(row.into())).collect())
+            .call(move |hub| {
+                hub.unsent_rows(&agent)
+                    .into_iter()
+                    .map(|row| CopyKey(row.into()))
+                    .collect()
+            })
             .boxed()
     }
 
@@ -184,7 +224,10 @@ impl roost_fleet::Broker for OwnBroker {
     fn metrics(&self) -> BoxFuture<'_, Result<BrokerMetrics>> {
         let read = self.hub.call(|hub| {
             let metrics = hub.metrics();
-            BrokerMetrics { is_store_failing: metrics.is_store_failing, values: metrics.named() }
+            BrokerMetrics {
+                is_store_failing: metrics.is_store_failing,
+                values: metrics.named(),
+            }
         });
         read.boxed()
     }

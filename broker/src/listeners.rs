@@ -33,7 +33,12 @@ impl FromStr for Listen {
         if typed.trim() == "off" {
             return Ok(Self(None));
         }
-        match typed.trim().to_socket_addrs().ok().and_then(|mut found| found.next()) {
+        match typed
+            .trim()
+            .to_socket_addrs()
+            .ok()
+            .and_then(|mut found| found.next())
+        {
             Some(address) => Ok(Self(Some(address))),
             None => Err(format!(
                 "{} is not an address with a port, such as 0.0.0.0:1883",
@@ -53,7 +58,11 @@ impl TryFrom<String> for Listen {
 
 pub(crate) fn bind(address: SocketAddr, option: &str) -> Result<TcpListener> {
     let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)?.into_std()

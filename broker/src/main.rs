@@ -79,26 +79,39 @@ async fn run(cli: Cli) -> Result<()> {
             let user = service::act_as_owner_of(&config.data)?;
             let checked = configure(&cli).and_then(|config| config.check());
             match user {
-                Some(user) => {
-                    checked.with_context(|| format!("the service's user, `{user}`, cannot use this"))
-                }
+                Some(user) => checked
+                    .with_context(|| format!("the service's user, `{user}`, cannot use this")),
                 None => checked,
             }?;
             println!("the settings and the rules can be used");
             Ok(())
         }
-        Some(Task::Backup { dir }) => {
-            roost_broker::back_up(&config, &dir).inspect(|()| println!("the backup is in {}", dir.display()))
-        }
+        Some(Task::Backup { dir }) => roost_broker::back_up(&config, &dir)
+            .inspect(|()| println!("the backup is in {}", dir.display())),
         Some(Task::Fleet { profile, logins }) => {
             let profile = match profile {
                 Some(file) => roost_client::Profile::load(&file)?,
                 None => roost_client::Profile::from_environment()?
                     .context("the fleet service needs ROOST_URL or --profile")?,
             };
-            let Config { data, rules, web, history, .. } = config;
+            let Config {
+                data,
+                rules,
+                web,
+                history,
+                ..
+            } = config;
             let web = web.bind("--web")?;
-            roost_fleet::Standalone { data, profile, rules, logins, web, retention: history }.run().await
+            roost_fleet::Standalone {
+                data,
+                profile,
+                rules,
+                logins,
+                web,
+                retention: history,
+            }
+            .run()
+            .await
         }
     }
 }
@@ -109,7 +122,10 @@ fn configure(cli: &Cli) -> Result<Config> {
     if matches!(cli.task, Some(Task::Check)) && data == files::system_data_dir("roost") {
         usual.insert(0, PACKAGED_CONFIG.into());
     }
-    let file = cli.config.clone().or(usual.into_iter().find(|file| file.exists()));
+    let file = cli
+        .config
+        .clone()
+        .or(usual.into_iter().find(|file| file.exists()));
     let mut config = Config::load(file.as_deref())?;
     config.data = cli.data.clone().unwrap_or(config.data);
     config.rules = cli.rules.clone().or(config.rules);

@@ -88,10 +88,23 @@ impl Broker {
     async fn assemble(config: Arc<Config>, given: Option<Listeners>) -> Result<Self> {
         let shared = config.clone();
         let resources = spawn_blocking(move || Resources::acquire(&shared, given)).await??;
-        let Resources { lock, rules, listeners, addresses, tls, .. } = resources;
-        let mut sockets = vec![Listener { socket: listeners.plain, tls: None }];
+        let Resources {
+            lock,
+            rules,
+            listeners,
+            addresses,
+            tls,
+            ..
+        } = resources;
+        let mut sockets = vec![Listener {
+            socket: listeners.plain,
+            tls: None,
+        }];
         if let Some((socket, tls)) = listeners.tls.zip(tls.as_ref()) {
-            sockets.push(Listener { socket, tls: Some(tls.acceptor()?) });
+            sockets.push(Listener {
+                socket,
+                tls: Some(tls.acceptor()?),
+            });
         }
         let directory = data_dir::empty_directory(rules.clone());
         let logins = directory.subscribe();
@@ -116,7 +129,10 @@ impl Broker {
         .await?;
         // The rules may have changed while the broker was down.
         if let Err(error) = mqtt::check_roles_are_kept(&logins.borrow(), &rules) {
-            tracing::error!("some logins must wait, and their queues are kept: {}", report::line(&error));
+            tracing::error!(
+                "some logins must wait, and their queues are kept: {}",
+                report::line(&error)
+            );
         }
         server.handle().call(|hub| hub.set_rules(rules)).await??;
 
@@ -151,10 +167,18 @@ impl Broker {
     pub async fn add_login(&self, name: &str, role: &str) -> Result<Profile> {
         let name: Name = name.parse()?;
         let password = Secret::generate();
-        let login =
-            NewLogin { name: name.clone(), role: role.parse()?, hash: password.hash(), replace: false };
+        let login = NewLogin {
+            name: name.clone(),
+            role: role.parse()?,
+            hash: password.hash(),
+            replace: false,
+        };
         self.server.handle().add_login(login).await?;
-        Ok(data_dir::local_profile(self.addresses.plain, name, password))
+        Ok(data_dir::local_profile(
+            self.addresses.plain,
+            name,
+            password,
+        ))
     }
 
     /// Reads the rules and certificates again. Whichever of them is broken stays as it was.
@@ -163,7 +187,9 @@ impl Broker {
         let tls = self.tls.clone();
         let renewed = spawn_blocking(move || tls.as_deref().map_or(Ok(()), Tls::renew)).await?;
         let config = self.config.clone();
-        let rules = spawn_blocking(move || data_dir::load_rules(&config)).await?.context(OLD_RULES)?;
+        let rules = spawn_blocking(move || data_dir::load_rules(&config))
+            .await?
+            .context(OLD_RULES)?;
         let replaced = self.server.handle().change(|hub| {
             hub.check_roles_are_kept(&rules).context(OLD_RULES)?;
             hub.set_rules(rules)

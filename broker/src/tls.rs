@@ -106,19 +106,30 @@ impl Tls {
         advertise: Vec<Address>,
         owners: Option<Certificate>,
     ) -> Result<Arc<Self>> {
-        let tls = Self { data, bound, advertise, owners, current: RwLock::new(None) };
+        let tls = Self {
+            data,
+            bound,
+            advertise,
+            owners,
+            current: RwLock::new(None),
+        };
         tls.issue_anew()?;
         // Boxes never use the owner's certificate, so they must not be kept out by it.
         if let Err(error) = tls.read_owners() {
-            tracing::error!("the broker's own certificate stands in: {}", roost_host::report::line(&error));
+            tracing::error!(
+                "the broker's own certificate stands in: {}",
+                roost_host::report::line(&error)
+            );
         }
         Ok(Arc::new(tls))
     }
 
     pub(crate) fn acceptor(self: &Arc<Self>) -> Result<TlsAcceptor> {
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let mut config = builder
+            .with_no_client_auth()
+            .with_cert_resolver(self.clone());
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config).into())
     }
@@ -133,7 +144,9 @@ impl Tls {
         let (pin, ours) = (self
             .issue()
             .with_context(|| format!("cannot use the CA in {}", self.data.display())))
-        .hint("put back ca.pem and ca.key from a backup; or remove both, and enrol every box again")?;
+        .hint(
+            "put back ca.pem and ca.key from a backup; or remove both, and enrol every box again",
+        )?;
         let mut current = self.current.write().expect("not poisoned");
         let owners = current.take().and_then(|old| old.owners);
         *current = Some(Certificates { pin, ours, owners });
@@ -150,11 +163,18 @@ impl Tls {
 
     fn issue(&self) -> Result<(Pin, Arc<CertifiedKey>)> {
         let ca = CertificateDer::from_pem_file(self.data.join(CA_FILE))?;
-        let issuer =
-            Issuer::new(ca_params()?, KeyPair::from_pem(&files::read_text(&self.data.join(CA_KEY_FILE))?)?);
+        let issuer = Issuer::new(
+            ca_params()?,
+            KeyPair::from_pem(&files::read_text(&self.data.join(CA_KEY_FILE))?)?,
+        );
         let host = roost_host::host_name();
-        let mut names =
-            vec![format!("{host}.local"), host, "localhost".into(), "127.0.0.1".into(), "::1".into()];
+        let mut names = vec![
+            format!("{host}.local"),
+            host,
+            "localhost".into(),
+            "127.0.0.1".into(),
+            "::1".into(),
+        ];
         names.extend(self.advertise.iter().map(|address| address.host.clone()));
         names.extend(
             interface_addresses()
@@ -170,20 +190,34 @@ impl Tls {
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = new_key()?;
-        let (pin, leaf) = (Pin::of(&ca), params.signed_by(&key, &issuer)?.der().clone());
+        let pin = Pin::of(&ca);
+        let leaf = params.signed_by(&key, &issuer)?.der().clone();
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        Ok((pin, Arc::new(CertifiedKey::from_der(vec![leaf, ca], key, &provider())?)))
+        Ok((
+            pin,
+            Arc::new(CertifiedKey::from_der(vec![leaf, ca], key, &provider())?),
+        ))
     }
 
-    #[cfg_attr(not(feature = "fleet"), expect(dead_code, reason = "it goes into join tokens"))]
+    #[cfg_attr(
+        not(feature = "fleet"),
+        expect(dead_code, reason = "it goes into join tokens")
+    )]
     pub(crate) fn whereabouts(&self) -> Option<Whereabouts> {
-        let at = |host: String| Address { host, port: self.bound.port() }.to_string();
+        let at = |host: String| {
+            Address {
+                host,
+                port: self.bound.port(),
+            }
+            .to_string()
+        };
         let addresses = if !self.advertise.is_empty() {
             self.advertise.iter().map(Address::to_string).collect()
         } else if self.bound.ip().is_unspecified() {
             // Addresses come first: a static agent cannot resolve `.local` names. The name outlasts a new DHCP lease.
-            let reachable =
-                interface_addresses().into_iter().filter(|ip| ip.is_ipv4() || self.bound.is_ipv6());
+            let reachable = interface_addresses()
+                .into_iter()
+                .filter(|ip| ip.is_ipv4() || self.bound.is_ipv6());
             reachable
                 .take(MAX_ADVERTISED - 1)
                 .map(|ip| ip.to_string())
@@ -193,7 +227,16 @@ impl Tls {
         } else {
             vec![at(self.bound.ip().to_string())]
         };
-        Some(Whereabouts { addresses, pin: self.current.read().expect("not poisoned").as_ref()?.pin.clone() })
+        Some(Whereabouts {
+            addresses,
+            pin: self
+                .current
+                .read()
+                .expect("not poisoned")
+                .as_ref()?
+                .pin
+                .clone(),
+        })
     }
 }
 
@@ -202,7 +245,12 @@ fn interface_addresses() -> Vec<IpAddr> {
     let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
     interfaces.sort_by_key(|it| {
-        (["docker", "br-", "veth", "virbr"].iter().any(|kind| it.name.starts_with(kind)), it.ip().is_ipv6())
+        (
+            ["docker", "br-", "veth", "virbr"]
+                .iter()
+                .any(|kind| it.name.starts_with(kind)),
+            it.ip().is_ipv6(),
+        )
     });
     interfaces.iter().map(if_addrs::Interface::ip).collect()
 }
@@ -211,7 +259,9 @@ impl ResolvesServerCert for Tls {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let current = self.current.read().expect("not poisoned");
         let Certificates { ours, owners, .. } = current.as_ref()?;
-        let pinned = hello.alpn().is_some_and(|mut offered| offered.any(|name| name == Pin::ALPN));
+        let pinned = hello
+            .alpn()
+            .is_some_and(|mut offered| offered.any(|name| name == Pin::ALPN));
         Some(owners.as_ref().filter(|_| !pinned).unwrap_or(ours).clone())
     }
 }

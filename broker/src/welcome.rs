@@ -6,12 +6,19 @@ use roost_broker::{Addresses, Config};
 use roost_host::files;
 
 pub(crate) fn print(config: &Config, Addresses { plain, tls, web }: Addresses, first_start: bool) {
-    let or_off = |address: Option<SocketAddr>| address.map_or("off".into(), |address| address.to_string());
-    tracing::info!("listening: mqtt={plain} tls={} web={}", or_off(tls), or_off(web));
+    let or_off =
+        |address: Option<SocketAddr>| address.map_or("off".into(), |address| address.to_string());
+    tracing::info!(
+        "listening: mqtt={plain} tls={} web={}",
+        or_off(tls),
+        or_off(web)
+    );
     if !first_start {
         return;
     }
-    let (data, rules, port) = (config.data.display(), config.rules_path(), plain.port());
+    let data = config.data.display();
+    let rules = config.rules_path();
+    let port = plain.port();
     let ctl = if config.data == Config::default().data {
         "ctl".into()
     } else if config.data == files::system_data_dir("roost") {

@@ -12,23 +12,40 @@ async fn on_a_given_listener_it_enforces_the_acl_and_keeps_a_queue_across_a_rest
     let data = tempfile::tempdir().unwrap();
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let start = async || {
-        let listeners = Listeners { plain: socket.try_clone().unwrap(), tls: None, web: None };
-        Broker::start_on(Config::on_loopback(data.path()), listeners).await.unwrap()
+        let listeners = Listeners {
+            plain: socket.try_clone().unwrap(),
+            tls: None,
+            web: None,
+        };
+        Broker::start_on(Config::on_loopback(data.path()), listeners)
+            .await
+            .unwrap()
     };
     let broker = start().await;
     assert_eq!(broker.addresses().plain, socket.local_addr().unwrap());
     let lamp = broker.add_login("lamp", "device").await.unwrap();
     let reader = || {
         let subscriptions = vec![Interest::confirmed("house/#")];
-        Client::start(Options { subscriptions, persistent: true, ..Options::new(lamp.clone()) }).unwrap()
+        Client::start(Options {
+            subscriptions,
+            persistent: true,
+            ..Options::new(lamp.clone())
+        })
+        .unwrap()
     };
     let (away, _events) = reader();
     away.connected().await;
     away.disconnect().await;
 
     let (writer, _events) = Client::start(Options::new(lamp.clone())).unwrap();
-    writer.deliver(Message::new("house/door", "open")).await.unwrap();
-    writer.deliver(Message::new("roost/telemetry/x/y", "1")).await.unwrap_err();
+    writer
+        .deliver(Message::new("house/door", "open"))
+        .await
+        .unwrap();
+    writer
+        .deliver(Message::new("roost/telemetry/x/y", "1"))
+        .await
+        .unwrap_err();
     broker.stop().await.unwrap();
 
     let broker = start().await;
@@ -39,7 +56,10 @@ async fn on_a_given_listener_it_enforces_the_acl_and_keeps_a_queue_across_a_rest
         }
     };
     assert_eq!(message.payload, "open");
-    assert_eq!(data.path().join("fleet.db").exists(), cfg!(feature = "fleet"));
+    assert_eq!(
+        data.path().join("fleet.db").exists(),
+        cfg!(feature = "fleet")
+    );
     broker.stop().await.unwrap();
 }
 

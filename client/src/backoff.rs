@@ -37,11 +37,16 @@ mod tests {
     #[test]
     fn a_ten_hour_outage_is_retried_at_a_capped_and_jittered_pace() {
         fastrand::seed(3);
-        let (mut backoff, mut pauses) = (Backoff::new(), Vec::new());
+        let mut backoff = Backoff::new();
+        let mut pauses = Vec::new();
         while pauses.iter().sum::<Duration>() < Duration::from_secs(36_000) {
             pauses.push(backoff.pause_after(Duration::ZERO));
         }
-        assert!(pauses[20..].iter().all(|pause| (LONGEST / 2..=LONGEST).contains(pause)));
+        assert!(
+            pauses[20..]
+                .iter()
+                .all(|pause| (LONGEST / 2..=LONGEST).contains(pause))
+        );
         assert!(pauses.windows(2).all(|pair| pair[0] != pair[1]));
         assert!(backoff.pause_after(Duration::from_secs(100)) <= SHORTEST);
     }
@@ -49,10 +54,14 @@ mod tests {
     #[test]
     fn two_clients_that_evict_each_other_both_slow_down() {
         fastrand::seed(4);
-        let (mut clients, mut lasted) = ([Backoff::new(), Backoff::new()], Duration::ZERO);
+        let mut clients = [Backoff::new(), Backoff::new()];
+        let mut lasted = Duration::ZERO;
         for turn in 0..1_000 {
             lasted = clients[turn % 2].pause_after(lasted);
-            assert!(turn < 40 || lasted >= LONGEST / 2, "turn {turn}: {lasted:?}");
+            assert!(
+                turn < 40 || lasted >= LONGEST / 2,
+                "turn {turn}: {lasted:?}"
+            );
         }
     }
 }

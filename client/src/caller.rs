@@ -12,7 +12,8 @@ use roost_proto::{
 };
 
 use crate::{
-    Accepted, Client, Connected, Event, Events, Failure, Incoming, Message, Options, Profile, PublishError,
+    Accepted, Client, Connected, Event, Events, Failure, Incoming, Message, Options, Profile,
+    PublishError,
 };
 
 /// Several slow fsyncs and a reconnect.
@@ -102,7 +103,11 @@ impl Caller {
         match self.events.next().await {
             Some(Event::Message(incoming)) => {
                 let transit = incoming.transit;
-                Event::Message(Incoming { message: incoming.acknowledged(), receipt: None, transit })
+                Event::Message(Incoming {
+                    message: incoming.acknowledged(),
+                    receipt: None,
+                    transit,
+                })
             }
             Some(event) => event,
             None => std::future::pending().await,
@@ -112,11 +117,15 @@ impl Caller {
     /// Fails if the broker has refused the subscription on which answers arrive.
     pub fn check_can_hear_replies(&self) -> Result<()> {
         let replies = Topic::reply(&self.name, &Name::fleet()).to_string();
-        match self.connected.refused.iter().find(|(filter, _)| roost_proto::filter::covers(filter, &replies))
+        match self
+            .connected
+            .refused
+            .iter()
+            .find(|(filter, _)| roost_proto::filter::covers(filter, &replies))
         {
-            Some((filter, reason)) => Err(anyhow!("{reason}")
-                .context(AskError::Denied)
-                .hint(format!("use a login whose role may subscribe to {filter}, such as an operator"))),
+            Some((filter, reason)) => Err(anyhow!("{reason}").context(AskError::Denied).hint(
+                format!("use a login whose role may subscribe to {filter}, such as an operator"),
+            )),
             None => Ok(()),
         }
     }
@@ -126,22 +135,41 @@ impl Caller {
     }
 
     /// Asks again after a reconnect: every request is safe to repeat.
-    pub async fn ask_within<V: Verb>(&mut self, patience: Duration, request: &V) -> Result<V::Answer> {
+    pub async fn ask_within<V: Verb>(
+        &mut self,
+        patience: Duration,
+        request: &V,
+    ) -> Result<V::Answer> {
         self.check_can_hear_replies()?;
-        let topic = Topic::Request { verb: Name::known(V::NAME), sender: self.name.clone() };
+        let topic = Topic::Request {
+            verb: Name::known(V::NAME),
+            sender: self.name.clone(),
+        };
         let request = Message {
             response_topic: Some(Topic::reply(&self.name, &Name::fleet()).to_string()),
             correlation: Some(Bytes::from(roost_proto::random_id())),
             expiry: Some(patience),
             ..Message::encoded(topic, Encoding::Cbor, request)
         };
-        let answer = self.client.clone().within(patience, self.exchange(request)).await;
+        let answer = self
+            .client
+            .clone()
+            .within(patience, self.exchange(request))
+            .await;
         let answer = answer
             .ok_or_else(|| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs"))??;
         match answer.encoding().decode(&answer.payload)? {
             Answer::Ok(answer) => Ok(answer),
-            Answer::Error { cause, hint, failed } => {
-                let error = anyhow!(if failed { AskError::Failed(cause) } else { AskError::Declined(cause) });
+            Answer::Error {
+                cause,
+                hint,
+                failed,
+            } => {
+                let error = anyhow!(if failed {
+                    AskError::Failed(cause)
+                } else {
+                    AskError::Declined(cause)
+                });
                 Err(hint.into_iter().fold(error, Hinted::hint))
             }
         }
@@ -156,12 +184,20 @@ impl Caller {
                         .hint("run `roost-broker fleet` beside a broker that is not Roost's"));
                 }
                 // The broker's own hint would hand this role an admin's powers.
-                Err(PublishError::Refused { kind: crate::Refusal::NotAuthorized, reason, .. }) => {
+                Err(PublishError::Refused {
+                    kind: crate::Refusal::NotAuthorized,
+                    reason,
+                    ..
+                }) => {
                     return Err(anyhow!(reason)
                         .context(AskError::Denied)
                         .hint("use a login whose role may ask this, such as an admin"));
                 }
-                Err(PublishError::Refused { kind: crate::Refusal::Full, reason, .. }) => {
+                Err(PublishError::Refused {
+                    kind: crate::Refusal::Full,
+                    reason,
+                    ..
+                }) => {
                     return Err(anyhow!(AskError::Failed(reason)).hint("try again"));
                 }
                 Err(error @ PublishError::Refused { .. }) => {

@@ -67,9 +67,15 @@ impl Client {
     }
 
     /// Publishes once, at QoS 1, and gives the broker's answer. Messages leave in the order of these calls.
-    pub fn publish(&self, message: Message) -> impl Future<Output = Result<Accepted, PublishError>> + use<> {
+    pub fn publish(
+        &self,
+        message: Message,
+    ) -> impl Future<Output = Result<Accepted, PublishError>> + use<> {
         let (answer, answered) = oneshot::channel();
-        match message.check().and_then(|()| self.link().ok_or(PublishError::Offline)) {
+        match message
+            .check()
+            .and_then(|()| self.link().ok_or(PublishError::Offline))
+        {
             Ok(link) => {
                 let publish = message.into_publish(QoS::AtLeastOnce);
                 link.write(|outgoing, liveness| outgoing.publish(publish, answer, liveness));
@@ -78,7 +84,9 @@ impl Client {
         }
         async {
             answered.await.unwrap_or_else(|_| {
-                Err(PublishError::Unknown("the connection ended before the broker answered".into()))
+                Err(PublishError::Unknown(
+                    "the connection ended before the broker answered".into(),
+                ))
             })
         }
     }
@@ -141,11 +149,16 @@ impl Client {
 
     /// Whether something large is crossing a slow link, so that other messages are late through nobody's fault.
     pub fn is_behind(&self) -> bool {
-        self.link().is_some_and(|link| link.liveness().is_behind(Instant::now()))
+        self.link()
+            .is_some_and(|link| link.liveness().is_behind(Instant::now()))
     }
 
     /// Waits for something for so long, not counting the time in which the link [is behind](Client::is_behind).
-    pub async fn within<T>(&self, mut patience: Duration, awaited: impl Future<Output = T>) -> Option<T> {
+    pub async fn within<T>(
+        &self,
+        mut patience: Duration,
+        awaited: impl Future<Output = T>,
+    ) -> Option<T> {
         let mut awaited = std::pin::pin!(awaited);
         while !patience.is_zero() {
             if let Ok(value) = timeout(PAUSE.min(patience), &mut awaited).await {
@@ -161,7 +174,10 @@ impl Client {
     pub fn unsubscribe(&self, filter: &str) {
         let Some(link) = self.link() else { return };
         link.write(|outgoing, liveness| {
-            let unsubscribe = Unsubscribe { pkid: outgoing.next_id(), ..Unsubscribe::new(filter, None) };
+            let unsubscribe = Unsubscribe {
+                pkid: outgoing.next_id(),
+                ..Unsubscribe::new(filter, None)
+            };
             outgoing.send(&Packet::Unsubscribe(unsubscribe), liveness);
         });
     }
@@ -177,6 +193,10 @@ impl Client {
     pub async fn disconnect(&self) {
         self.0.stopped.store(true, Ordering::Relaxed);
         self.reconnect();
-        _ = timeout(Duration::from_secs(1), self.wait_for(|progress| progress.link.is_none())).await;
+        _ = timeout(
+            Duration::from_secs(1),
+            self.wait_for(|progress| progress.link.is_none()),
+        )
+        .await;
     }
 }

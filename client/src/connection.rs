@@ -13,8 +13,10 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use crate::{Event, Failure, Incoming, Options, dial::CONNECT_TIMEOUT, link::Link};
+use crate::{Event, Failure, Incoming, Options, link::Link};
 
+/// For a lookup, a TCP connection or a handshake. It is enough for a login that the broker is slowing down.
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// Four times the broker's default limit, so that the broker never has to skip a message.
 pub(crate) const MAX_INCOMING_BYTES: u32 = 8 * 1024 * 1024;
 const READ_BYTES: usize = 8 * 1024;
@@ -32,17 +34,30 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn new(stream: ReadHalf<Box<dyn Stream>>) -> Self {
-        Self { stream, unread: BytesMut::new() }
+        Self {
+            stream,
+            unread: BytesMut::new(),
+        }
     }
 
     pub(crate) async fn next(&mut self) -> Result<Packet, Failure> {
         loop {
             match Packet::read(&mut self.unread, Some(MAX_INCOMING_BYTES)) {
                 Ok(packet) => return Ok(packet),
-                Err(CodecError::InsufficientBytes(missing)) => self.unread.reserve(missing.max(READ_BYTES)),
-                Err(error) => return Err(Failure::Lost(format!("it does not speak MQTT 5: {error}"))),
+                Err(CodecError::InsufficientBytes(missing)) => {
+                    self.unread.reserve(missing.max(READ_BYTES))
+                }
+                Err(error) => {
+                    return Err(Failure::Lost(format!("it does not speak MQTT 5: {error}")));
+                }
             }
-            if self.stream.read_buf(&mut self.unread).await.map_err(Failure::closed)? == 0 {
+            if self
+                .stream
+                .read_buf(&mut self.unread)
+                .await
+                .map_err(Failure::closed)?
+                == 0
+            {
                 return Err(Failure::closed(std::io::ErrorKind::UnexpectedEof.into()));
             }
         }
@@ -66,7 +81,13 @@ impl Connection {
         events: &mpsc::Sender<Event>,
         mut on_subscribed: impl FnMut(Option<SubAck>),
     ) -> Result<(), Failure> {
-        let Self { reader, writer, link, keep_alive, .. } = self;
+        let Self {
+            reader,
+            writer,
+            link,
+            keep_alive,
+            ..
+        } = self;
         let mut subscribe_by = None;
         if options.subscriptions.is_empty() {
             on_subscribed(None);
@@ -80,7 +101,11 @@ impl Connection {
             failure = transmit(writer, &link) => failure,
             failure = keep_watch(&link, keep_alive) => failure,
         };
-        if link.is_leaving() { Ok(()) } else { Err(failure) }
+        if link.is_leaving() {
+            Ok(())
+        } else {
+            Err(failure)
+        }
     }
 }
 
@@ -93,7 +118,11 @@ fn subscribe(link: &Link, options: &Options) {
         ..Filter::new(&interest.filter, link.granted.qos(options, interest))
     });
     link.write(|outgoing, liveness| {
-        let subscribe = Subscribe { pkid: outgoing.next_id(), filters: filters.collect(), properties: None };
+        let subscribe = Subscribe {
+            pkid: outgoing.next_id(),
+            filters: filters.collect(),
+            properties: None,
+        };
         outgoing.send(&Packet::Subscribe(subscribe), liveness);
     });
 }
@@ -109,11 +138,17 @@ async fn receive(
         match reader.next().await {
             Ok(Packet::Publish(publish)) => {
                 let confirmed = publish.qos != QoS::AtMostOnce;
-                if events.try_send(Event::Message(Incoming::new(publish, link))).is_err() && confirmed {
+                if events
+                    .try_send(Event::Message(Incoming::new(publish, link)))
+                    .is_err()
+                    && confirmed
+                {
                     return Failure::Lost("messages arrive faster than they are read".into());
                 }
             }
-            Ok(Packet::PubAck(ack)) => link.write(|outgoing, liveness| outgoing.answered(ack, liveness)),
+            Ok(Packet::PubAck(ack)) => {
+                link.write(|outgoing, liveness| outgoing.answered(ack, liveness))
+            }
             Ok(Packet::SubAck(ack)) => {
                 subscribe_by = None;
                 on_subscribed(Some(ack));
@@ -141,7 +176,10 @@ async fn transmit(mut writer: WriteHalf<Box<dyn Stream>>, link: &Link) -> Failur
         }
         writer.shutdown().await
     };
-    let error = write_all.await.err().unwrap_or(std::io::ErrorKind::NotConnected.into());
+    let error = write_all
+        .await
+        .err()
+        .unwrap_or(std::io::ErrorKind::NotConnected.into());
     sleep(LAST_WORDS).await;
     Failure::closed(error)
 }

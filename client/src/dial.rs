@@ -22,14 +22,12 @@ use tokio_util::io::InspectReader;
 
 use crate::{
     Address, Failure, Options,
-    connection::{Connection, MAX_INCOMING_BYTES, Reader, Stream},
+    connection::{CONNECT_TIMEOUT, Connection, MAX_INCOMING_BYTES, Reader, Stream},
     granted::Granted,
     link::Link,
     liveness::Liveness,
 };
 
-/// For a lookup, a TCP connection or a handshake. It is enough for a login that the broker is slowing down.
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long one of a name's addresses is tried alone, as RFC 8305 advises.
 const HEAD_START: Duration = Duration::from_millis(250);
 const SHORTEST_KEEP_ALIVE: Duration = Duration::from_secs(5);
@@ -54,7 +52,11 @@ fn unreachable(error: io::Error) -> Failure {
 impl Dial<'_> {
     /// Each of the name's addresses gets a try of its own, until a broker answers.
     pub(crate) async fn connect(&self, address: &Address) -> Result<Connection, Failure> {
-        let lookup = async { lookup_host((&*address.host, address.port)).await.map_err(unreachable) };
+        let lookup = async {
+            lookup_host((&*address.host, address.port))
+                .await
+                .map_err(unreachable)
+        };
         let mut untried: VecDeque<_> = in_time(lookup).await?.collect();
         let mut most_telling = Failure::Unreachable(String::new());
         let mut sockets = JoinSet::new();
@@ -85,15 +87,19 @@ impl Dial<'_> {
         let stream: Box<dyn Stream> = match self.tls {
             None => Box::new(socket),
             Some(config) => {
-                let name =
-                    ServerName::try_from(host.to_owned()).map_err(|error| Failure::Tls(error.to_string()))?;
-                let secured = TlsConnector::from(config.clone()).connect(name, socket).await;
+                let name = ServerName::try_from(host.to_owned())
+                    .map_err(|error| Failure::Tls(error.to_string()))?;
+                let secured = TlsConnector::from(config.clone())
+                    .connect(name, socket)
+                    .await;
                 Box::new(secured.map_err(|error| Failure::Tls(error.to_string()))?)
             }
         };
         let (reader, mut writer) = split(stream);
         let mut hello = BytesMut::new();
-        self.hello(keep_alive).write(&mut hello, None).map_err(|error| Failure::Lost(error.to_string()))?;
+        self.hello(keep_alive)
+            .write(&mut hello, None)
+            .map_err(|error| Failure::Lost(error.to_string()))?;
         writer.write_all(&hello).await.map_err(Failure::closed)?;
         writer.flush().await.map_err(Failure::closed)?;
 
@@ -105,11 +111,23 @@ impl Dial<'_> {
         };
         let keep_alive = granted.keep_alive().unwrap_or(keep_alive);
         let link = Arc::new(Link::new(granted, liveness, keep_alive));
-        Ok(Connection { reader, writer, link, keep_alive, will_refused: !self.with_will })
+        Ok(Connection {
+            reader,
+            writer,
+            link,
+            keep_alive,
+            will_refused: !self.with_will,
+        })
     }
 
     fn hello(&self, keep_alive: Duration) -> Packet {
-        let Options { profile, persistent, will, window, .. } = self.options;
+        let Options {
+            profile,
+            persistent,
+            will,
+            window,
+            ..
+        } = self.options;
         let properties = ConnectProperties {
             session_expiry_interval: persistent.then_some(u32::MAX),
             receive_maximum: Some(*window),
@@ -122,14 +140,25 @@ impl Dial<'_> {
             clean_start: !persistent,
             properties: Some(properties),
         };
-        let will = will.clone().filter(|_| self.with_will).map(|will| will.into_will());
-        Packet::Connect(connect, will, Some(Login::new(profile.name.to_string(), &profile.password.0)))
+        let will = will
+            .clone()
+            .filter(|_| self.with_will)
+            .map(|will| will.into_will());
+        Packet::Connect(
+            connect,
+            will,
+            Some(Login::new(profile.name.to_string(), &profile.password.0)),
+        )
     }
 }
 
 async fn open_socket(peer: SocketAddr, send_buffer: Option<u32>) -> Result<TcpStream, Failure> {
-    let socket =
-        if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map_err(unreachable)?;
+    let socket = if peer.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }
+    .map_err(unreachable)?;
     socket.set_nodelay(true).map_err(unreachable)?;
     if let Some(bytes) = send_buffer {
         socket.set_send_buffer_size(bytes).map_err(unreachable)?;

@@ -15,8 +15,8 @@ use tokio::{
 };
 
 use crate::{
-    Address, Connected, Event, Failure, Options, backoff::Backoff, connection::Connection, dial::Dial,
-    link::Link,
+    Address, Connected, Event, Failure, Options, backoff::Backoff, connection::Connection,
+    dial::Dial, link::Link,
 };
 
 /// Where a broker gives each login one client id, passing clients of a login evict each other. They take turns this long.
@@ -71,7 +71,14 @@ impl Dialler {
         } else {
             format!("{name}.{}", roost_proto::random_id())
         };
-        Self { options, client_id, tls, shared, events, has_subscribed: false }
+        Self {
+            options,
+            client_id,
+            tls,
+            shared,
+            events,
+            has_subscribed: false,
+        }
     }
 
     pub(crate) async fn run(mut self) {
@@ -89,10 +96,19 @@ impl Dialler {
             let (failure, pause) = match self.connect_to_any().await {
                 Ok(connection) => {
                     let since = Instant::now();
-                    let Err(failure) = self.converse(connection).await else { continue };
+                    let Err(failure) = self.converse(connection).await else {
+                        continue;
+                    };
                     let pause = backoff.pause_after(since.elapsed());
                     let turn = LONGEST_TURN.mul_f64(0.5 + fastrand::f64() / 2.0);
-                    (failure, if self.options.persistent { pause } else { pause.min(turn) })
+                    (
+                        failure,
+                        if self.options.persistent {
+                            pause
+                        } else {
+                            pause.min(turn)
+                        },
+                    )
                 }
                 Err(failure) => (failure, backoff.pause_after(Duration::ZERO)),
             };
@@ -114,7 +130,12 @@ impl Dialler {
             };
             let connected = match dial.connect(address).await {
                 Err(Failure::NotAuthorized) if self.options.will.is_some() => {
-                    Dial { with_will: false, ..dial }.connect(address).await
+                    Dial {
+                        with_will: false,
+                        ..dial
+                    }
+                    .connect(address)
+                    .await
                 }
                 other => other,
             };
@@ -138,12 +159,18 @@ impl Dialler {
         });
         let on_subscribed = |sub_ack| {
             let had_session = std::mem::replace(&mut self.has_subscribed, true);
-            let connected =
-                Connected { will_refused, ..link.granted.judge(&self.options, had_session, sub_ack) };
-            self.shared.progress.send_modify(|progress| progress.is_subscribed = true);
+            let connected = Connected {
+                will_refused,
+                ..link.granted.judge(&self.options, had_session, sub_ack)
+            };
+            self.shared
+                .progress
+                .send_modify(|progress| progress.is_subscribed = true);
             _ = self.events.try_send(Event::Connected(connected));
         };
-        let outcome = connection.converse(&self.options, &self.events, on_subscribed).await;
+        let outcome = connection
+            .converse(&self.options, &self.events, on_subscribed)
+            .await;
         if self.shared.end_connection().is_subscribed {
             return outcome;
         }

@@ -37,13 +37,21 @@ impl Incoming {
             content_type: properties.content_type,
             response_topic: properties.response_topic,
             correlation: properties.correlation_data,
-            expiry: properties.message_expiry_interval.map(|seconds| Duration::from_secs(seconds.into())),
+            expiry: properties
+                .message_expiry_interval
+                .map(|seconds| Duration::from_secs(seconds.into())),
             user_properties: properties.user_properties,
         };
-        let receipt =
-            (publish.qos != QoS::AtMostOnce).then(|| Receipt { link: link.clone(), id: publish.pkid });
+        let receipt = (publish.qos != QoS::AtMostOnce).then(|| Receipt {
+            link: link.clone(),
+            id: publish.pkid,
+        });
         let transit = link.liveness().transit(tokio::time::Instant::now());
-        Self { message, receipt, transit }
+        Self {
+            message,
+            receipt,
+            transit,
+        }
     }
 
     /// Acknowledges the message at once, for a reader that has nothing to save first.

@@ -22,7 +22,9 @@ pub enum Failure {
     Tls(String),
     #[error("another client has connected under the same login and client id")]
     TakenOver,
-    #[error("the broker does not let this login in: its password is wrong, or its will is not allowed")]
+    #[error(
+        "the broker does not let this login in: its password is wrong, or its will is not allowed"
+    )]
     NotAuthorized,
     #[error("the name or the password is wrong")]
     BadLogin,
@@ -34,7 +36,9 @@ impl Failure {
             ConnectReturnCode::BadUserNamePassword => Self::BadLogin,
             ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned => Self::NotAuthorized,
             code => {
-                let reason = ack.properties.and_then(|properties| properties.reason_string);
+                let reason = ack
+                    .properties
+                    .and_then(|properties| properties.reason_string);
                 Self::Lost(format!(
                     "the broker turned the connection away ({})",
                     reason.unwrap_or(format!("{code:?}"))
@@ -43,7 +47,12 @@ impl Failure {
         }
     }
 
-    pub(crate) fn dismissed(Disconnect { reason_code, properties }: Disconnect) -> Self {
+    pub(crate) fn dismissed(
+        Disconnect {
+            reason_code,
+            properties,
+        }: Disconnect,
+    ) -> Self {
         let reason = properties.and_then(|properties| properties.reason_string);
         match reason_code {
             DisconnectReasonCode::SessionTakenOver => Self::TakenOver,
@@ -58,7 +67,9 @@ impl Failure {
 
     pub(crate) fn before_subscribing(self) -> Self {
         match self {
-            Self::Lost(_) | Self::Unreachable(_) | Self::Dismissed(_) => Self::CutShort(self.to_string()),
+            Self::Lost(_) | Self::Unreachable(_) | Self::Dismissed(_) => {
+                Self::CutShort(self.to_string())
+            }
             other => other,
         }
     }
@@ -70,7 +81,8 @@ impl Failure {
 
     /// The failure with what was tried and what to do about it.
     pub fn explain(self, profile: &Profile) -> anyhow::Error {
-        let (name, hosts) = (&profile.name, profile.hosts());
+        let name = &profile.name;
+        let hosts = profile.hosts();
         let hint = match self {
             Self::Unreachable(_) => {
                 "check that the broker is running, and that the URL has its address and port"

@@ -50,16 +50,27 @@ impl Granted {
 
     /// The broker's own choice. It may ask for none, but a client needs its pings to notice a dead link.
     pub(crate) fn keep_alive(&self) -> Option<Duration> {
-        let seconds = self.get(|it| it.server_keep_alive).filter(|&seconds| seconds > 0)?;
+        let seconds = self
+            .get(|it| it.server_keep_alive)
+            .filter(|&seconds| seconds > 0)?;
         Some(Duration::from_secs(seconds.into()))
     }
 
     pub(crate) fn incarnation(&self) -> Option<Incarnation> {
-        self.get(|it| it.user_properties.iter().find(|(key, _)| key == property::LOGIN)?.1.parse().ok())
+        self.get(|it| {
+            it.user_properties
+                .iter()
+                .find(|(key, _)| key == property::LOGIN)?
+                .1
+                .parse()
+                .ok()
+        })
     }
 
     pub(crate) fn max_packet(&self) -> u32 {
-        self.get(|it| it.max_packet_size).unwrap_or(u32::MAX).min(MQTT_MAX_PACKET_BYTES)
+        self.get(|it| it.max_packet_size)
+            .unwrap_or(u32::MAX)
+            .min(MQTT_MAX_PACKET_BYTES)
     }
 
     pub(crate) fn receive_max(&self) -> u16 {
@@ -77,25 +88,46 @@ impl Granted {
     /// every publish to it fail with 0x83. So a session there has only the other kind.
     pub(crate) fn qos(&self, options: &Options, interest: &Interest) -> QoS {
         // A CONNACK names no product, but RabbitMQ's offers neither QoS 2 nor shared subscriptions.
-        let rabbitmq = self.get(|it| it.max_qos.zip(it.shared_subscription_available)) == Some((1, 0));
-        let confirmed = if rabbitmq { options.persistent } else { interest.confirmed };
-        if confirmed { QoS::AtLeastOnce } else { QoS::AtMostOnce }
+        let rabbitmq =
+            self.get(|it| it.max_qos.zip(it.shared_subscription_available)) == Some((1, 0));
+        let confirmed = if rabbitmq {
+            options.persistent
+        } else {
+            interest.confirmed
+        };
+        if confirmed {
+            QoS::AtLeastOnce
+        } else {
+            QoS::AtMostOnce
+        }
     }
 
     /// `had_session` is whether this client has subscribed before.
-    pub(crate) fn judge(&self, options: &Options, had_session: bool, sub_ack: Option<SubAck>) -> Connected {
+    pub(crate) fn judge(
+        &self,
+        options: &Options,
+        had_session: bool,
+        sub_ack: Option<SubAck>,
+    ) -> Connected {
         let mut connected = Connected::default();
         let mut warn = |warning: &str| connected.warnings.push(format!("the broker {warning}"));
         if options.persistent {
-            if let Some(seconds) = self.get(|it| it.session_expiry_interval).filter(|it| *it != u32::MAX) {
-                warn(&format!("keeps this session for only {seconds} s; what is queued for longer is lost"));
+            if let Some(seconds) = self
+                .get(|it| it.session_expiry_interval)
+                .filter(|it| *it != u32::MAX)
+            {
+                warn(&format!(
+                    "keeps this session for only {seconds} s; what is queued for longer is lost"
+                ));
             }
             if had_session && !self.0.session_present {
                 warn("has lost this session, and with it whatever was queued");
             }
         }
         if let bytes @ ..NEEDED_PACKET_BYTES = self.max_packet() {
-            warn(&format!("takes packets of only {bytes} bytes; long output will be left out"));
+            warn(&format!(
+                "takes packets of only {bytes} bytes; long output will be left out"
+            ));
         }
         if self.get(|it| it.max_qos) == Some(0) {
             warn("has no QoS 1, so it can neither queue nor confirm a command");
@@ -104,22 +136,35 @@ impl Granted {
             warn("has no wildcard subscriptions, so neither commands nor replies can arrive");
         }
         if !self.retains() && options.profile.name.is_fleet() {
-            warn("has no retained messages, so a dashboard that starts later misses status and discovery");
+            warn(
+                "has no retained messages, so a dashboard that starts later misses status and discovery",
+            );
         }
-        let Some(SubAck { return_codes, properties, .. }) = sub_ack else { return connected };
+        let Some(SubAck {
+            return_codes,
+            properties,
+            ..
+        }) = sub_ack
+        else {
+            return connected;
+        };
         // It is the reason for the first refusal only.
         let mut reason = properties.and_then(|properties| properties.reason_string);
-        for (interest @ Interest { filter, .. }, code) in options.subscriptions.iter().zip(return_codes) {
+        for (interest @ Interest { filter, .. }, code) in
+            options.subscriptions.iter().zip(return_codes)
+        {
             match code {
                 SubscribeReasonCode::Success(QoS::AtMostOnce)
                     if self.qos(options, interest) != QoS::AtMostOnce =>
                 {
-                    warn(&format!("delivers {filter} at QoS 0 only, so messages can be lost"));
+                    warn(&format!(
+                        "delivers {filter} at QoS 0 only, so messages can be lost"
+                    ));
                 }
                 SubscribeReasonCode::Success(_) => {}
-                code => {
-                    connected.refused.push((filter.clone(), reason.take().unwrap_or(format!("{code:?}"))))
-                }
+                code => connected
+                    .refused
+                    .push((filter.clone(), reason.take().unwrap_or(format!("{code:?}")))),
             }
         }
         connected

@@ -25,26 +25,40 @@ pub async fn join(
     let mut tries = Tries::beside(file)?;
     let since = tries.since(token);
     if let Ok(saved) = Profile::load(file)
-        && let Some(tokens_since) = since.iter().position(|(_, secret)| *secret == saved.password)
+        && let Some(tokens_since) = since
+            .iter()
+            .position(|(_, secret)| *secret == saved.password)
     {
         // An old token that lingers on a read-only partition must not undo a later join.
         return match tokens_since {
             0 => Ok(saved),
-            _ => {
-                Err(anyhow!("this machine has joined as `{}` with a later token", saved.name).hint(NEW_TOKEN))
-            }
+            _ => Err(anyhow!(
+                "this machine has joined as `{}` with a later token",
+                saved.name
+            )
+            .hint(NEW_TOKEN)),
         };
     }
     let guest = Profile::of_token(token)?;
     let connected = Caller::connect(Component::Joiner, &guest).await;
-    let mut caller = connected.map_err(|error| explain(error, &guest)).context("cannot join")?;
+    let mut caller = connected
+        .map_err(|error| explain(error, &guest))
+        .context("cannot join")?;
     // Not before the broker has answered: an image that was once booted offline must carry no secret to its clones.
     let password = tries.secret_for(token)?;
-    let request = verbs::Join { host_name: own_name(), hash: password.hash(), courier };
+    let request = verbs::Join {
+        host_name: own_name(),
+        hash: password.hash(),
+        courier,
+    };
     let joined = caller.ask(&request).await.context("cannot join")?;
     caller.client.disconnect().await;
     agree(joined.courier)?;
-    let profile = Profile { name: joined.name, password, ..guest };
+    let profile = Profile {
+        name: joined.name,
+        password,
+        ..guest
+    };
     profile.save(file).map(|()| profile)
 }
 
@@ -55,15 +69,23 @@ pub fn has_tried(token: &Token, file: &Path) -> bool {
 
 /// The usual hints speak of a URL, which somebody with a token has never seen.
 fn explain(error: anyhow::Error, guest: &Profile) -> anyhow::Error {
-    let Some(failure) = error.downcast_ref::<Failure>().cloned() else { return error };
+    let Some(failure) = error.downcast_ref::<Failure>().cloned() else {
+        return error;
+    };
     let hint = match failure {
-        _ if failure.is_refusal() => return anyhow!("the token has expired or been revoked").hint(NEW_TOKEN),
-        Failure::Tls(_) => "what answers there is not the broker that made the token, and was told no secret",
+        _ if failure.is_refusal() => {
+            return anyhow!("the token has expired or been revoked").hint(NEW_TOKEN);
+        }
+        Failure::Tls(_) => {
+            "what answers there is not the broker that made the token, and was told no secret"
+        }
         _ => {
             "check that the broker is running and can be reached; `advertise` in its config sets a token's addresses"
         }
     };
-    anyhow!(failure).context(format!("no connection to the broker at {}", guest.hosts())).hint(hint)
+    anyhow!(failure)
+        .context(format!("no connection to the broker at {}", guest.hosts()))
+        .hint(hint)
 }
 
 /// Each token that has been used here, oldest first, with the secret that was made for it.
@@ -75,14 +97,26 @@ struct Tries {
 impl Tries {
     fn beside(login_file: &Path) -> Result<Self> {
         let path = login_file.with_extension("join");
-        let text = path.exists().then(|| files::read_text(&path)).transpose()?.unwrap_or_default();
+        let text = path
+            .exists()
+            .then(|| files::read_text(&path))
+            .transpose()?
+            .unwrap_or_default();
         let pairs = text.lines().filter_map(|line| line.split_once(' '));
-        Ok(Self { all: pairs.map(|(token, secret)| (token.into(), Secret(secret.into()))).collect(), path })
+        Ok(Self {
+            all: pairs
+                .map(|(token, secret)| (token.into(), Secret(secret.into())))
+                .collect(),
+            path,
+        })
     }
 
     /// This token's try and all later ones.
     fn since(&self, token: &Token) -> &[(String, Secret)] {
-        let own = self.all.iter().position(|(tried, _)| *tried == *token.login);
+        let own = self
+            .all
+            .iter()
+            .position(|(tried, _)| *tried == *token.login);
         &self.all[own.unwrap_or(self.all.len())..]
     }
 
@@ -94,7 +128,10 @@ impl Tries {
         let secret = Secret::generate();
         self.all.push((token.login.to_string(), secret.clone()));
         let kept = &self.all[self.all.len().saturating_sub(MAX_TRIES_KEPT)..];
-        let text: String = kept.iter().map(|(token, secret)| format!("{token} {}\n", secret.0)).collect();
+        let text: String = kept
+            .iter()
+            .map(|(token, secret)| format!("{token} {}\n", secret.0))
+            .collect();
         files::write(&self.path, text).map(|()| secret)
     }
 }

@@ -28,7 +28,11 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(granted: Granted, liveness: Arc<Mutex<Liveness>>, keep_alive: Duration) -> Self {
+    pub(crate) fn new(
+        granted: Granted,
+        liveness: Arc<Mutex<Liveness>>,
+        keep_alive: Duration,
+    ) -> Self {
         let link = Self {
             outgoing: Mutex::new(Some(Outgoing::new(&granted))),
             granted,
@@ -66,7 +70,9 @@ impl Link {
 
     /// Says goodbye after all that has been written, so that the will does not fire.
     pub(crate) fn leave(&self) {
-        self.send(&Packet::Disconnect(Disconnect::new(DisconnectReasonCode::NormalDisconnection)));
+        self.send(&Packet::Disconnect(Disconnect::new(
+            DisconnectReasonCode::NormalDisconnection,
+        )));
         self.is_leaving.store(true, Ordering::Release);
         self.has_unwritten.notify_one();
     }

@@ -42,7 +42,10 @@ impl Liveness {
             receiving_since: None,
             is_in_backlog: false,
             sent_bytes: 0,
-            answered: Mark { bytes: 0, sent: now },
+            answered: Mark {
+                bytes: 0,
+                sent: now,
+            },
             pings: VecDeque::new(),
         }
     }
@@ -64,7 +67,10 @@ impl Liveness {
 
     pub(crate) fn sent(&mut self, bytes: usize, now: Instant) -> Mark {
         self.sent_bytes += bytes as u64;
-        Mark { bytes: self.sent_bytes, sent: now }
+        Mark {
+            bytes: self.sent_bytes,
+            sent: now,
+        }
     }
 
     pub(crate) fn answered(&mut self, request: Mark) {
@@ -99,17 +105,23 @@ impl Liveness {
     pub(crate) fn transit(&self, now: Instant) -> Duration {
         // Unless an upload holds up a ping, a late answer to it shows that the way here is congested or has stalled.
         let is_ping_late = self.unconfirmed_bytes() <= NOTABLE_BYTES
-            && self.pings.front().is_some_and(|ping| now - ping.sent > IDLE_GAP);
+            && self
+                .pings
+                .front()
+                .is_some_and(|ping| now - ping.sent > IDLE_GAP);
         if self.is_in_backlog || is_ping_late {
             return now - self.answered.sent;
         }
-        self.receiving_since.map_or(Duration::ZERO, |since| now - since.max(self.answered.sent))
+        self.receiving_since
+            .map_or(Duration::ZERO, |since| now - since.max(self.answered.sent))
     }
 
     /// Whether something large is on its way in either direction, so that an answer cannot be expected yet.
     pub(crate) fn is_behind(&self, now: Instant) -> bool {
         self.unconfirmed_bytes() > NOTABLE_BYTES
-            || self.receiving_since.is_some_and(|since| now - since > NOTABLE_DELAY)
+            || self
+                .receiving_since
+                .is_some_and(|since| now - since > NOTABLE_DELAY)
     }
 }
 
@@ -160,7 +172,8 @@ mod tests {
 
     #[test]
     fn the_largest_upload_has_time_at_16_kbit_and_its_answer_ends_that_grace() {
-        let (start, bytes) = (Instant::now(), 2 << 20);
+        let start = Instant::now();
+        let bytes = 2 << 20;
         let mut liveness = Liveness::new(5 * SECOND, start);
         let upload = liveness.sent(bytes, start);
         assert!(liveness.dead_at() > start + bytes as u32 / 2_000 * SECOND);

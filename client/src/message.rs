@@ -28,7 +28,11 @@ pub struct Message {
 
 impl Message {
     pub fn new(topic: impl ToString, payload: impl Into<Bytes>) -> Self {
-        Self { topic: topic.to_string(), payload: payload.into(), ..Self::default() }
+        Self {
+            topic: topic.to_string(),
+            payload: payload.into(),
+            ..Self::default()
+        }
     }
 
     pub fn encoded(topic: impl ToString, encoding: Encoding, value: &impl Serialize) -> Self {
@@ -44,18 +48,26 @@ impl Message {
 
     /// The last user property of this name. The broker adds its own after the sender's.
     pub fn user_property(&self, name: &str) -> Option<&str> {
-        self.user_properties.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str())
+        self.user_properties
+            .iter()
+            .rfind(|(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 
     /// Adds a user property, if there is a value.
     pub fn with_property(mut self, name: &str, value: Option<impl ToString>) -> Self {
-        self.user_properties.extend(value.map(|value| (name.into(), value.to_string())));
+        self.user_properties
+            .extend(value.map(|value| (name.into(), value.to_string())));
         self
     }
 
     /// Gives a command its deadline.
     pub fn with_ttl(self, ttl: Ttl) -> Self {
-        Self { expiry: Some(ttl.left()), ..self }.with_property(property::TTL, Some(ttl.property()))
+        Self {
+            expiry: Some(ttl.left()),
+            ..self
+        }
+        .with_property(property::TTL, Some(ttl.property()))
     }
 
     /// A command's deadline, as of when the broker sent it.
@@ -72,17 +84,28 @@ impl Message {
     pub(crate) fn check(&self) -> Result<(), PublishError> {
         let topics = || [&self.topic].into_iter().chain(&self.response_topic);
         if let Some(topic) = topics().find(|topic| !filter::is_topic(topic)) {
-            return Err(PublishError::invalid(format!("{} is not a topic to publish on", quoted(topic))));
+            return Err(PublishError::invalid(format!(
+                "{} is not a topic to publish on",
+                quoted(topic)
+            )));
         }
-        let user_texts = self.user_properties.iter().flat_map(|(name, value)| [name, value]);
+        let user_texts = self
+            .user_properties
+            .iter()
+            .flat_map(|(name, value)| [name, value]);
         let fits = |length: usize| length <= u16::MAX.into();
         let mut texts = topics().chain(&self.content_type).chain(user_texts);
         if let Some(text) = texts.find(|text| !fits(text.len()) || !filter::is_clean_text(text)) {
-            let reason = format!("{} has a control character, or more than 65,535 bytes", quoted(text));
+            let reason = format!(
+                "{} has a control character, or more than 65,535 bytes",
+                quoted(text)
+            );
             return Err(PublishError::invalid(reason));
         }
         if !fits(self.correlation.as_ref().map_or(0, Bytes::len)) {
-            return Err(PublishError::invalid("the Correlation Data has more than 65,535 bytes".into()));
+            return Err(PublishError::invalid(
+                "the Correlation Data has more than 65,535 bytes".into(),
+            ));
         }
         Ok(())
     }
@@ -100,7 +123,10 @@ impl Message {
             user_properties: self.user_properties,
             ..PublishProperties::default()
         };
-        Publish { retain: self.retain, ..Publish::new(self.topic, qos, self.payload, Some(properties)) }
+        Publish {
+            retain: self.retain,
+            ..Publish::new(self.topic, qos, self.payload, Some(properties))
+        }
     }
 
     pub(crate) fn into_will(self) -> LastWill {
@@ -113,7 +139,13 @@ impl Message {
             correlation_data: self.correlation,
             user_properties: self.user_properties,
         };
-        LastWill::new(self.topic, self.payload, QoS::AtLeastOnce, self.retain, Some(properties))
+        LastWill::new(
+            self.topic,
+            self.payload,
+            QoS::AtLeastOnce,
+            self.retain,
+            Some(properties),
+        )
     }
 }
 
@@ -144,37 +176,59 @@ pub enum PublishError {
     Unknown(String),
     /// Certainly not taken.
     #[error("{reason}")]
-    Refused { kind: Refusal, reason: String, hint: Option<String> },
+    Refused {
+        kind: Refusal,
+        reason: String,
+        hint: Option<String>,
+    },
 }
 
 impl PublishError {
     pub(crate) fn invalid(reason: String) -> Self {
-        Self::Refused { kind: Refusal::Invalid, reason, hint: None }
+        Self::Refused {
+            kind: Refusal::Invalid,
+            reason,
+            hint: None,
+        }
     }
     /// The error, with the broker's hint if it gave one.
     pub fn explain(self) -> anyhow::Error {
         match &self {
-            Self::Refused { hint: Some(hint), .. } => anyhow!(self.clone()).hint(hint),
+            Self::Refused {
+                hint: Some(hint), ..
+            } => anyhow!(self.clone()).hint(hint),
             _ => anyhow!(self),
         }
     }
 }
 
 pub(crate) fn outcome_of(ack: PubAck) -> Result<Accepted, PublishError> {
-    let (reason, user_properties) =
-        ack.properties.map(|it| (it.reason_string, it.user_properties)).unwrap_or_default();
+    let (reason, user_properties) = ack
+        .properties
+        .map(|it| (it.reason_string, it.user_properties))
+        .unwrap_or_default();
     let reason = |or: &str| reason.unwrap_or_else(|| or.into());
-    let hint = user_properties.into_iter().find(|(key, _)| key == "hint").map(|(_, hint)| hint);
+    let hint = user_properties
+        .into_iter()
+        .find(|(key, _)| key == "hint")
+        .map(|(_, hint)| hint);
     let (kind, reason) = match ack.reason {
         PubAckReason::Success => return Ok(Accepted::Taken),
         PubAckReason::NoMatchingSubscribers => return Ok(Accepted::NobodyListens),
-        PubAckReason::NotAuthorized => (Refusal::NotAuthorized, reason("the broker's ACL does not allow it")),
+        PubAckReason::NotAuthorized => (
+            Refusal::NotAuthorized,
+            reason("the broker's ACL does not allow it"),
+        ),
         PubAckReason::QuotaExceeded => (Refusal::Full, reason("a queue on the broker is full")),
         PubAckReason::TopicNameInvalid | PubAckReason::PayloadFormatInvalid => {
             (Refusal::Invalid, reason("the broker takes no such message"))
         }
         // RabbitMQ answers 0x83 for a message that reached some of its queues.
-        other => return Err(PublishError::Unknown(reason(&format!("the broker answered {other:?}")))),
+        other => {
+            return Err(PublishError::Unknown(reason(&format!(
+                "the broker answered {other:?}"
+            ))));
+        }
     };
     Err(PublishError::Refused { kind, reason, hint })
 }

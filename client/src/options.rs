@@ -38,6 +38,10 @@ impl Options {
     /// The session and subscriptions that `ctl acl check` expects of this component.
     pub fn of(component: Component, profile: Profile) -> Self {
         let subscriptions = component.subscriptions(&profile.name);
-        Self { persistent: component.is_persistent(), subscriptions, ..Self::new(profile) }
+        Self {
+            persistent: component.is_persistent(),
+            subscriptions,
+            ..Self::new(profile)
+        }
     }
 }

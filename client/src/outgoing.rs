@@ -54,7 +54,9 @@ impl Outgoing {
 
     pub(crate) fn send(&mut self, packet: &Packet, liveness: &mut Liveness) -> Mark {
         let before = self.unwritten.len();
-        packet.write(&mut self.unwritten, None).expect("a packet within MQTT's limits");
+        packet
+            .write(&mut self.unwritten, None)
+            .expect("a packet within MQTT's limits");
         liveness.sent(self.unwritten.len() - before, Instant::now())
     }
 
@@ -84,8 +86,10 @@ impl Outgoing {
     pub(crate) fn publish(&mut self, publish: Publish, answer: Answer, liveness: &mut Liveness) {
         let size = publish.size() + size_of::<u16>();
         if size > self.max_packet {
-            let reason =
-                format!("the message has {size} bytes, and the broker takes at most {}", self.max_packet);
+            let reason = format!(
+                "the message has {size} bytes, and the broker takes at most {}",
+                self.max_packet
+            );
             _ = answer.send(Err(PublishError::invalid(reason)));
             return;
         }

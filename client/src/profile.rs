@@ -28,24 +28,41 @@ impl Address {
     /// Reads `host` or `host:port`.
     pub fn parse(text: &str, default_port: u16) -> Result<Self> {
         let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) if !port.ends_with(']') => {
-                (host, port.parse().context("the port is not a number up to 65535")?)
-            }
+            Some((host, port)) if !port.ends_with(']') => (
+                host,
+                port.parse()
+                    .context("the port is not a number up to 65535")?,
+            ),
             _ => (text, default_port),
         };
-        let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        ensure!(bare.is_some() || !host.contains(':'), "an IPv6 address needs [brackets]");
+        let bare = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'));
+        ensure!(
+            bare.is_some() || !host.contains(':'),
+            "an IPv6 address needs [brackets]"
+        );
         let host = bare.unwrap_or(host);
-        let valid = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
+        let valid = !host.is_empty()
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
         ensure!(valid, "the host is not a name or an address");
-        Ok(Self { host: host.into(), port })
+        Ok(Self {
+            host: host.into(),
+            port,
+        })
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 
@@ -77,9 +94,13 @@ impl FromStr for Profile {
     fn from_str(url: &str) -> Result<Self> {
         let parse = || {
             let decode = |text| anyhow::Ok(percent_decode_str(text).decode_utf8()?.into_owned());
-            let (scheme, rest) =
-                url.trim().split_once("://").context("it does not start with mqtt:// or mqtts://")?;
-            let (login, rest) = rest.rsplit_once('@').context("it has no login before an @")?;
+            let (scheme, rest) = url
+                .trim()
+                .split_once("://")
+                .context("it does not start with mqtt:// or mqtts://")?;
+            let (login, rest) = rest
+                .rsplit_once('@')
+                .context("it has no login before an @")?;
             let (name, password) = login.split_once(':').context("it has no password")?;
             let (hosts, query) = rest.split_once('?').unwrap_or((rest, ""));
             let (security, port) = match (&*scheme.to_ascii_lowercase(), query.split_once('=')) {
@@ -91,12 +112,22 @@ impl FromStr for Profile {
                 ("mqtts", _) => bail!("after the ? it takes either pin=… or ca=FILE"),
                 _ => bail!("it does not start with mqtt:// or mqtts://"),
             };
-            let addresses =
-                hosts.trim_end_matches('/').split(',').map(|host| Address::parse(host.trim(), port));
-            let (name, password) = (decode(name)?.parse()?, Secret(decode(password)?));
-            Ok(Self { name, password, addresses: addresses.collect::<Result<_>>()?, security })
+            let addresses = hosts
+                .trim_end_matches('/')
+                .split(',')
+                .map(|host| Address::parse(host.trim(), port));
+            let name = decode(name)?.parse()?;
+            let password = Secret(decode(password)?);
+            Ok(Self {
+                name,
+                password,
+                addresses: addresses.collect::<Result<_>>()?,
+                security,
+            })
         };
-        parse().context("the broker's URL is not valid").hint("write it as mqtt[s]://name:password@host:port")
+        parse()
+            .context("the broker's URL is not valid")
+            .hint("write it as mqtt[s]://name:password@host:port")
     }
 }
 
@@ -111,18 +142,29 @@ impl<'de> Deserialize<'de> for Profile {
 impl Profile {
     /// The login that a join token carries.
     pub fn of_token(token: &Token) -> Result<Self> {
-        let addresses: Vec<_> =
-            token.addresses.iter().map(|address| Address::parse(address, 8883)).collect::<Result<_>>()?;
+        let addresses: Vec<_> = token
+            .addresses
+            .iter()
+            .map(|address| Address::parse(address, 8883))
+            .collect::<Result<_>>()?;
         ensure!(!addresses.is_empty(), "the token has no address");
         let security = Security::Pinned(token.pin.clone());
-        Ok(Self { name: token.login.clone(), password: token.secret.clone(), addresses, security })
+        Ok(Self {
+            name: token.login.clone(),
+            password: token.secret.clone(),
+            addresses,
+            security,
+        })
     }
 
     /// The profile in `ROOST_URL`, if that is set.
     pub fn from_environment() -> Result<Option<Self>> {
         let url = std::env::var_os(URL_VARIABLE).filter(|url| !url.is_empty());
-        let parse = |url: std::ffi::OsString| url.to_str().ok_or(anyhow!("it is not UTF-8"))?.parse();
-        url.map(parse).transpose().with_context(|| format!("cannot use {URL_VARIABLE}"))
+        let parse =
+            |url: std::ffi::OsString| url.to_str().ok_or(anyhow!("it is not UTF-8"))?.parse();
+        url.map(parse)
+            .transpose()
+            .with_context(|| format!("cannot use {URL_VARIABLE}"))
     }
 
     /// Reads a file with the one key `url`.
@@ -141,7 +183,8 @@ impl Profile {
 
     /// The content of a file that [`Profile::load`] reads.
     pub fn file_text(&self) -> String {
-        let comment = "# A Roost login. Keep it secret. If the broker moves, edit the addresses after the @.";
+        let comment =
+            "# A Roost login. Keep it secret. If the broker moves, edit the addresses after the @.";
         format!("{comment}\nurl = \"{}\"\n", self.url())
     }
 
@@ -150,9 +193,13 @@ impl Profile {
         let (scheme, query) = match &self.security {
             Security::Plain => ("mqtt", String::new()),
             Security::SystemCas => ("mqtts", String::new()),
-            Security::CaFile(file) => {
-                ("mqtts", format!("?ca={}", utf8_percent_encode(&file.to_string_lossy(), ESCAPED)))
-            }
+            Security::CaFile(file) => (
+                "mqtts",
+                format!(
+                    "?ca={}",
+                    utf8_percent_encode(&file.to_string_lossy(), ESCAPED)
+                ),
+            ),
             Security::Pinned(pin) => ("mqtts", format!("?pin={pin}")),
         };
         format!(
@@ -164,7 +211,11 @@ impl Profile {
     }
 
     pub fn hosts(&self) -> String {
-        self.addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
+        self.addresses
+            .iter()
+            .map(Address::to_string)
+            .collect::<Vec<_>>()
+            .join(",")
     }
 }
 
@@ -175,7 +226,9 @@ mod tests {
     #[test]
     fn a_url_with_awkward_parts_reads_back_the_same() {
         let profile: Profile =
-            " mqtts://Pi1:p@ss:w/%23?@nas,[::1]:18883,10.0.0.2:1/?ca=/etc/my%20ca.pem\r\n".parse().unwrap();
+            " mqtts://Pi1:p@ss:w/%23?@nas,[::1]:18883,10.0.0.2:1/?ca=/etc/my%20ca.pem\r\n"
+                .parse()
+                .unwrap();
         assert_eq!((&*profile.name, &*profile.password.0), ("pi1", "p@ss:w/#?"));
         assert_eq!(profile.hosts(), "nas:8883,[::1]:18883,10.0.0.2:1");
         assert_eq!(profile.security, Security::CaFile("/etc/my ca.pem".into()));
@@ -194,7 +247,10 @@ mod tests {
             ("mqtts://a:hunter2@h?pin=00", "64 hex"),
         ] {
             let error = format!("{:#}", url.parse::<Profile>().unwrap_err());
-            assert!(error.contains(why) && !error.contains("hunter2"), "{url}: {error}");
+            assert!(
+                error.contains(why) && !error.contains("hunter2"),
+                "{url}: {error}"
+            );
         }
     }
 }

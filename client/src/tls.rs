@@ -10,7 +10,9 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{
+        CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+    },
     pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -27,7 +29,8 @@ pub fn provider() -> Arc<CryptoProvider> {
 
 /// `None` for a connection without TLS.
 pub fn client_config(security: &Security) -> Result<Option<Arc<ClientConfig>>> {
-    let builder = || ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder =
+        || ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let cas = match security {
         Security::Plain => return Ok(None),
         Security::Pinned(pin) => {
@@ -35,8 +38,10 @@ pub fn client_config(security: &Security) -> Result<Option<Arc<ClientConfig>>> {
                 pin: pin.clone(),
                 algorithms: provider().signature_verification_algorithms,
             });
-            let mut config =
-                builder()?.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
+            let mut config = builder()?
+                .dangerous()
+                .with_custom_certificate_verifier(verifier)
+                .with_no_client_auth();
             config.alpn_protocols = vec![Pin::ALPN.into()];
             return Ok(Some(Arc::new(config)));
         }
@@ -50,7 +55,11 @@ pub fn client_config(security: &Security) -> Result<Option<Arc<ClientConfig>>> {
         !roots.is_empty(),
         "there is no CA certificate to trust; name a PEM file with ?ca=FILE, or use ?pin="
     );
-    Ok(Some(Arc::new(builder()?.with_root_certificates(roots).with_no_client_auth())))
+    Ok(Some(Arc::new(
+        builder()?
+            .with_root_certificates(roots)
+            .with_no_client_auth(),
+    )))
 }
 
 /// Trusts a certificate that the pinned CA signed. Names and dates are not checked: the CA is the broker's own and
@@ -70,17 +79,30 @@ impl ServerCertVerifier for Pinned {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let ca = chain.iter().find(|certificate| Pin::of(certificate) == self.pin);
+        let ca = chain
+            .iter()
+            .find(|certificate| Pin::of(certificate) == self.pin);
         let mut roots = RootCertStore::empty();
-        roots.add(ca.ok_or(Error::General("its CA is not the one in the pin".into()))?.clone())?;
+        roots.add(
+            ca.ok_or(Error::General("its CA is not the one in the pin".into()))?
+                .clone(),
+        )?;
         let leaf = ParsedCertificate::try_from(leaf)?;
-        let verify =
-            |time| verify_server_cert_signed_by_trust_anchor(&leaf, &roots, chain, time, self.algorithms.all);
+        let verify = |time| {
+            verify_server_cert_signed_by_trust_anchor(
+                &leaf,
+                &roots,
+                chain,
+                time,
+                self.algorithms.all,
+            )
+        };
         // Asking as of 1970 makes the library name the first moment at which the certificate holds.
         match verify(UnixTime::since_unix_epoch(std::time::Duration::ZERO)) {
-            Err(Error::InvalidCertificate(CertificateError::NotValidYetContext { not_before, .. })) => {
-                verify(not_before)
-            }
+            Err(Error::InvalidCertificate(CertificateError::NotValidYetContext {
+                not_before,
+                ..
+            })) => verify(not_before),
             other => other,
         }
         .map(|()| ServerCertVerified::assertion())

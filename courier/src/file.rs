@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use ring::{aead, agreement, hkdf, rand::SystemRandom};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use roost_proto::{Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, random_bytes};
+use roost_proto::{
+    Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, random_bytes,
+};
 
 /// Starts every file, and names its format version.
 const MAGIC: &[u8; 8] = b"ROOSTC01";
@@ -31,8 +33,13 @@ impl Queue {
     pub fn dir(self, drive: &Path, agent: &Name) -> PathBuf {
         // Windows cannot open a directory named after a DOS device. No name starts with `_`.
         let stem = agent.trim_end_matches(|c: char| c.is_ascii_digit());
-        let device = matches!((stem, agent.len()), ("con" | "prn" | "aux" | "nul", 3) | ("com" | "lpt", 4));
-        drive.join(format!("{}{agent}", if device { "_" } else { "" })).join(self.name())
+        let device = matches!(
+            (stem, agent.len()),
+            ("con" | "prn" | "aux" | "nul", 3) | ("com" | "lpt", 4)
+        );
+        drive
+            .join(format!("{}{agent}", if device { "_" } else { "" }))
+            .join(self.name())
     }
 
     /// The job's number in the history names its file in both queues.
@@ -48,7 +55,11 @@ pub fn agent_of_dir(dir_name: &str) -> Option<Name> {
 
 /// The job that a file in a queue belongs to. `None` for what desktops leave on drives, and for temporary files.
 pub fn job_of_file(file_name: &str) -> Option<u64> {
-    file_name.to_ascii_lowercase().strip_suffix(".msg")?.parse().ok()
+    file_name
+        .to_ascii_lowercase()
+        .strip_suffix(".msg")?
+        .parse()
+        .ok()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +102,13 @@ impl KeyOffer {
     }
 
     pub fn public(&self) -> Blob {
-        Blob(self.0.compute_public_key().expect("every X25519 key has one").as_ref().into())
+        Blob(
+            self.0
+                .compute_public_key()
+                .expect("every X25519 key has one")
+                .as_ref()
+                .into(),
+        )
     }
 
     pub fn agree(self, other_public: &Blob) -> Result<Key, Invalid> {
@@ -130,9 +147,12 @@ impl Slot<'_> {
 
 impl Key {
     fn cipher(&self) -> Result<aead::LessSafeKey, Invalid> {
-        let bytes = data_encoding::HEXLOWER.decode(self.0.as_bytes()).unwrap_or_default();
+        let bytes = data_encoding::HEXLOWER
+            .decode(self.0.as_bytes())
+            .unwrap_or_default();
         let key = aead::UnboundKey::new(&aead::CHACHA20_POLY1305, &bytes);
-        key.map(aead::LessSafeKey::new).map_err(|_| Invalid("the courier key is not 64 hex digits".into()))
+        key.map(aead::LessSafeKey::new)
+            .map_err(|_| Invalid("the courier key is not 64 hex digits".into()))
     }
 
     /// The magic, a random nonce, then the sealed CBOR of `content`.
@@ -149,14 +169,24 @@ impl Key {
     }
 
     pub fn open<T: DeserializeOwned>(&self, slot: Slot<'_>, file: &[u8]) -> Result<T, Invalid> {
-        let Some((nonce, body)) = file.strip_prefix(MAGIC).and_then(|rest| rest.split_first_chunk()) else {
-            return Err(Invalid("it is cut short, or is not a courier file of format 1".into()));
+        let Some((nonce, body)) = file
+            .strip_prefix(MAGIC)
+            .and_then(|rest| rest.split_first_chunk())
+        else {
+            return Err(Invalid(
+                "it is cut short, or is not a courier file of format 1".into(),
+            ));
         };
         let mut body = body.to_vec();
-        let plain =
-            (self.cipher()?.open_in_place(aead::Nonce::assume_unique_for_key(*nonce), slot.aad(), &mut body))
-                .map_err(|_| Invalid("it is damaged, altered, renamed or sealed for another box".into()))?;
-        Encoding::Cbor.decode(plain).map_err(|error| Invalid(error.0))
+        let plain = (self.cipher()?.open_in_place(
+            aead::Nonce::assume_unique_for_key(*nonce),
+            slot.aad(),
+            &mut body,
+        ))
+        .map_err(|_| Invalid("it is damaged, altered, renamed or sealed for another box".into()))?;
+        Encoding::Cbor
+            .decode(plain)
+            .map_err(|error| Invalid(error.0))
     }
 }
 
@@ -166,11 +196,19 @@ mod tests {
 
     #[test]
     fn a_file_opens_only_whole_in_its_own_slot_and_under_its_own_key() {
-        let (ours, theirs) = (KeyOffer::generate(), KeyOffer::generate());
-        let (our_public, their_public) = (ours.public(), theirs.public());
-        let (key, same_key) = (ours.agree(&their_public).unwrap(), theirs.agree(&our_public).unwrap());
-        let (pi1, pi2) = (Name::known("pi1"), Name::known("pi2"));
-        let slot = Slot { agent: &pi1, queue: Queue::Commands, job: 7 };
+        let ours = KeyOffer::generate();
+        let theirs = KeyOffer::generate();
+        let our_public = ours.public();
+        let their_public = theirs.public();
+        let key = ours.agree(&their_public).unwrap();
+        let same_key = theirs.agree(&our_public).unwrap();
+        let pi1 = Name::known("pi1");
+        let pi2 = Name::known("pi2");
+        let slot = Slot {
+            agent: &pi1,
+            queue: Queue::Commands,
+            job: 7,
+        };
         let file = key.seal(slot, &"reboot").unwrap();
         assert_eq!(same_key.open(slot, &file), Ok("reboot".to_owned()));
 
@@ -180,20 +218,41 @@ mod tests {
             assert!(key.open::<String>(slot, &altered).is_err());
             assert!(key.open::<String>(slot, &file[..at]).is_err());
         }
-        for other in
-            [Slot { agent: &pi2, ..slot }, Slot { queue: Queue::Results, ..slot }, Slot { job: 8, ..slot }]
-        {
+        for other in [
+            Slot {
+                agent: &pi2,
+                ..slot
+            },
+            Slot {
+                queue: Queue::Results,
+                ..slot
+            },
+            Slot { job: 8, ..slot },
+        ] {
             assert!(key.open::<String>(other, &file).is_err());
         }
-        assert!(KeyOffer::generate().agree(&our_public).unwrap().open::<String>(slot, &file).is_err());
+        assert!(
+            KeyOffer::generate()
+                .agree(&our_public)
+                .unwrap()
+                .open::<String>(slot, &file)
+                .is_err()
+        );
     }
 
     #[test]
     fn names_that_dos_reserves_get_another_directory() {
-        for (name, dir) in
-            [("con", "_con"), ("com1", "_com1"), ("com", "com"), ("con1", "con1"), ("pi1", "pi1")]
-        {
-            assert_eq!(Queue::Results.dir(Path::new(""), &Name::known(name)), Path::new(dir).join("results"));
+        for (name, dir) in [
+            ("con", "_con"),
+            ("com1", "_com1"),
+            ("com", "com"),
+            ("con1", "con1"),
+            ("pi1", "pi1"),
+        ] {
+            assert_eq!(
+                Queue::Results.dir(Path::new(""), &Name::known(name)),
+                Path::new(dir).join("results")
+            );
             assert_eq!(agent_of_dir(&dir.to_uppercase()), Some(Name::known(name)));
         }
     }

@@ -36,7 +36,13 @@ impl Exit {
 
     /// The one that most needs a person's attention.
     pub(crate) fn worst(exits: impl IntoIterator<Item = Self>) -> Self {
-        let order = [Self::Interrupted, Self::Unreached, Self::Failed, Self::NeverRan, Self::NoResultYet];
+        let order = [
+            Self::Interrupted,
+            Self::Unreached,
+            Self::Failed,
+            Self::NeverRan,
+            Self::NoResultYet,
+        ];
         exits
             .into_iter()
             .filter_map(|exit| order.iter().position(|&known| known == exit))

@@ -32,7 +32,13 @@ fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
-async fn run(Cli { profile, json, task }: Cli) -> Result<Exit> {
+async fn run(
+    Cli {
+        profile,
+        json,
+        task,
+    }: Cli,
+) -> Result<Exit> {
     let session = Session { profile, json };
     let done = |outcome: Result<()>| outcome.map(|()| Exit::Ok);
     match task {

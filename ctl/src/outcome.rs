@@ -38,7 +38,13 @@ pub(crate) struct Outcome {
 
 impl Outcome {
     pub(crate) fn new(agent: Name, reach: Reach, reply: Reply) -> Self {
-        Self { agent, reach, reply, hint: None, earlier: None }
+        Self {
+            agent,
+            reach,
+            reply,
+            hint: None,
+            earlier: None,
+        }
     }
 
     /// Of a job in the history.
@@ -73,7 +79,13 @@ impl Outcome {
 pub(crate) fn summary<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> String {
     let mut counts = BTreeMap::new();
     for outcome in outcomes {
-        *counts.entry((outcome.reply.status, outcome.label())).or_insert(0) += 1;
+        *counts
+            .entry((outcome.reply.status, outcome.label()))
+            .or_insert(0) += 1;
     }
-    roost_text::listed(counts.iter().map(|((_, label), count)| format!("{count} {label}")))
+    roost_text::listed(
+        counts
+            .iter()
+            .map(|((_, label), count)| format!("{count} {label}")),
+    )
 }

@@ -36,7 +36,8 @@ impl Session {
             files::system_data_dir("roost").join("admin.toml"),
         ];
         let unreadable = |file: &PathBuf| {
-            std::fs::File::open(file).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+            std::fs::File::open(file)
+                .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
         };
         match (places.iter().find(|file| file.exists() && !unreadable(file)), places.iter().find(|file| unreadable(file))) {
             (Some(file), _) => Profile::load(file),
@@ -51,7 +52,9 @@ impl Session {
 
     pub(crate) async fn connect(&self) -> Result<Caller> {
         let caller = Caller::connect(Component::Operator, &self.profile()?).await?;
-        caller.connected.warnings.iter().for_each(|warning| terminal::note(format!("warning: {warning}")));
+        for warning in caller.connected.warnings.iter() {
+            terminal::note(format!("warning: {warning}"));
+        }
         Ok(caller)
     }
 

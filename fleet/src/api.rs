@@ -18,16 +18,27 @@ use roost_proto::{
 
 use crate::{link::Unavailable, parts::Parts};
 
-pub(crate) async fn answer(parts: &Parts, verb: &Name, sender: &Name, request: Message, is_busy: bool) {
+pub(crate) async fn answer(
+    parts: &Parts,
+    verb: &Name,
+    sender: &Name,
+    request: Message,
+    is_busy: bool,
+) {
     let encoding = request.encoding();
     let answer = if is_busy {
-        Err(anyhow!(Unavailable("the fleet service has too many requests at once")).hint("try again"))
+        Err(anyhow!(Unavailable(
+            "the fleet service has too many requests at once"
+        ))
+        .hint("try again"))
     } else {
         dispatch(parts, verb, sender, encoding, &request.payload).await
     };
     let branch = Topic::reply(sender, &Name::fleet());
-    let topic =
-        request.response_topic.filter(|topic| branch.is_branch_of(topic)).unwrap_or(branch.to_string());
+    let topic = request
+        .response_topic
+        .filter(|topic| branch.is_branch_of(topic))
+        .unwrap_or(branch.to_string());
     let reply = |payload: Vec<u8>| {
         parts.link.client().publish(Message {
             content_type: Some(encoding.content_type().into()),
@@ -38,7 +49,9 @@ pub(crate) async fn answer(parts: &Parts, verb: &Name, sender: &Name, request: M
     };
     let payload = answer.unwrap_or_else(|error| failure(&error, encoding));
     if let Err(refusal @ PublishError::Refused { .. }) = reply(payload).await {
-        let error = refusal.explain().context(Unavailable("the answer cannot be sent"));
+        let error = refusal
+            .explain()
+            .context(Unavailable("the answer cannot be sent"));
         _ = reply(failure(&error, encoding)).await;
     }
 }

@@ -36,6 +36,9 @@ pub struct Retention {
 impl Default for Retention {
     fn default() -> Self {
         // Room for more than a million jobs with short output.
-        Self { max_age: Span(Duration::from_secs(90 * 86_400)), max_bytes: 1 << 30 }
+        Self {
+            max_age: Span(Duration::from_secs(90 * 86_400)),
+            max_bytes: 1 << 30,
+        }
     }
 }

@@ -32,7 +32,11 @@ pub(crate) async fn listen(
     recorder: RecorderInbox,
     profile: Profile,
 ) {
-    let inbox = Inbox { parts, announcer, requests: Arc::new(Semaphore::new(MAX_REQUESTS + MAX_REFUSALS)) };
+    let inbox = Inbox {
+        parts,
+        announcer,
+        requests: Arc::new(Semaphore::new(MAX_REQUESTS + MAX_REFUSALS)),
+    };
     let mut last_failure = None;
     while let Some(event) = events.next().await {
         match event {
@@ -50,7 +54,10 @@ pub(crate) async fn listen(
             }
             Event::Disconnected(failure) if last_failure.as_ref() != Some(&failure) => {
                 last_failure = Some(failure.clone());
-                tracing::warn!("fleet service: {}", report::line(&failure.explain(&profile)));
+                tracing::warn!(
+                    "fleet service: {}",
+                    report::line(&failure.explain(&profile))
+                );
             }
             Event::Disconnected(_) => {}
         }
@@ -65,7 +72,9 @@ impl Inbox {
             Some(Topic::Heartbeat(name)) => self.on_heartbeat(name, message),
             Some(Topic::Request { verb, sender }) => self.on_request(verb, sender, message),
             Some(_) => return true,
-            None if message.topic == topic::HOME_ASSISTANT_STATUS && message.payload == "online" => {
+            None if message.topic == topic::HOME_ASSISTANT_STATUS
+                && message.payload == "online" =>
+            {
                 self.announcer.on_home_assistant_started();
             }
             None => {}
@@ -74,8 +83,12 @@ impl Inbox {
     }
 
     fn on_heartbeat(&self, name: Name, message: &Message) {
-        let Some(beat) = Heartbeat::decode(&message.payload).filter(|_| !message.retain) else { return };
-        let Some(heard) = self.parts.boxes.hear(&name, beat) else { return };
+        let Some(beat) = Heartbeat::decode(&message.payload).filter(|_| !message.retain) else {
+            return;
+        };
+        let Some(heard) = self.parts.boxes.hear(&name, beat) else {
+            return;
+        };
         self.announcer.on_heard(&name, heard);
         if let Some(query) = heard.info_query {
             let Parts { link, jobs, .. } = &*self.parts;
@@ -87,7 +100,9 @@ impl Inbox {
         if &*verb == verbs::SYNC || message.retain {
             return;
         }
-        let Ok(permit) = self.requests.clone().try_acquire_owned() else { return };
+        let Ok(permit) = self.requests.clone().try_acquire_owned() else {
+            return;
+        };
         let is_busy = self.requests.available_permits() < MAX_REFUSALS;
         let parts = self.parts.clone();
         let message = message.clone();

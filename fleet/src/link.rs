@@ -32,7 +32,11 @@ impl Link {
         directory: watch::Receiver<Directory>,
         own_broker: Option<Arc<dyn Broker>>,
     ) -> Self {
-        Self { client, directory, own_broker }
+        Self {
+            client,
+            directory,
+            own_broker,
+        }
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -63,13 +67,17 @@ impl Link {
     }
 
     pub(crate) fn allows(&self, login: &Name, operation: Operation, topic: &str) -> bool {
-        self.directory().role_of(login).is_some_and(|role| role.allows(operation, login, topic))
+        self.directory()
+            .role_of(login)
+            .is_some_and(|role| role.allows(operation, login, topic))
     }
 
     /// The sender whose jobs a login sees. `None` if it sees everybody's.
     pub(crate) fn view_of(&self, login: &Name) -> Option<Name> {
-        let sees_all =
-            self.directory().role_of(login).is_some_and(|role| role.allows_verb(login, verbs::ALL_JOBS));
+        let sees_all = self
+            .directory()
+            .role_of(login)
+            .is_some_and(|role| role.allows_verb(login, verbs::ALL_JOBS));
         (!sees_all).then(|| login.clone())
     }
 }
@@ -82,7 +90,18 @@ pub(crate) fn own_command(
     args: Args,
     ttl: Duration,
 ) -> Message {
-    let topic = Topic::Command(Route { agent, action: Name::known(action), sender: Name::fleet() });
-    let command = Command { id: Some(id), args, progress: false };
-    Message { expiry: Some(ttl), ..Message::encoded(topic, Encoding::Cbor, &command) }
+    let topic = Topic::Command(Route {
+        agent,
+        action: Name::known(action),
+        sender: Name::fleet(),
+    });
+    let command = Command {
+        id: Some(id),
+        args,
+        progress: false,
+    };
+    Message {
+        expiry: Some(ttl),
+        ..Message::encoded(topic, Encoding::Cbor, &command)
+    }
 }

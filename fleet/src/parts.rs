@@ -23,8 +23,15 @@ pub(crate) struct Parts {
 impl Parts {
     pub(crate) async fn load(link: Link, store: Store, recorder: RecorderInbox) -> Result<Self> {
         let boxes = Arc::new(Boxes::load(link.clone(), store.clone()).await?);
-        let jobs = Arc::new(Jobs::load(link.clone(), store.clone(), boxes.clone(), recorder).await?);
+        let jobs =
+            Arc::new(Jobs::load(link.clone(), store.clone(), boxes.clone(), recorder).await?);
         let enrolment = Enrolment::new(link.clone(), store.clone(), boxes.clone(), jobs.clone());
-        Ok(Self { link, store, boxes, jobs, enrolment })
+        Ok(Self {
+            link,
+            store,
+            boxes,
+            jobs,
+            enrolment,
+        })
     }
 }

@@ -38,21 +38,52 @@ impl fmt::Debug for Fleet {
 impl Fleet {
     pub async fn start(config: Config) -> Result<Self> {
         let origin = Origin::of(&config)?;
-        let Config { data, profile, directory, broker, web, verifier, retention, .. } = config;
+        let Config {
+            data,
+            profile,
+            directory,
+            broker,
+            web,
+            verifier,
+            retention,
+            ..
+        } = config;
         let store = Store::open(&data).await?;
         origin.note(&store).await?;
-        let (client, events) =
-            Client::start(Options { window: WINDOW, ..Options::of(Component::Fleet, profile.clone()) })?;
+        let (client, events) = Client::start(Options {
+            window: WINDOW,
+            ..Options::of(Component::Fleet, profile.clone())
+        })?;
         let (to_recorder, for_recorder) = jobs::recorder_channel();
-        let parts =
-            Arc::new(Parts::load(Link::new(client, directory, broker), store, to_recorder.clone()).await?);
+        let parts = Arc::new(
+            Parts::load(
+                Link::new(client, directory, broker),
+                store,
+                to_recorder.clone(),
+            )
+            .await?,
+        );
 
-        let Parts { link, store, boxes, jobs, .. } = &*parts;
+        let Parts {
+            link,
+            store,
+            boxes,
+            jobs,
+            ..
+        } = &*parts;
         let announcer = Arc::new(Announcer::new(link.clone(), store.clone(), boxes.clone()));
         let mut tasks = JoinSet::new();
-        tasks.spawn(inbox::listen(parts.clone(), announcer.clone(), events, to_recorder, profile));
-        tasks
-            .spawn(Recorder::new(link.clone(), store.clone(), boxes.clone(), jobs.clone()).run(for_recorder));
+        tasks.spawn(inbox::listen(
+            parts.clone(),
+            announcer.clone(),
+            events,
+            to_recorder,
+            profile,
+        ));
+        tasks.spawn(
+            Recorder::new(link.clone(), store.clone(), boxes.clone(), jobs.clone())
+                .run(for_recorder),
+        );
         tasks.spawn(Reconciler::new(store.clone(), boxes.clone(), jobs.clone()).run());
         tasks.spawn(boxes::keep_time(link.clone(), store.clone(), boxes.clone()));
         tasks.spawn(boxes.clone().keep_saving());
@@ -61,7 +92,11 @@ impl Fleet {
         if let Some(listener) = web {
             tasks.spawn(web::serve(parts.clone(), verifier, listener));
         }
-        Ok(Self { parts, started: tasks.len(), tasks: tasks.into() })
+        Ok(Self {
+            parts,
+            started: tasks.len(),
+            tasks: tasks.into(),
+        })
     }
 
     /// Returns once the service is connected and subscribed.
@@ -76,12 +111,18 @@ impl Fleet {
 
     /// Stores when each box was last heard, and disconnects.
     pub async fn stop(self) -> Result<()> {
-        let Parts { link, boxes, jobs, .. } = &*self.parts;
+        let Parts {
+            link, boxes, jobs, ..
+        } = &*self.parts;
         let mut tasks = self.tasks.into_inner();
         let is_whole = tasks.len() == self.started;
         // Another broker would go on accepting requests for this session, and their askers would wait in vain.
         if link.own_broker().is_none() {
-            for interest in Component::Fleet.subscriptions(&Name::fleet()).iter().filter(|it| !it.confirmed) {
+            for interest in Component::Fleet
+                .subscriptions(&Name::fleet())
+                .iter()
+                .filter(|it| !it.confirmed)
+            {
                 link.client().unsubscribe(&interest.filter);
             }
             // A broker works through a connection in order, so this returns after they have taken effect.
@@ -99,7 +140,10 @@ impl Fleet {
 async fn tidy(parts: Arc<Parts>, retention: Retention) {
     let mut pruner = Pruner::new(retention);
     loop {
-        for outcome in [parts.jobs.prune(&mut pruner).await, parts.enrolment.prune().await] {
+        for outcome in [
+            parts.jobs.prune(&mut pruner).await,
+            parts.enrolment.prune().await,
+        ] {
             if let Err(error) = outcome {
                 tracing::debug!("cannot prune: {}", report::line(&error));
             }

@@ -33,16 +33,30 @@ pub struct Standalone {
 impl Standalone {
     /// Runs until SIGTERM. SIGHUP reads the rules and the logins again.
     pub async fn run(self) -> Result<()> {
-        let Self { data, profile, rules, logins, web, retention } = self;
+        let Self {
+            data,
+            profile,
+            rules,
+            logins,
+            web,
+            retention,
+        } = self;
         ensure!(
             profile.name.is_fleet(),
             "the fleet service must log in as `fleet`: agents and ctl know it by that name"
         );
         let read_directory = || {
             let rules = rules.as_deref().map_or(Ok(Rules::shipped()), load_rules)?;
-            let list = logins.as_deref().map(files::read_text).transpose()?.unwrap_or_default();
+            let list = logins
+                .as_deref()
+                .map(files::read_text)
+                .transpose()?
+                .unwrap_or_default();
             Directory::from_list(rules, &list).with_context(|| {
-                format!("cannot use the logins in {}", logins.clone().unwrap_or_default().display())
+                format!(
+                    "cannot use the logins in {}",
+                    logins.clone().unwrap_or_default().display()
+                )
             })
         };
         let _lock = Lock::take(&data, "fleet service")?;

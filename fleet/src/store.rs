@@ -48,7 +48,10 @@ impl Store {
         let path = data.join(FILE);
         let db = tokio::task::spawn_blocking(move || Db::open(&path, FORMAT)).await??;
         let clock = db.call(|db| Ok(db::load_clock(db)?)).await?;
-        Ok(Self { db, clock: Arc::new(Mutex::new(clock)) })
+        Ok(Self {
+            db,
+            clock: Arc::new(Mutex::new(clock)),
+        })
     }
 
     fn clock(&self) -> MutexGuard<'_, Clock> {

@@ -35,18 +35,47 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 fn routes(site: Site) -> Router {
     let asset = |kind: &'static str, text: &'static str| {
-        get(async move || ([(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)], text))
+        get(async move || {
+            (
+                [
+                    (header::CONTENT_TYPE, kind),
+                    (header::CONTENT_SECURITY_POLICY, POLICY),
+                ],
+                text,
+            )
+        })
     };
     Router::new()
-        .route("/", asset("text/html; charset=utf-8", include_str!("web/page.html")))
-        .route("/page.css", asset("text/css; charset=utf-8", include_str!("web/page.css")))
-        .route("/page.js", asset("text/javascript; charset=utf-8", include_str!("web/page.js")))
+        .route(
+            "/",
+            asset("text/html; charset=utf-8", include_str!("web/page.html")),
+        )
+        .route(
+            "/page.css",
+            asset("text/css; charset=utf-8", include_str!("web/page.css")),
+        )
+        .route(
+            "/page.js",
+            asset(
+                "text/javascript; charset=utf-8",
+                include_str!("web/page.js"),
+            ),
+        )
         .route(
             "/api/state",
-            get(async |mut viewer: Viewer| viewer.update().await.map(Json).ok_or(StatusCode::UNAUTHORIZED)),
+            get(async |mut viewer: Viewer| {
+                viewer
+                    .update()
+                    .await
+                    .map(Json)
+                    .ok_or(StatusCode::UNAUTHORIZED)
+            }),
         )
         .route("/api/stream", get(stream))
-        .route("/metrics", get(async |viewer: Viewer| metrics::render(&viewer).await))
+        .route(
+            "/metrics",
+            get(async |viewer: Viewer| metrics::render(&viewer).await),
+        )
         .route("/health", get(health))
         .with_state(site)
 }
@@ -62,7 +91,8 @@ pub(crate) async fn serve(parts: Arc<Parts>, verifier: Arc<Verifier>, listener: 
             continue;
         };
         _ = socket.set_nodelay(true);
-        let routes = TowerToHyperService::new(routes.clone().layer(axum::Extension(ConnectInfo(peer))));
+        let routes =
+            TowerToHyperService::new(routes.clone().layer(axum::Extension(ConnectInfo(peer))));
         connections.spawn(async move {
             let mut http = hyper::server::conn::http1::Builder::new();
             _ = http
@@ -77,15 +107,19 @@ pub(crate) async fn serve(parts: Arc<Parts>, verifier: Arc<Verifier>, listener: 
 
 /// One JSON object a line, until the login is removed.
 async fn stream(viewer: Viewer) -> impl IntoResponse {
-    let updates = futures_util::stream::unfold((viewer, Duration::ZERO), async |(mut viewer, pause)| {
-        tokio::time::sleep(pause).await;
-        let update = viewer.update().await?;
-        Some((update, (viewer, UPDATE_INTERVAL)))
-    });
-    let lines =
-        updates.map(|update| Ok::<_, Infallible>([Encoding::Json.encode(&update), b"\n".into()].concat()));
+    let updates =
+        futures_util::stream::unfold((viewer, Duration::ZERO), async |(mut viewer, pause)| {
+            tokio::time::sleep(pause).await;
+            let update = viewer.update().await?;
+            Some((update, (viewer, UPDATE_INTERVAL)))
+        });
+    let lines = updates
+        .map(|update| Ok::<_, Infallible>([Encoding::Json.encode(&update), b"\n".into()].concat()));
     (
-        [(header::CONTENT_TYPE, "application/x-ndjson"), (header::CACHE_CONTROL, "no-store")],
+        [
+            (header::CONTENT_TYPE, "application/x-ndjson"),
+            (header::CACHE_CONTROL, "no-store"),
+        ],
         Body::from_stream(lines),
     )
 }

@@ -2,8 +2,12 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((size, stream)) = input.split_first() else { return };
+    let Some((size, stream)) = input.split_first() else {
+        return;
+    };
     roost_fuzz::with_broker(|broker| {
-        stream.chunks(usize::from(*size) + 1).for_each(|read| broker.feed(0, read));
+        stream
+            .chunks(usize::from(*size) + 1)
+            .for_each(|read| broker.feed(0, read));
     });
 });

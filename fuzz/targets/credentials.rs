@@ -7,12 +7,14 @@ use roost_proto::{Encoding, Token};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let text = String::from_utf8_lossy(input);
     // No mutation gets past a token's checksum, so the input also stands for what is behind it.
-    let inside = Encoding::Cbor.decode(input).map(|(addresses, pin, login, secret)| Token {
-        addresses,
-        pin,
-        login,
-        secret,
-    });
+    let inside = Encoding::Cbor
+        .decode(input)
+        .map(|(addresses, pin, login, secret)| Token {
+            addresses,
+            pin,
+            login,
+            secret,
+        });
     for token in text.parse::<Token>().into_iter().chain(inside) {
         _ = Profile::of_token(&token);
         assert_eq!(token.encode().parse(), Ok(token));

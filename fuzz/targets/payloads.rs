@@ -14,7 +14,10 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
             }
         }
         if let Ok(reply) = encoding.decode::<Reply>(payload) {
-            assert_eq!(Encoding::Cbor.decode(&Encoding::Cbor.encode(&reply)), Ok(reply));
+            assert_eq!(
+                Encoding::Cbor.decode(&Encoding::Cbor.encode(&reply)),
+                Ok(reply)
+            );
         }
         _ = encoding.decode::<Info>(payload);
     }

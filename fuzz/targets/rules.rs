@@ -5,7 +5,9 @@ use roost_acl::{Directory, Login, Operation, Rules, export::Format};
 use roost_proto::Name;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let Ok(rules) = text.parse::<Rules>() else { return };
+    let Ok(rules) = text.parse::<Rules>() else {
+        return;
+    };
     rules.check();
     for role in rules.roles() {
         for topic in ["roost/cmd/pi1/ping/ana", "#", "+/ana/#", "$SYS/x", "é//"] {
@@ -15,7 +17,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         }
     }
     let names = rules.roles().map(|role| role.name.parse::<Name>().unwrap());
-    let logins = names.map(|role| (role.clone(), Login::of_role(role))).collect();
+    let logins = names
+        .map(|role| (role.clone(), Login::of_role(role)))
+        .collect();
     let directory = Directory { rules, logins };
     for format in [Format::Mosquitto, Format::Rabbitmq] {
         _ = directory.export(format, true);

@@ -12,11 +12,14 @@ const CONNECTS: [&[u8]; 4] = [
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     roost_fuzz::with_broker(|broker| {
         let mut rest = input;
-        CONNECTS.iter().enumerate().for_each(|(client, connect)| broker.feed(client, connect));
+        CONNECTS
+            .iter()
+            .enumerate()
+            .for_each(|(client, connect)| broker.feed(client, connect));
         while let [what, kind, length, tail @ ..] = rest {
             let (client, body);
-            (client, (body, rest)) =
-                (usize::from(what % 4), tail.split_at(tail.len().min(usize::from(length % 128))));
+            client = usize::from(what % 4);
+            (body, rest) = tail.split_at(tail.len().min(usize::from(length % 128)));
             if what & 0x04 != 0 {
                 broker.hang_up(client);
             }

@@ -18,7 +18,11 @@ const MAX_TEXT_BYTES: u64 = 2 * 1024 * 1024;
 
 /// Where a service keeps its data if nobody says: `/var/lib/<name>` for root, else under the user's home.
 pub fn default_data_dir(name: &str) -> PathBuf {
-    if rustix::process::geteuid().is_root() { system_data_dir(name) } else { user_data_dir(name) }
+    if rustix::process::geteuid().is_root() {
+        system_data_dir(name)
+    } else {
+        user_data_dir(name)
+    }
 }
 
 pub fn system_data_dir(name: &str) -> PathBuf {
@@ -26,26 +30,39 @@ pub fn system_data_dir(name: &str) -> PathBuf {
 }
 
 pub fn user_data_dir(name: &str) -> PathBuf {
-    Xdg::new().map(|xdg| xdg.data_dir()).unwrap_or_default().join(name)
+    Xdg::new()
+        .map(|xdg| xdg.data_dir())
+        .unwrap_or_default()
+        .join(name)
 }
 
 pub fn user_config_dir(name: &str) -> PathBuf {
-    Xdg::new().map(|xdg| xdg.config_dir()).unwrap_or_default().join(name)
+    Xdg::new()
+        .map(|xdg| xdg.config_dir())
+        .unwrap_or_default()
+        .join(name)
 }
 
 /// Creates a directory that only its owner can enter, and makes its name durable.
 pub fn create_dir(dir: &Path) -> Result<()> {
     let create = || {
-        let missing: Vec<_> =
-            dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let missing: Vec<_> = dir
+            .ancestors()
+            .take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists())
+            .collect();
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir)?;
         missing.into_iter().try_for_each(sync_parent)
     };
     create().with_context(|| format!("cannot create {}", dir.display()))
 }
 
 fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// Makes a file's name durable.
@@ -84,7 +101,10 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= limit, "it is larger than the limit of {limit} bytes");
+        ensure!(
+            bytes.len() as u64 <= limit,
+            "it is larger than the limit of {limit} bytes"
+        );
         Ok(bytes)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
@@ -95,9 +115,13 @@ pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read(path, MAX_TEXT_BYTES)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
-        let error =
-            anyhow::anyhow!("line {line} is not UTF-8").context(format!("cannot read {}", path.display()));
+        let line = text
+            .lines()
+            .take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER))
+            .count()
+            + 1;
+        let error = anyhow::anyhow!("line {line} is not UTF-8")
+            .context(format!("cannot read {}", path.display()));
         return Err(error.hint("save the file as UTF-8"));
     }
     // TOML would keep the carriage returns of a multi-line string, and a shell takes them for part of a word.
@@ -159,9 +183,15 @@ mod tests {
     fn a_lock_that_a_child_still_shares_is_waited_for_and_a_held_one_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let Lock { _file } = Lock::take(dir.path(), "agent").unwrap();
-        let mut child = std::process::Command::new("sleep").arg("0.2").stdin(_file).spawn().unwrap();
+        let mut child = std::process::Command::new("sleep")
+            .arg("0.2")
+            .stdin(_file)
+            .spawn()
+            .unwrap();
         let _lock = Lock::take(dir.path(), "agent").unwrap();
         child.wait().unwrap();
-        assert!(format!("{:#}", Lock::take(dir.path(), "agent").unwrap_err()).contains("another agent"));
+        assert!(
+            format!("{:#}", Lock::take(dir.path(), "agent").unwrap_err()).contains("another agent")
+        );
     }
 }

@@ -25,7 +25,11 @@ pub trait Hinted {
 
 impl Hinted for anyhow::Error {
     fn hint(self, hint: impl Into<String>) -> Self {
-        if self.is::<Hint>() { self } else { self.context(Hint(hint.into())) }
+        if self.is::<Hint>() {
+            self
+        } else {
+            self.context(Hint(hint.into()))
+        }
     }
 }
 
@@ -43,11 +47,20 @@ pub fn hint_of(error: &anyhow::Error) -> Option<&str> {
 pub fn layers(error: &anyhow::Error) -> Vec<String> {
     let hint = error.downcast_ref::<Hint>().map(Hint::to_string);
     let mut layers: Vec<String> = Vec::new();
-    let shorten =
-        |text: &str| text.lines().map(|line| clipped(line, MAX_LINE_CHARS)).collect::<Vec<_>>().join("\n");
-    for layer in error.chain().map(|layer| layer.to_string().trim_end().to_owned()) {
+    let shorten = |text: &str| {
+        text.lines()
+            .map(|line| clipped(line, MAX_LINE_CHARS))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    for layer in error
+        .chain()
+        .map(|layer| layer.to_string().trim_end().to_owned())
+    {
         // Some libraries repeat their source's text in their own.
-        if Some(&layer) != hint.as_ref() && !layers.last().is_some_and(|outer| outer.ends_with(&layer)) {
+        if Some(&layer) != hint.as_ref()
+            && !layers.last().is_some_and(|outer| outer.ends_with(&layer))
+        {
             layers.push(layer);
         }
     }
@@ -64,14 +77,19 @@ pub fn render(error: &anyhow::Error) -> String {
         ("hint: ", hint_of(error)),
     ];
     let line = |(label, text): (_, Option<&str>)| {
-        Some(format!("{label} {}\n", printable_lines(text?).replace('\n', "\n       ")))
+        Some(format!(
+            "{label} {}\n",
+            printable_lines(text?).replace('\n', "\n       ")
+        ))
     };
     lines.into_iter().filter_map(line).collect()
 }
 
 /// The error on one line, for a log.
 pub fn line(error: &anyhow::Error) -> String {
-    let hint = hint_of(error).map(|hint| format!(" ({HINT_MARK}{hint})")).unwrap_or_default();
+    let hint = hint_of(error)
+        .map(|hint| format!(" ({HINT_MARK}{hint})"))
+        .unwrap_or_default();
     printable(&(layers(error).join(": ") + &hint)).into_owned()
 }
 

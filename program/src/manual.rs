@@ -34,7 +34,9 @@ impl Page {
         let mut page = Vec::new();
         let name = command.get_name().to_owned();
         match self {
-            Self::Completions(shell) => clap_complete::generate(shell, &mut command, name, &mut page),
+            Self::Completions(shell) => {
+                clap_complete::generate(shell, &mut command, name, &mut page)
+            }
             Self::Man => clap_mangen::Man::new(command).render(&mut page)?,
             Self::Markdown => {
                 command = command.disable_help_subcommand(true).bin_name(name);

@@ -14,16 +14,22 @@ pub fn init_logging() -> Result<()> {
     let targets: Targets = wanted.parse().context("ROOST_LOG is not a log level")?;
     // rumqttd makes a span for every message, at every level.
     let targets = targets.with_target("rumqttd", tracing::level_filters::LevelFilter::OFF);
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_ansi(false);
     // A log on a full disk must not stop the service.
-    let subscriber = tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets);
+    let subscriber = tracing_subscriber::registry()
+        .with(lines.log_internal_errors(false))
+        .with(targets);
     Ok(tracing::subscriber::set_global_default(subscriber)?)
 }
 
 /// Runs a program's whole life on this one thread.
 pub fn block_on<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(main);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
@@ -84,7 +90,13 @@ pub fn set_status(status: &str) {
 pub fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
 }
 
 /// If root runs this and the directory is a service's, the calling thread has that user's rights from here on.
@@ -92,10 +104,15 @@ pub fn raise_file_limit() {
 pub fn act_as_owner_of(dir: &Path) -> Result<Option<String>> {
     let owner = dir.metadata().map(|dir| dir.uid()).ok();
     let service = owner.filter(|&owner| owner != 0 && rustix::process::geteuid().is_root());
-    let Some(user) = service.and_then(uzers::get_user_by_uid) else { return Ok(None) };
+    let Some(user) = service.and_then(uzers::get_user_by_uid) else {
+        return Ok(None);
+    };
     let groups = user.groups().unwrap_or_default();
-    let groups: Vec<_> =
-        groups.iter().map(|group| Gid::from_raw(group.gid())).filter(|gid| !gid.is_root()).collect();
+    let groups: Vec<_> = groups
+        .iter()
+        .map(|group| Gid::from_raw(group.gid()))
+        .filter(|gid| !gid.is_root())
+        .collect();
     set_thread_groups(&groups)?;
     set_thread_gid(Gid::from_raw(user.primary_group_id()))?;
     set_thread_uid(Uid::from_raw(user.uid()))?;

@@ -41,7 +41,11 @@ fn whole(pattern: &str) -> Result<Regex, regex_lite::Error> {
 impl Argument {
     /// What is wrong with the way it is written, if anything.
     pub fn flaw(&self) -> Option<String> {
-        let rules = [self.one_of.is_some(), self.pattern.is_some(), self.kind != Kind::Text];
+        let rules = [
+            self.one_of.is_some(),
+            self.pattern.is_some(),
+            self.kind != Kind::Text,
+        ];
         Some(if rules.into_iter().filter(|&set| set).count() > 1 {
             "use only one of `one_of`, `pattern` and `type`".into()
         } else if self.kind != Kind::Integer && self.min.or(self.max).is_some() {
@@ -74,16 +78,19 @@ impl Argument {
     }
 
     pub(crate) fn allows(&self, value: &str) -> bool {
-        let matches = |pattern: &String| whole(pattern).is_ok_and(|pattern| pattern.is_match(value));
+        let matches =
+            |pattern: &String| whole(pattern).is_ok_and(|pattern| pattern.is_match(value));
         match (&self.one_of, self.kind) {
             (Some(values), _) => values.iter().any(|allowed| allowed.0 == value),
             // Only as it is usually written, since a program may read 010 as eight.
-            (_, Kind::Integer) => value
-                .parse()
-                .is_ok_and(|number: i64| self.range().contains(&number) && number.to_string() == value),
+            (_, Kind::Integer) => value.parse().is_ok_and(|number: i64| {
+                self.range().contains(&number) && number.to_string() == value
+            }),
             (_, Kind::Boolean) => matches!(value, "true" | "false"),
             (_, Kind::Text) => {
-                !value.starts_with('-') && !value.contains('\0') && self.pattern.as_ref().is_none_or(matches)
+                !value.starts_with('-')
+                    && !value.contains('\0')
+                    && self.pattern.as_ref().is_none_or(matches)
             }
         }
     }
@@ -92,7 +99,9 @@ impl Argument {
     pub fn takes(&self) -> String {
         let words = match (&self.one_of, &self.pattern, self.kind, self.max) {
             (Some(values), ..) => format!("one of {}", listed(values.iter().map(|value| &value.0))),
-            (_, Some(pattern), ..) => format!("text that matches {pattern} and does not start with -"),
+            (_, Some(pattern), ..) => {
+                format!("text that matches {pattern} and does not start with -")
+            }
             (.., Kind::Integer, Some(max)) => {
                 format!("a whole number from {} to {max}", self.range().start())
             }

@@ -55,14 +55,20 @@ impl FromStr for CommandId {
         if (1..=64).contains(&text.chars().count()) && roost_text::printable(text) == text {
             Ok(Self(text.into()))
         } else {
-            Err(Invalid(format!("{} is not a command id: use 1 to 64 printable characters", quoted(text))))
+            Err(Invalid(format!(
+                "{} is not a command id: use 1 to 64 printable characters",
+                quoted(text)
+            )))
         }
     }
 }
 
 impl<'de> Deserialize<'de> for CommandId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Scalar::deserialize(deserializer)?.0.parse().map_err(de::Error::custom)
+        Scalar::deserialize(deserializer)?
+            .0
+            .parse()
+            .map_err(de::Error::custom)
     }
 }
 
@@ -80,8 +86,13 @@ impl std::ops::Deref for Args {
 
 impl<'de> Deserialize<'de> for Args {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let args = Option::<BTreeMap<String, Scalar>>::deserialize(deserializer)?.unwrap_or_default();
-        Ok(Self(args.into_iter().map(|(key, value)| (key, value.0)).collect()))
+        let args =
+            Option::<BTreeMap<String, Scalar>>::deserialize(deserializer)?.unwrap_or_default();
+        Ok(Self(
+            args.into_iter()
+                .map(|(key, value)| (key, value.0))
+                .collect(),
+        ))
     }
 }
 
@@ -166,9 +177,12 @@ impl Request {
             id: CommandId,
         }
         match Command::decode(encoding, payload) {
-            Ok(Command { id, args, progress }) => {
-                Self { id, digest: Digest::of_command(action, &args), progress, args: Ok(args) }
-            }
+            Ok(Command { id, args, progress }) => Self {
+                id,
+                digest: Digest::of_command(action, &args),
+                progress,
+                args: Ok(args),
+            },
             Err(error) => Self {
                 id: encoding.decode::<OnlyId>(payload).ok().map(|only| only.id),
                 digest: Digest::of(&(action, sha256_hex(payload))),
@@ -190,17 +204,31 @@ mod tests {
     #[test]
     fn sameness_ignores_encoding_key_order_and_progress() {
         let json = read(r#"{"progress":true,"args":{"b":2,"a":"x"},"id":"1"}"#);
-        let command = Command { id: json.id.clone(), args: json.args.clone().unwrap(), progress: false };
-        let cbor = Request::read(&Name::known("set"), Encoding::Cbor, &Encoding::Cbor.encode(&command));
+        let command = Command {
+            id: json.id.clone(),
+            args: json.args.clone().unwrap(),
+            progress: false,
+        };
+        let cbor = Request::read(
+            &Name::known("set"),
+            Encoding::Cbor,
+            &Encoding::Cbor.encode(&command),
+        );
         assert_eq!(json.digest, cbor.digest);
-        assert_ne!(json.digest, read(r#"{"args":{"b":3,"a":"x"},"id":"1"}"#).digest);
+        assert_ne!(
+            json.digest,
+            read(r#"{"args":{"b":3,"a":"x"},"id":"1"}"#).digest
+        );
     }
 
     #[test]
     fn a_broken_command_keeps_its_id_and_says_what_is_wrong() {
         for (json, why) in [
             (r#"{"id":"7","arg":{}}"#, "unknown field `arg`"),
-            (r#"{"id":"7","args":{"v":1.10}}"#, "put a fraction in quotes"),
+            (
+                r#"{"id":"7","args":{"v":1.10}}"#,
+                "put a fraction in quotes",
+            ),
             (r#"{"id":"7","args":{"v":[1]}}"#, "whole number"),
         ] {
             let request = read(json);
@@ -224,6 +252,10 @@ mod tests {
         for payload in [nested, huge_text] {
             assert!(Request::read(&name, Encoding::Cbor, &payload).args.is_err());
         }
-        assert!(read(&format!(r#"{{"x":{}"#, "[".repeat(1_000_000))).args.is_err());
+        assert!(
+            read(&format!(r#"{{"x":{}"#, "[".repeat(1_000_000)))
+                .args
+                .is_err()
+        );
     }
 }

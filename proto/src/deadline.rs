@@ -29,16 +29,28 @@ impl Ttl {
     /// What a sender asks for, or gets if it does not.
     pub fn asked(ttl: Option<Duration>) -> Self {
         let whole = ttl.unwrap_or(DEFAULT_TTL).min(MAX_TTL);
-        Self { whole, waited: Duration::ZERO, chosen: ttl.is_some() }
+        Self {
+            whole,
+            waited: Duration::ZERO,
+            chosen: ttl.is_some(),
+        }
     }
 
     /// From a command's Message Expiry and the value of its [`property::TTL`](crate::property::TTL).
     pub fn read(expiry: Option<Duration>, property: Option<&str>) -> Self {
-        let (Some(left), Some(property)) = (expiry, property) else { return Self::asked(expiry) };
+        let (Some(left), Some(property)) = (expiry, property) else {
+            return Self::asked(expiry);
+        };
         let unchosen = property.strip_suffix(UNCHOSEN);
-        let Ok(seconds) = unchosen.unwrap_or(property).parse() else { return Self::asked(expiry) };
+        let Ok(seconds) = unchosen.unwrap_or(property).parse() else {
+            return Self::asked(expiry);
+        };
         let whole = Duration::from_secs(seconds).max(left);
-        Self { whole: whole.min(MAX_TTL), waited: whole - left, chosen: unchosen.is_none() }
+        Self {
+            whole: whole.min(MAX_TTL),
+            waited: whole - left,
+            chosen: unchosen.is_none(),
+        }
     }
 
     /// Held to the action's own `ttl`, if that is known and it has one.
@@ -46,13 +58,24 @@ impl Ttl {
         let Some(own) = own else { return self };
         // Once the time is up, nobody can tell how much longer the command has waited.
         let is_binding = self.chosen || self.left().is_zero();
-        let whole = if is_binding { self.whole.min(own) } else { own.min(MAX_TTL) };
-        Self { whole, chosen: true, ..self }
+        let whole = if is_binding {
+            self.whole.min(own)
+        } else {
+            own.min(MAX_TTL)
+        };
+        Self {
+            whole,
+            chosen: true,
+            ..self
+        }
     }
 
     /// The same after waiting some more.
     pub fn after(self, wait: Duration) -> Self {
-        Self { waited: self.waited.saturating_add(wait), ..self }
+        Self {
+            waited: self.waited.saturating_add(wait),
+            ..self
+        }
     }
 
     pub fn left(self) -> Duration {
@@ -93,7 +116,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(12);
         for _ in 0..10_000 {
             let mut pick = || seconds(random.u64(1..200_000)).filter(|_| random.bool());
-            let (asked, own) = (pick(), pick());
+            let asked = pick();
+            let own = pick();
             let mut ttl = Ttl::asked(asked);
             let mut waited = Duration::ZERO;
             for _hop in 0..3 {
@@ -104,15 +128,27 @@ mod tests {
             }
             let limit = asked.into_iter().chain(own).min().unwrap_or(DEFAULT_TTL);
             let left = ttl.under(own).left();
-            assert!(left <= limit.saturating_sub(waited), "{asked:?} {own:?} {waited:?}");
+            assert!(
+                left <= limit.saturating_sub(waited),
+                "{asked:?} {own:?} {waited:?}"
+            );
             assert!(waited >= DEFAULT_TTL || left == limit.saturating_sub(waited));
         }
     }
 
     #[test]
     fn a_made_up_property_gains_no_time() {
-        for property in ["0", "1 default", "-5", "99999999999999999999999", "18446744073709551615", ""] {
-            let left = Ttl::read(seconds(9), Some(property)).under(seconds(3)).left();
+        for property in [
+            "0",
+            "1 default",
+            "-5",
+            "99999999999999999999999",
+            "18446744073709551615",
+            "",
+        ] {
+            let left = Ttl::read(seconds(9), Some(property))
+                .under(seconds(3))
+                .left();
             assert!(left <= Duration::from_secs(3), "{property}");
         }
     }

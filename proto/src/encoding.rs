@@ -38,8 +38,12 @@ impl Encoding {
     pub fn encode<T: Serialize>(self, value: &T) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(128);
         match self {
-            Self::Json => serde_json::to_writer(&mut bytes, value).expect("payloads have text keys"),
-            Self::Cbor => ciborium::into_writer(value, &mut bytes).expect("writing to memory cannot fail"),
+            Self::Json => {
+                serde_json::to_writer(&mut bytes, value).expect("payloads have text keys")
+            }
+            Self::Cbor => {
+                ciborium::into_writer(value, &mut bytes).expect("writing to memory cannot fail")
+            }
         }
         bytes
     }
@@ -49,17 +53,20 @@ impl Encoding {
         let clipped = |error: String| DecodeError(roost_text::clipped(&error, 300).into_owned());
         match self {
             _ if payload.is_empty() => Self::Json.decode(b"{}"),
-            Self::Json => {
-                serde_json::from_slice(payload).map_err(|error| clipped(format!("bad JSON: {error}")))
-            }
+            Self::Json => serde_json::from_slice(payload)
+                .map_err(|error| clipped(format!("bad JSON: {error}"))),
             Self::Cbor => {
                 match ciborium::de::from_reader_with_recursion_limit(&mut payload, MAX_CBOR_DEPTH) {
                     Ok(value) if payload.is_empty() => Ok(value),
                     Ok(_) => Err("bytes follow its end".into()),
                     Err(ciborium::de::Error::Semantic(_, why)) => Err(why),
-                    Err(ciborium::de::Error::Syntax(at)) => Err(format!("syntax error at byte {at}")),
+                    Err(ciborium::de::Error::Syntax(at)) => {
+                        Err(format!("syntax error at byte {at}"))
+                    }
                     Err(ciborium::de::Error::Io(_)) => Err("it ends too early".into()),
-                    Err(ciborium::de::Error::RecursionLimitExceeded) => Err("it is nested too deeply".into()),
+                    Err(ciborium::de::Error::RecursionLimitExceeded) => {
+                        Err("it is nested too deeply".into())
+                    }
                 }
                 .map_err(|why| clipped(format!("bad CBOR: {why}")))
             }

@@ -11,8 +11,10 @@ pub fn is_topic(text: &str) -> bool {
 /// MQTT forbids U+0000, and lets a receiver close the connection over the other control characters and non-characters.
 /// Mosquitto's clients do, so passing one on would lock a subscriber out of its own queue.
 pub fn is_clean_text(text: &str) -> bool {
-    let is_noncharacter = |c: char| matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe;
-    text.bytes().fold(true, |plain, byte| plain & (0x20..0x7f).contains(&byte))
+    let is_noncharacter =
+        |c: char| matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe;
+    text.bytes()
+        .fold(true, |plain, byte| plain & (0x20..0x7f).contains(&byte))
         || !text.chars().any(|c| c.is_control() || is_noncharacter(c))
 }
 
@@ -20,12 +22,16 @@ pub fn is_clean_text(text: &str) -> bool {
 pub fn is_filter(text: &str) -> bool {
     let mut levels = text.rsplit('/');
     let plain = |level: &str| level.is_empty() || level == "+" || is_topic(level);
-    !text.is_empty() && levels.next().is_some_and(|last| last == "#" || plain(last)) && levels.all(plain)
+    !text.is_empty()
+        && levels.next().is_some_and(|last| last == "#" || plain(last))
+        && levels.all(plain)
 }
 
 /// A filter's levels before its first wildcard, without a slash at the end. Every topic that it matches starts so.
 pub fn stem(filter: &str) -> &str {
-    filter.find(['+', '#']).map_or(filter, |wildcard| &filter[..wildcard.saturating_sub(1)])
+    filter
+        .find(['+', '#'])
+        .map_or(filter, |wildcard| &filter[..wildcard.saturating_sub(1)])
 }
 
 /// Splits `$share/<group>/<filter>` into its group and inner filter. `None` if either is malformed.
@@ -63,10 +69,14 @@ pub fn levels_cover<'a>(outer: impl Iterator<Item = &'a str>, inner: &str) -> bo
 /// Whether some topic matches both filters.
 pub fn levels_overlap<'a>(one: impl Iterator<Item = &'a str>, other: &str) -> bool {
     let wild = |level: &str| level == "+" || level == "#";
-    let (mut one, mut other, mut first) = (one, other.split('/'), true);
+    let mut one = one;
+    let mut other = other.split('/');
+    let mut first = true;
     loop {
         match (one.next(), other.next()) {
-            (Some(a), Some(b)) if first && a.starts_with('$') != b.starts_with('$') => return false,
+            (Some(a), Some(b)) if first && a.starts_with('$') != b.starts_with('$') => {
+                return false;
+            }
             (Some("#"), _) | (_, Some("#")) | (None, None) => return true,
             (Some(a), Some(b)) if a == b || wild(a) || wild(b) => first = false,
             _ => return false,
@@ -94,7 +104,11 @@ mod tests {
             ("A", "a", false),
         ] {
             assert_eq!(covers(filter, topic), expected, "{filter} {topic}");
-            assert_eq!(levels_overlap(filter.split('/'), topic), expected, "{filter} {topic}");
+            assert_eq!(
+                levels_overlap(filter.split('/'), topic),
+                expected,
+                "{filter} {topic}"
+            );
         }
     }
 
@@ -103,7 +117,17 @@ mod tests {
         for good in ["#", "+", "a/+/b/#", "/", "a//b", "$share/g/#"] {
             assert!(split_shared(good).is_some(), "{good}");
         }
-        for bad in ["", "a#", "#/a", "a/b+", "a\0", "$share/g", "$share//a", "$share/+/a", "$share/g/"] {
+        for bad in [
+            "",
+            "a#",
+            "#/a",
+            "a/b+",
+            "a\0",
+            "$share/g",
+            "$share//a",
+            "$share/+/a",
+            "$share/g/",
+        ] {
             assert!(split_shared(bad).is_none(), "{bad}");
         }
     }

@@ -12,7 +12,9 @@ pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long a box that beats at this interval may be silent before it is down.
 pub fn patience(interval_s: Option<f64>) -> Duration {
-    let seconds = interval_s.filter(|seconds| *seconds > 0.0).unwrap_or(DEFAULT_INTERVAL.as_secs_f64());
+    let seconds = interval_s
+        .filter(|seconds| *seconds > 0.0)
+        .unwrap_or(DEFAULT_INTERVAL.as_secs_f64());
     Duration::from_secs_f64(3.0 * seconds.min(3_600.0))
 }
 
@@ -30,45 +32,103 @@ pub enum Vital {
 /// odd clock format does not make it look dead.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub v: Option<u32>,
     /// For people who read the payload. Programs take the name from the topic.
     #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
     pub name: Option<Name>,
     pub status: Vital,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub time: Option<Timestamp>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub interval_s: Option<serde_json::Number>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub uptime_s: Option<u64>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub load1: Option<f64>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub mem_used_pct: Option<f64>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub disk_used_pct: Option<f64>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub temp_c: Option<f64>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub running: Option<u32>,
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub version: Option<String>,
     /// Random for each journal. A new one means that the box has forgotten its commands.
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub journal: Option<String>,
     /// Random for each start of the agent. Two that take turns mean that the login is used twice.
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub instance: Option<String>,
     /// Changes when the box's actions do.
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub actions: Option<Digest>,
     /// What is wrong on the box, such as why it cannot run commands at present.
-    #[serde(default, deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub problem: Option<String>,
 }
 
-fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
 }
 
@@ -82,7 +142,10 @@ impl Heartbeat {
     pub fn decode(payload: &[u8]) -> Option<Self> {
         let mut beat: Self =
             (payload.len() <= Self::MAX_BYTES).then(|| Encoding::Json.decode(payload).ok())??;
-        for (text, limit) in [(&mut beat.version, 32), (&mut beat.problem, Self::MAX_PROBLEM_CHARS)] {
+        for (text, limit) in [
+            (&mut beat.version, 32),
+            (&mut beat.problem, Self::MAX_PROBLEM_CHARS),
+        ] {
             *text = text.take().map(|text| clipped(&text, limit).into_owned());
         }
         Some(beat)
@@ -91,7 +154,11 @@ impl Heartbeat {
     /// How long after this heartbeat's arrival its box counts as up.
     pub fn patience(&self) -> Duration {
         match self.status {
-            Vital::Up => patience(self.interval_s.as_ref().and_then(serde_json::Number::as_f64)),
+            Vital::Up => patience(
+                self.interval_s
+                    .as_ref()
+                    .and_then(serde_json::Number::as_f64),
+            ),
             Vital::Lost | Vital::Stopped => Duration::ZERO,
         }
     }
@@ -117,8 +184,14 @@ mod tests {
     #[test]
     fn a_box_is_up_for_three_intervals_of_at_most_an_hour() {
         assert_eq!(patience_of(r#"{"status":"up"}"#), Some(30));
-        assert_eq!(patience_of(r#"{"status":"up","interval_s":60,"time":17,"load1":"low"}"#), Some(180));
-        assert_eq!(patience_of(r#"{"status":"up","interval_s":1e300}"#), Some(10_800));
+        assert_eq!(
+            patience_of(r#"{"status":"up","interval_s":60,"time":17,"load1":"low"}"#),
+            Some(180)
+        );
+        assert_eq!(
+            patience_of(r#"{"status":"up","interval_s":1e300}"#),
+            Some(10_800)
+        );
         assert_eq!(patience_of(r#"{"status":"up","interval_s":-1}"#), Some(30));
         assert_eq!(patience_of(r#"{"status":"lost"}"#), Some(0));
     }

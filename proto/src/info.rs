@@ -36,10 +36,13 @@ pub struct ActionInfo {
 
 impl ActionInfo {
     pub fn ttl(&self) -> Option<std::time::Duration> {
-        self.ttl_s.map(|seconds| std::time::Duration::from_secs(seconds.into()))
+        self.ttl_s
+            .map(|seconds| std::time::Duration::from_secs(seconds.into()))
     }
     pub fn needs_arguments(&self) -> bool {
-        self.args.values().any(|argument| argument.default().is_none())
+        self.args
+            .values()
+            .any(|argument| argument.default().is_none())
     }
 }
 
@@ -60,11 +63,16 @@ pub fn bind<'a>(
         .map(String::as_str)
         .or(argument.default())
     {
-        None => Err(format!("the argument `{name}` is missing: it takes {}", argument.takes())),
+        None => Err(format!(
+            "the argument `{name}` is missing: it takes {}",
+            argument.takes()
+        )),
         Some(value) if argument.allows(value) => Ok((name.as_str(), value)),
-        Some(value) => {
-            Err(format!("`{name}` cannot be {}: it takes {}", roost_text::quoted(value), argument.takes()))
-        }
+        Some(value) => Err(format!(
+            "`{name}` cannot be {}: it takes {}",
+            roost_text::quoted(value),
+            argument.takes()
+        )),
     };
     declared.iter().map(bind_one).collect()
 }

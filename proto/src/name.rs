@@ -23,7 +23,9 @@ impl Name {
         let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
         let valid = text.len() <= Self::MAX_LEN
             && text.bytes().next().is_some_and(plain)
-            && text.bytes().all(|byte| plain(byte) || byte == b'_' || byte == b'-');
+            && text
+                .bytes()
+                .all(|byte| plain(byte) || byte == b'_' || byte == b'-');
         valid.then(|| Self(text.into()))
     }
 
@@ -47,7 +49,9 @@ impl Name {
     /// Refuses the two names that Roost keeps for itself.
     pub fn check_unreserved(&self) -> Result<(), Invalid> {
         match &*self.0 {
-            "roost" | "fleet" => Err(Invalid(format!("the name `{self}` is reserved for Roost itself"))),
+            "roost" | "fleet" => Err(Invalid(format!(
+                "the name `{self}` is reserved for Roost itself"
+            ))),
             _ => Ok(()),
         }
     }
@@ -120,7 +124,19 @@ mod tests {
 
     #[test]
     fn text_that_could_leave_its_topic_level_is_not_a_name() {
-        for text in ["", "a/b", "+", "#", "-a", "_a", "a b", "é", "a\0", "{id}", &"a".repeat(64)] {
+        for text in [
+            "",
+            "a/b",
+            "+",
+            "#",
+            "-a",
+            "_a",
+            "a b",
+            "é",
+            "a\0",
+            "{id}",
+            &"a".repeat(64),
+        ] {
             assert!(text.parse::<Name>().is_err(), "{text:?}");
         }
         assert!("a".repeat(63).parse::<Name>().is_ok());

@@ -20,11 +20,18 @@ pub struct Interest {
 impl Interest {
     /// At QoS 0, so that it is never queued and reaches no disk.
     pub fn live(filter: impl ToString) -> Self {
-        Self { filter: filter.to_string(), confirmed: false, no_local: false }
+        Self {
+            filter: filter.to_string(),
+            confirmed: false,
+            no_local: false,
+        }
     }
 
     pub fn confirmed(filter: impl ToString) -> Self {
-        Self { confirmed: true, ..Self::live(filter) }
+        Self {
+            confirmed: true,
+            ..Self::live(filter)
+        }
     }
 }
 
@@ -40,8 +47,14 @@ pub enum Component {
 }
 
 impl Component {
-    pub const ALL: [Self; 6] =
-        [Self::Agent, Self::Sensor, Self::Operator, Self::Admin, Self::Fleet, Self::Joiner];
+    pub const ALL: [Self; 6] = [
+        Self::Agent,
+        Self::Sensor,
+        Self::Operator,
+        Self::Admin,
+        Self::Fleet,
+        Self::Joiner,
+    ];
 
     pub fn role(self) -> Name {
         Name::known(match self {
@@ -60,12 +73,18 @@ impl Component {
     }
 
     pub fn subscriptions(self, id: &Name) -> Vec<Interest> {
-        let (clock, heartbeats) = (Interest::live(Topic::Clock), Interest::live(topic::HEARTBEATS));
-        let from_others = |filter| Interest { no_local: true, ..Interest::confirmed(filter) };
+        let clock = Interest::live(Topic::Clock);
+        let heartbeats = Interest::live(topic::HEARTBEATS);
+        let from_others = |filter| Interest {
+            no_local: true,
+            ..Interest::confirmed(filter)
+        };
         match self {
             Self::Agent => vec![Interest::confirmed(topic::commands_for(id)), clock],
             Self::Sensor => vec![clock],
-            Self::Operator | Self::Admin => vec![Interest::confirmed(topic::replies_to(id)), heartbeats],
+            Self::Operator | Self::Admin => {
+                vec![Interest::confirmed(topic::replies_to(id)), heartbeats]
+            }
             Self::Joiner => vec![Interest::confirmed(topic::fleet_replies_to(id))],
             Self::Fleet => vec![
                 from_others(topic::COMMANDS),
@@ -82,21 +101,51 @@ impl Component {
     /// One example of each topic that it publishes on, with whether it sets the retain flag there.
     pub fn publications(self, id: &Name) -> Vec<(Topic, bool)> {
         let other = || Name::known("any");
-        let request = |verb| (Topic::Request { verb: Name::known(verb), sender: id.clone() }, false);
-        let command = |action| (Topic::Command(Route { agent: other(), action, sender: id.clone() }), false);
+        let request = |verb| {
+            (
+                Topic::Request {
+                    verb: Name::known(verb),
+                    sender: id.clone(),
+                },
+                false,
+            )
+        };
+        let command = |action| {
+            (
+                Topic::Command(Route {
+                    agent: other(),
+                    action,
+                    sender: id.clone(),
+                }),
+                false,
+            )
+        };
         let heartbeat = (Topic::Heartbeat(id.clone()), false);
         let reply = (Topic::reply(&other(), id), false);
         match self {
             Self::Agent => vec![heartbeat, reply],
             Self::Sensor => {
-                vec![heartbeat, (Topic::Telemetry { name: id.clone(), quantity: other() }, false)]
+                vec![
+                    heartbeat,
+                    (
+                        Topic::Telemetry {
+                            name: id.clone(),
+                            quantity: other(),
+                        },
+                        false,
+                    ),
+                ]
             }
-            Self::Operator => {
-                OPERATOR_VERBS.map(request).into_iter().chain([command(Name::known(builtin::PING))]).collect()
-            }
-            Self::Admin => {
-                Self::Operator.publications(id).into_iter().chain(ADMIN_VERBS.map(request)).collect()
-            }
+            Self::Operator => OPERATOR_VERBS
+                .map(request)
+                .into_iter()
+                .chain([command(Name::known(builtin::PING))])
+                .collect(),
+            Self::Admin => Self::Operator
+                .publications(id)
+                .into_iter()
+                .chain(ADMIN_VERBS.map(request))
+                .collect(),
             Self::Joiner => vec![request(verbs::Join::NAME)],
             Self::Fleet => vec![
                 reply,
@@ -104,7 +153,13 @@ impl Component {
                 command(Name::known(builtin::INFO)),
                 command(Name::known(builtin::CANCEL)),
                 (Topic::Clock, false),
-                (Topic::Status { name: other(), fact: other() }, true),
+                (
+                    Topic::Status {
+                        name: other(),
+                        fact: other(),
+                    },
+                    true,
+                ),
                 (Topic::Discovery(other()), true),
             ],
         }
@@ -112,13 +167,23 @@ impl Component {
 }
 
 pub fn sync_topic() -> Topic {
-    Topic::Request { verb: Name::known(verbs::SYNC), sender: Name::fleet() }
+    Topic::Request {
+        verb: Name::known(verbs::SYNC),
+        sender: Name::fleet(),
+    }
 }
 
 /// The requests that give no power over other logins.
 pub const OPERATOR_VERBS: [&str; 6] = {
     use verbs::*;
-    [Agents::NAME, Resolve::NAME, Actions::NAME, Jobs::NAME, Cancel::NAME, Run::NAME]
+    [
+        Agents::NAME,
+        Resolve::NAME,
+        Actions::NAME,
+        Jobs::NAME,
+        Cancel::NAME,
+        Run::NAME,
+    ]
 };
 
 const ADMIN_VERBS: [&str; 12] = {

@@ -18,15 +18,21 @@ pub struct Presence {
 impl Presence {
     /// A box that has not been heard yet, and is given time before it counts as down.
     pub fn expected(until: Instant) -> Self {
-        Self { until: Some(until), ..Self::default() }
+        Self {
+            until: Some(until),
+            ..Self::default()
+        }
     }
 
     /// Notes a heartbeat or a will. False if it counts for nothing.
     pub fn hear(&mut self, beat: &Heartbeat, now: Instant) -> bool {
         let is_up = beat.status == Vital::Up;
         // In a cluster, the will of an old connection can arrive after the new one's first heartbeat.
-        let is_anothers =
-            self.instance.as_ref().zip(beat.instance.as_ref()).is_some_and(|(known, its)| known != its);
+        let is_anothers = self
+            .instance
+            .as_ref()
+            .zip(beat.instance.as_ref())
+            .is_some_and(|(known, its)| known != its);
         if !is_up && is_anothers {
             return false;
         }
@@ -49,7 +55,8 @@ impl Presence {
 
     /// How much longer it may be silent before it is known to be down.
     pub fn patience(&self, now: Instant) -> Duration {
-        self.until.map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
+        self.until
+            .map_or(Duration::ZERO, |until| until.saturating_duration_since(now))
     }
 
     /// Gives it more time, if it was not known to be down at `since`. For silence that is the listener's own fault.
@@ -74,7 +81,11 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn beat(status: Vital, instance: &str) -> Heartbeat {
-        Heartbeat { status, instance: Some(instance.into()), ..Heartbeat::default() }
+        Heartbeat {
+            status,
+            instance: Some(instance.into()),
+            ..Heartbeat::default()
+        }
     }
 
     #[test]
@@ -84,7 +95,10 @@ mod tests {
         presence.hear(&beat(Vital::Up, "a"), start);
         assert!(presence.is_up(start + 29 * SECOND) && !presence.lapse(start + 29 * SECOND));
         assert!(!presence.is_up(start + 30 * SECOND));
-        assert_eq!([30, 31].map(|seconds| presence.lapse(start + seconds * SECOND)), [true, false]);
+        assert_eq!(
+            [30, 31].map(|seconds| presence.lapse(start + seconds * SECOND)),
+            [true, false]
+        );
         assert!(!presence.is_lit());
     }
 
@@ -102,7 +116,10 @@ mod tests {
         let start = Instant::now();
         let mut presence = Presence::expected(start + SECOND);
         presence.excuse(start, start + 9 * SECOND);
-        assert_eq!((presence.is_up(start), presence.patience(start)), (false, 9 * SECOND));
+        assert_eq!(
+            (presence.is_up(start), presence.patience(start)),
+            (false, 9 * SECOND)
+        );
         presence.excuse(start + 9 * SECOND, start + 99 * SECOND);
         assert_eq!(presence.patience(start), 9 * SECOND);
     }

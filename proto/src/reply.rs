@@ -30,7 +30,17 @@ pub enum Status {
 impl Status {
     pub const ALL: [Self; 9] = {
         use Status::*;
-        [Ok, Failed, Timeout, Cancelled, Refused, Expired, Interrupted, Running, Queued]
+        [
+            Ok,
+            Failed,
+            Timeout,
+            Cancelled,
+            Refused,
+            Expired,
+            Interrupted,
+            Running,
+            Queued,
+        ]
     };
 
     pub fn is_final(self) -> bool {
@@ -62,10 +72,16 @@ impl FromStr for Status {
     type Err = Invalid;
 
     fn from_str(typed: &str) -> Result<Self, Invalid> {
-        Self::ALL.into_iter().find(|status| status.as_str().eq_ignore_ascii_case(typed)).ok_or_else(|| {
-            let known = roost_text::listed(Self::ALL.map(Self::as_str));
-            Invalid(format!("{} is not a status: use one of {known}", roost_text::quoted(typed)))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|status| status.as_str().eq_ignore_ascii_case(typed))
+            .ok_or_else(|| {
+                let known = roost_text::listed(Self::ALL.map(Self::as_str));
+                Invalid(format!(
+                    "{} is not a status: use one of {known}",
+                    roost_text::quoted(typed)
+                ))
+            })
     }
 }
 
@@ -120,12 +136,18 @@ impl Reply {
     }
 
     pub fn because(status: Status, reason: impl Into<String>) -> Self {
-        Self { reason: Some(reason.into()), ..Self::new(status) }
+        Self {
+            reason: Some(reason.into()),
+            ..Self::new(status)
+        }
     }
 
     /// `cancelled`, for a command that never started.
     pub fn withdrawn(reason: impl Into<String>) -> Self {
-        Self { started: Some(false), ..Self::because(Status::Cancelled, reason) }
+        Self {
+            started: Some(false),
+            ..Self::because(Status::Cancelled, reason)
+        }
     }
 
     /// Whether it says that the action never ran, and will not.
@@ -135,6 +157,11 @@ impl Reply {
 
     /// Names the command that this answers.
     pub fn about(self, id: Option<&CommandId>, action: &Name, digest: &Digest) -> Self {
-        Self { id: id.cloned(), action: Some(action.clone()), digest: Some(digest.clone()), ..self }
+        Self {
+            id: id.cloned(),
+            action: Some(action.clone()),
+            digest: Some(digest.clone()),
+            ..self
+        }
     }
 }

@@ -10,7 +10,9 @@ use crate::{Invalid, name::text_type};
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    ring::rand::SystemRandom::new().fill(&mut bytes).expect("the kernel provides random bytes");
+    ring::rand::SystemRandom::new()
+        .fill(&mut bytes)
+        .expect("the kernel provides random bytes");
     bytes
 }
 
@@ -19,7 +21,9 @@ pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
 }
 
 fn is_sha256_hex(text: &str) -> bool {
-    HEXLOWER.decode(text.as_bytes()).is_ok_and(|bytes| bytes.len() == digest::SHA256_OUTPUT_LEN)
+    HEXLOWER
+        .decode(text.as_bytes())
+        .is_ok_and(|bytes| bytes.len() == digest::SHA256_OUTPUT_LEN)
 }
 
 /// 80 random bits as 16 digits and lower-case letters.
@@ -77,11 +81,11 @@ impl FromStr for SecretHash {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let hash = Self(text.into());
-        let valid =
-            text.strip_prefix("sha256:").is_some_and(is_sha256_hex) || (hash.is_chosen() && text.len() < 256);
-        valid
-            .then_some(hash)
-            .ok_or(Invalid("a password hash is sha256:<64 hex digits> or an argon2 string".into()))
+        let valid = text.strip_prefix("sha256:").is_some_and(is_sha256_hex)
+            || (hash.is_chosen() && text.len() < 256);
+        valid.then_some(hash).ok_or(Invalid(
+            "a password hash is sha256:<64 hex digits> or an argon2 string".into(),
+        ))
     }
 }
 
@@ -133,6 +137,8 @@ impl FromStr for Pin {
     /// Also takes the upper-case form with colons that `openssl x509 -fingerprint -sha256` prints.
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let hex = text.replace(':', "").to_ascii_lowercase();
-        is_sha256_hex(&hex).then_some(Self(hex)).ok_or(Invalid("a pin is 64 hex digits".into()))
+        is_sha256_hex(&hex)
+            .then_some(Self(hex))
+            .ok_or(Invalid("a pin is 64 hex digits".into()))
     }
 }

@@ -29,10 +29,20 @@ impl Term {
                 ))),
             },
         };
-        let terms: Vec<_> = target.split(',').map(str::trim).map(term).collect::<Result<_, _>>()?;
-        match terms.iter().filter(|term| !matches!(term, Self::Name(_))).count() {
+        let terms: Vec<_> = target
+            .split(',')
+            .map(str::trim)
+            .map(term)
+            .collect::<Result<_, _>>()?;
+        match terms
+            .iter()
+            .filter(|term| !matches!(term, Self::Name(_)))
+            .count()
+        {
             ..=MAX_SEARCHES => Ok(terms),
-            _ => Err(Invalid(format!("a target has at most {MAX_SEARCHES} globs and tags"))),
+            _ => Err(Invalid(format!(
+                "a target has at most {MAX_SEARCHES} globs and tags"
+            ))),
         }
     }
 }

@@ -34,7 +34,12 @@ impl Token {
         let bytes = BASE64URL_NOPAD.decode(body.as_bytes()).ok();
         let bytes = bytes.filter(|_| Digest::of(&body).0.starts_with(check))?;
         let (addresses, pin, login, secret) = Encoding::Cbor.decode(&bytes).ok()?;
-        Some(Self { addresses, pin, login, secret })
+        Some(Self {
+            addresses,
+            pin,
+            login,
+            secret,
+        })
     }
 }
 
@@ -44,16 +49,23 @@ impl FromStr for Token {
     /// Takes the token alone or the whole line that `ctl enroll` printed, even if an editor has wrapped it.
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let Some((_, rest)) = text.split_once(PREFIX) else {
-            return Err(Invalid(format!("there is no join token here: a token starts with {PREFIX}")));
+            return Err(Invalid(format!(
+                "there is no join token here: a token starts with {PREFIX}"
+            )));
         };
         // Only the check digits can tell a wrapped line from text that follows the token.
         let mut word = String::new();
         let pieces = rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_'));
-        let found = pieces.filter(|piece| !piece.is_empty()).take(MAX_PIECES).find_map(|piece| {
-            word += piece;
-            Self::decode(&word)
-        });
-        found.ok_or(Invalid("the join token is damaged: part of it is missing or changed".into()))
+        let found = pieces
+            .filter(|piece| !piece.is_empty())
+            .take(MAX_PIECES)
+            .find_map(|piece| {
+                word += piece;
+                Self::decode(&word)
+            });
+        found.ok_or(Invalid(
+            "the join token is damaged: part of it is missing or changed".into(),
+        ))
     }
 }
 
@@ -63,7 +75,12 @@ mod tests {
 
     fn token() -> Token {
         let addresses = vec!["nas:8883".into(), "[::1]:8883".into()];
-        Token { addresses, pin: Pin::of(b"ca"), login: Name::known("join-1"), secret: Secret::generate() }
+        Token {
+            addresses,
+            pin: Pin::of(b"ca"),
+            login: Name::known("join-1"),
+            secret: Secret::generate(),
+        }
     }
 
     #[test]
@@ -86,7 +103,11 @@ mod tests {
         for at in 0..word.len() {
             assert!(word[..at].parse::<Token>().is_err());
             let other = if &word[at..=at] == "a" { "b" } else { "a" };
-            assert!(format!("{}{other}{}", &word[..at], &word[at + 1..]).parse::<Token>().is_err());
+            assert!(
+                format!("{}{other}{}", &word[..at], &word[at + 1..])
+                    .parse::<Token>()
+                    .is_err()
+            );
         }
     }
 }

@@ -65,7 +65,10 @@ pub struct Route {
 impl Route {
     /// Where the reply goes if the command names no Response Topic.
     pub fn reply_topic(&self) -> Topic {
-        Topic::Reply { sender: self.sender.clone(), agent: self.agent.clone() }
+        Topic::Reply {
+            sender: self.sender.clone(),
+            agent: self.agent.clone(),
+        }
     }
 }
 
@@ -83,7 +86,13 @@ pub enum Dropped {
 }
 
 impl Dropped {
-    const ALL: [Self; 5] = [Self::Expired, Self::Withdrawn, Self::Revoked, Self::Refused, Self::Damaged];
+    const ALL: [Self; 5] = [
+        Self::Expired,
+        Self::Withdrawn,
+        Self::Revoked,
+        Self::Refused,
+        Self::Damaged,
+    ];
     fn level(self) -> &'static str {
         match self {
             Self::Expired => "expired",
@@ -125,14 +134,21 @@ pub enum Topic {
 impl Topic {
     /// The branch on which `agent` answers `sender`.
     pub fn reply(sender: &Name, agent: &Name) -> Self {
-        Self::Reply { sender: sender.clone(), agent: agent.clone() }
+        Self::Reply {
+            sender: sender.clone(),
+            agent: agent.clone(),
+        }
     }
 
     /// Reads a topic that Roost's programs receive.
     pub fn parse(topic: &str) -> Option<Self> {
         let name = Name::exact;
         let route = |agent, action, sender| {
-            Some(Route { agent: name(agent)?, action: name(action)?, sender: name(sender)? })
+            Some(Route {
+                agent: name(agent)?,
+                action: name(action)?,
+                sender: name(sender)?,
+            })
         };
         // One level more than the longest form, so that a longer topic matches none but a reply's.
         let levels: Vec<&str> = topic.strip_prefix("roost/")?.splitn(6, '/').collect();
@@ -140,10 +156,18 @@ impl Topic {
             ["control", "heartbeat", who] => Self::Heartbeat(name(who)?),
             ["control", "clock"] => Self::Clock,
             ["cmd", agent, action, sender] => Self::Command(route(agent, action, sender)?),
-            ["reply", sender, agent, ..] => Self::Reply { sender: name(sender)?, agent: name(agent)? },
-            ["fleet", verb, sender] => Self::Request { verb: name(verb)?, sender: name(sender)? },
+            ["reply", sender, agent, ..] => Self::Reply {
+                sender: name(sender)?,
+                agent: name(agent)?,
+            },
+            ["fleet", verb, sender] => Self::Request {
+                verb: name(verb)?,
+                sender: name(sender)?,
+            },
             ["dropped", why, agent, action, sender] => Self::Dropped(
-                Dropped::ALL.into_iter().find(|known| known.level() == why)?,
+                Dropped::ALL
+                    .into_iter()
+                    .find(|known| known.level() == why)?,
                 route(agent, action, sender)?,
             ),
             _ => return None,
@@ -161,12 +185,23 @@ impl fmt::Display for Topic {
         match self {
             Self::Heartbeat(name) => write!(f, "roost/control/heartbeat/{name}"),
             Self::Clock => write!(f, "roost/control/clock"),
-            Self::Command(Route { agent, action, sender }) => {
+            Self::Command(Route {
+                agent,
+                action,
+                sender,
+            }) => {
                 write!(f, "roost/cmd/{agent}/{action}/{sender}")
             }
             Self::Reply { sender, agent } => write!(f, "roost/reply/{sender}/{agent}"),
             Self::Request { verb, sender } => write!(f, "roost/fleet/{verb}/{sender}"),
-            Self::Dropped(why, Route { agent, action, sender }) => {
+            Self::Dropped(
+                why,
+                Route {
+                    agent,
+                    action,
+                    sender,
+                },
+            ) => {
                 write!(f, "roost/dropped/{}/{agent}/{action}/{sender}", why.level())
             }
             Self::Status { name, fact } => write!(f, "roost/status/{name}/{fact}"),
@@ -193,7 +228,11 @@ pub const SPOKEN_FOR: [(&str, &str, Option<usize>); 8] = [
 pub const PRIVATE: [(&str, &str, [usize; 2]); 3] = [
     ("commands", "roost/cmd/+/+/+", [2, 4]),
     ("replies", "roost/reply/+/+/#", [2, 3]),
-    ("commands that were dropped", "roost/dropped/+/+/+/+", [3, 5]),
+    (
+        "commands that were dropped",
+        "roost/dropped/+/+/+/+",
+        [3, 5],
+    ),
 ];
 
 #[cfg(test)]
@@ -203,13 +242,20 @@ mod tests {
     #[test]
     fn a_built_topic_parses_back() {
         let [pi, ana, ping] = ["pi1", "ana", "ping"].map(Name::known);
-        let route = Route { agent: pi.clone(), action: ping.clone(), sender: ana.clone() };
+        let route = Route {
+            agent: pi.clone(),
+            action: ping.clone(),
+            sender: ana.clone(),
+        };
         for topic in [
             Topic::Heartbeat(pi.clone()),
             Topic::Clock,
             Topic::Command(route.clone()),
             Topic::reply(&ana, &pi),
-            Topic::Request { verb: ping, sender: ana },
+            Topic::Request {
+                verb: ping,
+                sender: ana,
+            },
             Topic::Dropped(Dropped::Revoked, route),
         ] {
             assert_eq!(Topic::parse(&topic.to_string()), Some(topic));
@@ -221,9 +267,12 @@ mod tests {
         let branch = Topic::reply(&Name::known("ana"), &Name::known("pi1"));
         assert!(branch.is_branch_of("roost/reply/ana/pi1"));
         assert!(branch.is_branch_of("roost/reply/ana/pi1/a/B/c/d/e"));
-        for other in
-            ["roost/reply/ana/pi10", "roost/reply/bob/pi1", "roost/reply/ana/pi1/#", "roost/cmd/ana/pi1"]
-        {
+        for other in [
+            "roost/reply/ana/pi10",
+            "roost/reply/bob/pi1",
+            "roost/reply/ana/pi1/#",
+            "roost/cmd/ana/pi1",
+        ] {
             assert!(!branch.is_branch_of(other), "{other}");
         }
     }

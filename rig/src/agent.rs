@@ -20,13 +20,21 @@ impl Agent {
     /// An agent that has not started. `$DIR` in the config stands for its directory.
     pub fn new(dir: PathBuf, login: Option<Profile>, config: &str) -> Self {
         fs::create_dir_all(&dir).unwrap();
-        let agent = Self { dir, login, process: None };
+        let agent = Self {
+            dir,
+            login,
+            process: None,
+        };
         agent.configure(config);
         agent
     }
 
     pub fn configure(&self, config: &str) {
-        fs::write(self.dir.join("agent.toml"), config.replace("$DIR", self.dir.to_str().unwrap())).unwrap();
+        fs::write(
+            self.dir.join("agent.toml"),
+            config.replace("$DIR", self.dir.to_str().unwrap()),
+        )
+        .unwrap();
     }
 
     pub fn command(&self) -> Command {
@@ -50,7 +58,9 @@ impl Agent {
     }
 
     pub fn process(&mut self) -> &mut Process {
-        self.process.as_mut().expect("an agent that has been started")
+        self.process
+            .as_mut()
+            .expect("an agent that has been started")
     }
 
     #[track_caller]
@@ -64,6 +74,10 @@ impl Agent {
 
     /// The lines of a file in its directory. None if there is no such file.
     pub fn lines(&self, file: &str) -> Vec<String> {
-        fs::read_to_string(self.dir.join(file)).unwrap_or_default().lines().map(Into::into).collect()
+        fs::read_to_string(self.dir.join(file))
+            .unwrap_or_default()
+            .lines()
+            .map(Into::into)
+            .collect()
     }
 }

@@ -18,8 +18,12 @@ impl FakeClock {
 
     /// One that is ahead by so many seconds.
     pub fn ahead_by(seconds: i64) -> Self {
-        let preload = run(Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]));
-        let clock = Self { library: preload.ok().stdout.trim().into(), dir: tempfile::tempdir().unwrap() };
+        let preload =
+            run(Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]));
+        let clock = Self {
+            library: preload.ok().stdout.trim().into(),
+            dir: tempfile::tempdir().unwrap(),
+        };
         clock.set_ahead_by(seconds);
         clock
     }

@@ -64,7 +64,10 @@ fn words(line: &str) -> Vec<String> {
         quoted ^= c == '\'';
         c == ' ' && !quoted
     });
-    words.filter(|word| !word.is_empty()).map(|word| word.replace('\'', "")).collect()
+    words
+        .filter(|word| !word.is_empty())
+        .map(|word| word.replace('\'', ""))
+        .collect()
 }
 
 impl Lab {
@@ -74,16 +77,33 @@ impl Lab {
 
     pub fn with(Setup { roles, config }: Setup<'_>) -> Self {
         let dir = tempfile::Builder::new().prefix("roost-").tempdir().unwrap();
-        for (file, base, text) in [("rules.toml", roost_acl::SHIPPED, roles), ("broker.toml", "", config)] {
+        for (file, base, text) in [
+            ("rules.toml", roost_acl::SHIPPED, roles),
+            ("broker.toml", "", config),
+        ] {
             if !text.is_empty() {
                 fs::create_dir_all(dir.path().join("broker")).unwrap();
-                fs::write(dir.path().join("broker").join(file), format!("{base}\n{text}\n")).unwrap();
+                fs::write(
+                    dir.path().join("broker").join(file),
+                    format!("{base}\n{text}\n"),
+                )
+                .unwrap();
             }
         }
         let broker = Process::spawn(&mut broker_command(dir.path(), [(loopback(), 0).into(); 3]));
         let line = broker.wait_for("listening:");
-        let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)?.parse().ok()).unwrap();
-        Self { plain: address("mqtt="), tls: address("tls="), web: address("web="), broker, dir }
+        let address = |key| {
+            line.split(' ')
+                .find_map(|word| word.strip_prefix(key)?.parse().ok())
+                .unwrap()
+        };
+        Self {
+            plain: address("mqtt="),
+            tls: address("tls="),
+            web: address("web="),
+            broker,
+            dir,
+        }
     }
 
     /// A path in the lab's directory. The broker's data is in `broker/`.
@@ -94,7 +114,9 @@ impl Lab {
     /// Writes a file in the lab's directory, which is every program's working directory.
     pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path(relative);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content)).unwrap();
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::write(&path, content))
+            .unwrap();
         path
     }
 
@@ -123,10 +145,8 @@ impl Lab {
 
     /// Edits the rules, and waits until the broker has reloaded them.
     pub fn edit_rules(&mut self, edit: impl FnOnce(&str) -> String) {
-        let (old, reloads) = (
-            fs::read_to_string(self.path("broker/rules.toml")).unwrap(),
-            self.broker.log().matches("reloaded ").count(),
-        );
+        let old = fs::read_to_string(self.path("broker/rules.toml")).unwrap();
+        let reloads = self.broker.log().matches("reloaded ").count();
         let new = edit(&old);
         assert_ne!(old, new, "the edit changed nothing");
         self.write("broker/rules.toml", new);
@@ -163,7 +183,9 @@ impl Lab {
     /// Adds a login, and gives its profile for the plain listener.
     #[track_caller]
     pub fn login(&self, name: &str, role: &str) -> Profile {
-        self.ctl(&format!("--json user add {name} --role {role}")).ok().json()[0]["url"]
+        self.ctl(&format!("--json user add {name} --role {role}"))
+            .ok()
+            .json()[0]["url"]
             .as_str()
             .unwrap()
             .parse()
@@ -184,12 +206,17 @@ impl Lab {
     /// One box's line of `ctl agents`.
     #[track_caller]
     pub fn describe(&self, name: &str) -> Value {
-        self.ctl(&format!("--json agents {name}")).ok().json().remove(0)
+        self.ctl(&format!("--json agents {name}"))
+            .ok()
+            .json()
+            .remove(0)
     }
 
     /// Waits until a box is `up`, `down` or `never`.
     #[track_caller]
     pub fn wait_until(&self, name: &str, state: &str) {
-        eventually(&format!("{name} is {state}"), || (self.describe(name)["state"] == state).then_some(()));
+        eventually(&format!("{name} is {state}"), || {
+            (self.describe(name)["state"] == state).then_some(())
+        });
     }
 }

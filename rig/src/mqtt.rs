@@ -33,14 +33,25 @@ pub fn hello(client_id: &str) -> Connect {
 
 /// A CONNECT that starts or resumes a session which never expires.
 pub fn resume(client_id: &str) -> Connect {
-    let properties =
-        ConnectProperties { session_expiry_interval: Some(u32::MAX), ..ConnectProperties::new() };
-    Connect { clean_start: false, properties: Some(properties), ..hello(client_id) }
+    let properties = ConnectProperties {
+        session_expiry_interval: Some(u32::MAX),
+        ..ConnectProperties::new()
+    };
+    Connect {
+        clean_start: false,
+        properties: Some(properties),
+        ..hello(client_id)
+    }
 }
 
 /// A PUBLISH at QoS 1 without properties.
 pub fn message(topic: &str, payload: impl AsRef<[u8]>) -> Publish {
-    Publish::new(topic, QoS::AtLeastOnce, Bytes::copy_from_slice(payload.as_ref()), None)
+    Publish::new(
+        topic,
+        QoS::AtLeastOnce,
+        Bytes::copy_from_slice(payload.as_ref()),
+        None,
+    )
 }
 
 impl Mqtt {
@@ -52,11 +63,19 @@ impl Mqtt {
             .and(socket.set_read_timeout(Some(PATIENCE)))
             .and(socket.set_write_timeout(Some(PATIENCE)))
             .unwrap();
-        Self { socket, unread: BytesMut::new(), last_id: 0 }
+        Self {
+            socket,
+            unread: BytesMut::new(),
+            last_id: 0,
+        }
     }
 
     #[track_caller]
-    pub fn try_connect(login: &Profile, connect: Connect, will: Option<LastWill>) -> (Self, ConnAck) {
+    pub fn try_connect(
+        login: &Profile,
+        connect: Connect,
+        will: Option<LastWill>,
+    ) -> (Self, ConnAck) {
         let mut client = Self::open(login);
         client.send(&Packet::Connect(
             connect,
@@ -79,7 +98,10 @@ impl Mqtt {
     /// With a clean start and a client id of its own.
     #[track_caller]
     pub fn connect(login: &Profile) -> Self {
-        Self::connect_with(login, hello(&format!("{}.{}", login.name, fastrand::u64(..))))
+        Self::connect_with(
+            login,
+            hello(&format!("{}.{}", login.name, fastrand::u64(..))),
+        )
     }
 
     /// Connects with MQTT 3.1.1.
@@ -117,7 +139,9 @@ impl Mqtt {
             match self.socket.read(&mut buffer) {
                 Ok(length @ 1..) => self.unread.extend_from_slice(&buffer[..length]),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => panic!("the broker sent nothing"),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    panic!("the broker sent nothing")
+                }
                 _ => return None,
             }
         }
@@ -157,7 +181,11 @@ impl Mqtt {
         properties: Option<SubscribeProperties>,
     ) -> SubAck {
         let pkid = self.next_id();
-        self.send(&Packet::Subscribe(Subscribe { pkid, filters, properties }));
+        self.send(&Packet::Subscribe(Subscribe {
+            pkid,
+            filters,
+            properties,
+        }));
         match self.receive() {
             Some(Packet::SubAck(ack)) if ack.pkid == pkid => ack,
             other => panic!("expected SUBACK {pkid}, got {other:?}"),
@@ -168,7 +196,11 @@ impl Mqtt {
     #[track_caller]
     pub fn subscribe(&mut self, filter: &str) {
         let ack = self.subscribe_with(vec![Filter::new(filter, QoS::AtLeastOnce)], None);
-        assert_eq!(ack.return_codes, [SubscribeReasonCode::Success(QoS::AtLeastOnce)], "{ack:?}");
+        assert_eq!(
+            ack.return_codes,
+            [SubscribeReasonCode::Success(QoS::AtLeastOnce)],
+            "{ack:?}"
+        );
     }
 
     /// The next packet, which must be a PUBLISH. It is not acknowledged.
@@ -194,7 +226,13 @@ impl Mqtt {
     #[track_caller]
     pub fn closed(&mut self) -> Option<Disconnect> {
         std::iter::from_fn(|| self.receive())
-            .filter_map(|packet| if let Packet::Disconnect(it) = packet { Some(it) } else { None })
+            .filter_map(|packet| {
+                if let Packet::Disconnect(it) = packet {
+                    Some(it)
+                } else {
+                    None
+                }
+            })
             .last()
     }
 

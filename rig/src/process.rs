@@ -41,7 +41,12 @@ fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
 
 /// A loopback address of its own, so that nobody takes a port while its server restarts.
 pub fn loopback() -> Ipv4Addr {
-    Ipv4Addr::new(127, fastrand::u8(1..=254), fastrand::u8(..), fastrand::u8(1..=254))
+    Ipv4Addr::new(
+        127,
+        fastrand::u8(1..=254),
+        fastrand::u8(..),
+        fastrand::u8(1..=254),
+    )
 }
 
 /// One of the three programs, built in the caller's profile. `ROOST_BIN_DIR` names installed ones instead.
@@ -51,11 +56,13 @@ pub fn binary(name: &str) -> PathBuf {
             return dir.into();
         }
         let mut build = Command::new(env!("CARGO"));
-        build.args(["build", "--quiet", "--workspace", "--bins"]).arg(if cfg!(debug_assertions) {
-            "--examples"
-        } else {
-            "--release"
-        });
+        build
+            .args(["build", "--quiet", "--workspace", "--bins"])
+            .arg(if cfg!(debug_assertions) {
+                "--examples"
+            } else {
+                "--release"
+            });
         // Cargo sets these for the caller, and build scripts that see them change would run again.
         for (key, _) in std::env::vars()
             .filter(|(key, _)| key.starts_with("CARGO_PKG_") || key.starts_with("CARGO_MANIFEST_"))
@@ -63,7 +70,11 @@ pub fn binary(name: &str) -> PathBuf {
             build.env_remove(key);
         }
         assert!(
-            build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success(),
+            build
+                .current_dir(env!("CARGO_MANIFEST_DIR"))
+                .status()
+                .unwrap()
+                .success(),
             "cannot build the binaries"
         );
         let caller = std::env::current_exe().unwrap();
@@ -108,12 +119,16 @@ impl Process {
 
     #[track_caller]
     pub fn spawn_with_input(command: &mut Command, input: Stdio) -> Self {
-        let (outputs, name) =
-            (tempfile::tempdir().unwrap(), Path::new(command.get_program()).display().to_string());
+        let outputs = tempfile::tempdir().unwrap();
+        let name = Path::new(command.get_program()).display().to_string();
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|stream| File::create(outputs.path().join(stream)).unwrap());
         let child = command.stdin(input).stdout(stdout).stderr(stderr).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), name, outputs }
+        Self {
+            child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")),
+            name,
+            outputs,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -144,21 +159,30 @@ impl Process {
     #[track_caller]
     pub fn wait_for_nth(&self, text: &str, n: usize) -> String {
         let found = poll(|| {
-            let ended = self.status_field("State").is_none_or(|state| state.starts_with('Z'));
+            let ended = self
+                .status_field("State")
+                .is_none_or(|state| state.starts_with('Z'));
             let outputs = [self.log(), self.stdout()];
             let lines = outputs
                 .iter()
                 .flat_map(|output| output.split_inclusive('\n'))
                 .filter_map(|line| line.strip_suffix('\n'));
-            let line = lines.filter(|line| line.contains(text)).nth(n - 1).map(String::from);
+            let line = lines
+                .filter(|line| line.contains(text))
+                .nth(n - 1)
+                .map(String::from);
             (line.is_some() || ended).then_some(line)
         });
-        found.flatten().unwrap_or_else(|| panic!("{} never said {text:?}", self.name))
+        found
+            .flatten()
+            .unwrap_or_else(|| panic!("{} never said {text:?}", self.name))
     }
 
     fn status_field(&self, name: &str) -> Option<String> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
-        status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
+        status
+            .lines()
+            .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
     }
 
     /// A size in KiB from its status, such as `VmRSS` or `VmHWM`.
@@ -180,8 +204,8 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&mut self) -> Ran {
-        let status =
-            poll(|| self.child.try_wait().unwrap()).unwrap_or_else(|| panic!("{} has not ended", self.name));
+        let status = poll(|| self.child.try_wait().unwrap())
+            .unwrap_or_else(|| panic!("{} has not ended", self.name));
         Ran {
             code: status.code(),
             stdout: self.stdout(),
@@ -204,8 +228,12 @@ impl Drop for Process {
         _ = self.child.wait();
         if std::thread::panicking() {
             let said = self.stdout() + &self.log();
-            let last: Vec<_> =
-                said.lines().rev().take(30).map(|line| &line[..line.floor_char_boundary(300)]).collect();
+            let last: Vec<_> = said
+                .lines()
+                .rev()
+                .take(30)
+                .map(|line| &line[..line.floor_char_boundary(300)])
+                .collect();
             eprintln!(
                 "--- {} said last:\n{}",
                 self.name,
@@ -218,7 +246,13 @@ impl Drop for Process {
 impl Ran {
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
-        assert_eq!(self.code, Some(code), "stdout: {:.2000}\nstderr: {:.2000}", self.stdout, self.stderr);
+        assert_eq!(
+            self.code,
+            Some(code),
+            "stdout: {:.2000}\nstderr: {:.2000}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 

@@ -31,7 +31,9 @@ impl State {
     /// When a piece that is put on the link now has crossed it.
     fn book(&mut self, to_server: bool, bytes: usize) -> Instant {
         let (free_at, carried) = &mut self.lanes[usize::from(to_server)];
-        let seconds = self.bytes_per_second.map_or(0.0, |rate| bytes as f64 / rate as f64);
+        let seconds = self
+            .bytes_per_second
+            .map_or(0.0, |rate| bytes as f64 / rate as f64);
         let start = free_at.unwrap_or_else(Instant::now).max(Instant::now());
         *carried += bytes;
         *free_at.insert(start + Duration::from_secs_f64(seconds))
@@ -47,18 +49,28 @@ impl Proxy {
     pub fn to(server: SocketAddr) -> Self {
         assert!(server.ip().is_loopback());
         let listener = TcpListener::bind((loopback(), 0)).unwrap();
-        let proxy = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let proxy = Self {
+            address: listener.local_addr().unwrap(),
+            state: Arc::default(),
+        };
         let state = proxy.state.clone();
         thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !state.lock().unwrap().closed) {
-                let Ok(upstream) = TcpStream::connect(server) else { continue };
+            for client in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !state.lock().unwrap().closed)
+            {
+                let Ok(upstream) = TcpStream::connect(server) else {
+                    continue;
+                };
                 let copy = |socket: &TcpStream| socket.try_clone().unwrap();
                 let sockets = &mut state.lock().unwrap().sockets;
                 sockets.retain(|socket| socket.peer_addr().is_ok());
                 sockets.extend([copy(&client), copy(&upstream)]);
-                for (from, to, to_server) in
-                    [(copy(&client), copy(&upstream), true), (upstream, client, false)]
-                {
+                for (from, to, to_server) in [
+                    (copy(&client), copy(&upstream), true),
+                    (upstream, client, false),
+                ] {
                     let state = state.clone();
                     thread::spawn(move || carry(from, to, to_server, &state));
                 }
@@ -70,7 +82,10 @@ impl Proxy {
     /// The same login, through this proxy.
     pub fn reroute(&self, login: &Profile) -> Profile {
         Profile {
-            addresses: vec![Address { host: self.address.ip().to_string(), port: self.address.port() }],
+            addresses: vec![Address {
+                host: self.address.ip().to_string(),
+                port: self.address.port(),
+            }],
             ..login.clone()
         }
     }
@@ -87,7 +102,8 @@ impl Proxy {
         self.judge(move |direction, piece| {
             needle
                 .take_if(|needle| {
-                    direction == to_server && piece.windows(needle.len()).any(|window| window == needle)
+                    direction == to_server
+                        && piece.windows(needle.len()).any(|window| window == needle)
                 })
                 .map(|_| (0, false))
         });
@@ -105,7 +121,12 @@ impl Proxy {
 
     /// Cuts every open connection.
     pub fn cut(&self) {
-        self.state.lock().unwrap().sockets.drain(..).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        self.state
+            .lock()
+            .unwrap()
+            .sockets
+            .drain(..)
+            .for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 }
 
@@ -113,10 +134,18 @@ fn carry(mut from: TcpStream, mut to: TcpStream, to_server: bool, state: &Mutex<
     _ = to.set_nodelay(true);
     let mut buffer = vec![0; 65_536];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        let verdict =
-            state.lock().unwrap().judge.as_mut().and_then(|judge| judge(to_server, &buffer[..length]));
+        let verdict = state
+            .lock()
+            .unwrap()
+            .judge
+            .as_mut()
+            .and_then(|judge| judge(to_server, &buffer[..length]));
         let passing = &buffer[..verdict.map_or(length, |(passed, _)| passed.min(length))];
-        let segment_size = state.lock().unwrap().bytes_per_second.map_or(buffer.len(), |_| SEGMENT_BYTES);
+        let segment_size = state
+            .lock()
+            .unwrap()
+            .bytes_per_second
+            .map_or(buffer.len(), |_| SEGMENT_BYTES);
         let passed = passing.chunks(segment_size).try_for_each(|segment| {
             let crossed = state.lock().unwrap().book(to_server, segment.len());
             thread::sleep(crossed.saturating_duration_since(Instant::now()));
@@ -129,7 +158,9 @@ fn carry(mut from: TcpStream, mut to: TcpStream, to_server: bool, state: &Mutex<
             break;
         }
     }
-    [from, to].iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+    [from, to]
+        .iter()
+        .for_each(|socket| _ = socket.shutdown(Shutdown::Both));
 }
 
 impl Drop for Proxy {

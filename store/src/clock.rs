@@ -51,7 +51,11 @@ pub struct Reading {
 impl Reading {
     pub fn take() -> Self {
         let is_set = Path::new("/run/systemd/timesync/synchronized").exists();
-        Self { uptime: uptime_ms(), wall: jiff::Timestamp::now().as_millisecond(), is_set }
+        Self {
+            uptime: uptime_ms(),
+            wall: jiff::Timestamp::now().as_millisecond(),
+            is_set,
+        }
     }
 
     /// Whether the wall clock is worth going by, given a time that has certainly passed.
@@ -88,7 +92,11 @@ impl Clock {
                 lasted: reading.uptime,
             });
         }
-        let mut clock = Self { now: Now::new(boots, reading.uptime), rival: None, was_set: reading.is_set };
+        let mut clock = Self {
+            now: Now::new(boots, reading.uptime),
+            rival: None,
+            was_set: reading.is_set,
+        };
         clock.tend(reading);
         clock
     }
@@ -121,7 +129,11 @@ impl Clock {
         let was_just_set = reading.is_set && !self.was_set;
         self.was_set = reading.is_set;
         let rival = self.rival.take();
-        let earliest = if self.now.in_use() < OVERRULE_MS { self.now.earliest() } else { 0 };
+        let earliest = if self.now.in_use() < OVERRULE_MS {
+            self.now.earliest()
+        } else {
+            0
+        };
         if !reading.is_credible(earliest) {
             return None;
         }

@@ -35,7 +35,10 @@ const END: &str = "house/end";
 
 /// A broker with these `[limits]`, and its login `lamp` in this role.
 fn house_with(role: &str, limits: &str) -> (Lab, Profile) {
-    let lab = Lab::with(Setup { roles: STRICT, config: &format!("[limits]\n{limits}") });
+    let lab = Lab::with(Setup {
+        roles: STRICT,
+        config: &format!("[limits]\n{limits}"),
+    });
     let lamp = lab.login("lamp", role);
     (lab, lamp)
 }
@@ -62,21 +65,33 @@ fn away(login: &Profile, client_id: &str, filter: &str) {
 fn with(connect: Connect, edit: impl FnOnce(&mut ConnectProperties)) -> Connect {
     let mut properties = connect.properties.unwrap();
     edit(&mut properties);
-    Connect { properties: Some(properties), ..connect }
+    Connect {
+        properties: Some(properties),
+        ..connect
+    }
 }
 
 fn having(publish: Publish, edit: impl FnOnce(&mut PublishProperties)) -> Publish {
     let mut properties = PublishProperties::default();
     edit(&mut properties);
-    Publish { properties: Some(properties), ..publish }
+    Publish {
+        properties: Some(properties),
+        ..publish
+    }
 }
 
 fn retained(topic: &str, payload: impl AsRef<[u8]>) -> Publish {
-    Publish { retain: true, ..message(topic, payload) }
+    Publish {
+        retain: true,
+        ..message(topic, payload)
+    }
 }
 
 fn unanswered(publish: Publish) -> Packet {
-    Packet::Publish(Publish { qos: QoS::AtMostOnce, ..publish })
+    Packet::Publish(Publish {
+        qos: QoS::AtMostOnce,
+        ..publish
+    })
 }
 
 /// A will at QoS 1 whose payload is its topic.
@@ -90,7 +105,13 @@ fn will(topic: &str, delay_s: u32) -> Option<LastWill> {
         correlation_data: None,
         user_properties: Vec::new(),
     };
-    Some(LastWill::new(topic, topic, QoS::AtLeastOnce, false, Some(properties)))
+    Some(LastWill::new(
+        topic,
+        topic,
+        QoS::AtLeastOnce,
+        false,
+        Some(properties),
+    ))
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -105,7 +126,11 @@ fn numbers(range: Range<usize>) -> Vec<String> {
 #[track_caller]
 fn rest(client: &mut Mqtt, publisher: &Profile) -> Vec<String> {
     Mqtt::connect(publisher).put(message(END, ""));
-    client.until_end().iter().map(|publish| text(&publish.payload)).collect()
+    client
+        .until_end()
+        .iter()
+        .map(|publish| text(&publish.payload))
+        .collect()
 }
 
 trait Steps {
@@ -141,7 +166,9 @@ impl Steps for Mqtt {
                 use PubAckReason::{NoMatchingSubscribers, Success};
                 match self.receive() {
                     Some(Packet::PubAck(PubAck {
-                        pkid, reason: Success | NoMatchingSubscribers, ..
+                        pkid,
+                        reason: Success | NoMatchingSubscribers,
+                        ..
                     })) if pkid == id => {}
                     other => panic!("expected success for {id}, got {other:?}"),
                 }
@@ -151,7 +178,9 @@ impl Steps for Mqtt {
 
     #[track_caller]
     fn until_end(&mut self) -> Vec<Publish> {
-        std::iter::repeat_with(|| self.take()).take_while(|publish| publish.topic != END).collect()
+        std::iter::repeat_with(|| self.take())
+            .take_while(|publish| publish.topic != END)
+            .collect()
     }
 
     fn send_bytes(&mut self, bytes: &[u8]) {

@@ -54,12 +54,15 @@ fn box_with(lab: &Lab, name: &str, more: &str) -> Agent {
 
 /// The config of one more action like `hold`.
 fn hold_as(name: &str, keys: &str) -> String {
-    format!("[actions.{name}]\nrun = ['sh', '../hold.sh', '{{n}}']\nargs.n = {{}}\ndir = '$DIR'\n{keys}\n")
+    format!(
+        "[actions.{name}]\nrun = ['sh', '../hold.sh', '{{n}}']\nargs.n = {{}}\ndir = '$DIR'\n{keys}\n"
+    )
 }
 
 /// A running box whose connection passes through a proxy.
 fn box_behind_proxy(lab: &Lab, name: &str, more: &str) -> (Agent, Proxy) {
-    let (mut agent, proxy) = (box_with(lab, name, more), Proxy::to(lab.plain));
+    let mut agent = box_with(lab, name, more);
+    let proxy = Proxy::to(lab.plain);
     agent.stop();
     agent.login = agent.login.as_ref().map(|login| proxy.reroute(login));
     agent.start();
@@ -78,7 +81,9 @@ fn effects(agent: &Agent) -> String {
 
 #[track_caller]
 fn wait_for_effects(agent: &Agent, expected: &str) {
-    eventually(&format!("the effects are {expected:?}"), || (effects(agent) == expected).then_some(()));
+    eventually(&format!("the effects are {expected:?}"), || {
+        (effects(agent) == expected).then_some(())
+    });
 }
 
 fn release(agent: &Agent, n: &str) {
@@ -90,29 +95,43 @@ fn release(agent: &Agent, n: &str) {
 fn wait_for_death(agent: &Agent, file: &str) {
     let stat = format!("/proc/{}/stat", agent.lines(file)[0]);
     eventually("it has ended", || {
-        fs::read_to_string(&stat).map_or(true, |it| it.contains(") Z")).then_some(())
+        fs::read_to_string(&stat)
+            .map_or(true, |it| it.contains(") Z"))
+            .then_some(())
     });
 }
 
 /// The history's only job with this id.
 #[track_caller]
 fn job(lab: &Lab, id: &str) -> Value {
-    let [job] = lab.ctl(&format!("--json job {id}")).json().try_into().unwrap();
+    let [job] = lab
+        .ctl(&format!("--json job {id}"))
+        .json()
+        .try_into()
+        .unwrap();
     job
 }
 
 #[track_caller]
 fn wait_for_status(lab: &Lab, id: &str, status: &str) {
-    eventually(&format!("{id} is {status}"), || (job(lab, id)["status"] == status).then_some(()));
+    eventually(&format!("{id} is {status}"), || {
+        (job(lab, id)["status"] == status).then_some(())
+    });
 }
 
 /// One field of each line that `ctl --json` has printed.
 fn column(lines: &[Value], key: &str) -> String {
-    lines.iter().map(|line| line[key].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    lines
+        .iter()
+        .map(|line| line[key].as_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn has(piece: &[u8], needle: &str) -> bool {
-    piece.windows(needle.len()).any(|window| window == needle.as_bytes())
+    piece
+        .windows(needle.len())
+        .any(|window| window == needle.as_bytes())
 }
 
 /// A sender that is not `ctl`, and so knows nothing of the history.
@@ -126,7 +145,11 @@ impl Sender {
     fn new(login: &Profile) -> Self {
         let mut replies = Mqtt::connect(login);
         replies.subscribe(&format!("roost/reply/{}/pi1/#", login.name));
-        Self { commands: Mqtt::connect(login), replies, name: login.name.to_string() }
+        Self {
+            commands: Mqtt::connect(login),
+            replies,
+            name: login.name.to_string(),
+        }
     }
 
     fn command(&self, action: &str, payload: &str, properties: PublishProperties) -> Publish {
@@ -137,7 +160,8 @@ impl Sender {
     }
 
     fn send(&mut self, action: &str, payload: &str) {
-        self.commands.publish(self.command(action, payload, PublishProperties::default()));
+        self.commands
+            .publish(self.command(action, payload, PublishProperties::default()));
     }
 
     #[track_caller]

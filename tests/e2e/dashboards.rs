@@ -35,7 +35,10 @@ run = ["true"]
 fn grant_buttons(lab: &mut Lab) {
     let grant = |action| format!(r#""roost/cmd/+/{action}/{{id}}","#);
     lab.edit_rules(|rules| {
-        rules.replace(&grant("ping"), &["ping", "open", "hurry", "dim"].map(grant).concat())
+        rules.replace(
+            &grant("ping"),
+            &["ping", "open", "hurry", "dim"].map(grant).concat(),
+        )
     });
 }
 
@@ -54,7 +57,10 @@ impl Sensor {
     }
 
     fn send(&mut self, payload: &str) {
-        assert_eq!(self.client.publish(message(&self.topic, payload)).reason, PubAckReason::Success);
+        assert_eq!(
+            self.client.publish(message(&self.topic, payload)).reason,
+            PubAckReason::Success
+        );
     }
 
     /// A heartbeat with these fields added or replaced.

@@ -16,12 +16,19 @@ use crate::main_job::ACTIONS;
 
 #[track_caller]
 fn enroll(lab: &Lab, arguments: &str) -> Token {
-    lab.ctl(&format!("--json enroll {arguments}")).ok().json()[0]["token"].as_str().unwrap().parse().unwrap()
+    lab.ctl(&format!("--json enroll {arguments}")).ok().json()[0]["token"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// The same token with another address.
 fn via(address: SocketAddr, token: &Token) -> Token {
-    Token { addresses: vec![address.to_string()], ..token.clone() }
+    Token {
+        addresses: vec![address.to_string()],
+        ..token.clone()
+    }
 }
 
 /// A box with no login.
@@ -57,10 +64,20 @@ fn saved_login(agent: &Agent) -> Profile {
 }
 
 fn boxes(lab: &Lab) -> Vec<String> {
-    lab.ctl("--json agents").ok().json().iter().map(|agent| agent["name"].as_str().unwrap().into()).collect()
+    lab.ctl("--json agents")
+        .ok()
+        .json()
+        .iter()
+        .map(|agent| agent["name"].as_str().unwrap().into())
+        .collect()
 }
 
 #[track_caller]
 fn assert_answers(lab: &Lab, name: &str) {
-    assert_eq!(lab.ctl(&format!("--json send {name} ping --wait 60s")).ok().json()[0]["stdout"], "pong\n");
+    assert_eq!(
+        lab.ctl(&format!("--json send {name} ping --wait 60s"))
+            .ok()
+            .json()[0]["stdout"],
+        "pong\n"
+    );
 }

@@ -39,8 +39,15 @@ repeatable = true
 /// The command, started by another program that takes it as its last arguments.
 fn under(wrapper: &[&str], inner: &Command) -> Command {
     let mut command = Command::new(wrapper[0]);
-    command.args(&wrapper[1..]).arg(inner.get_program()).args(inner.get_args());
-    command.env_clear().envs(inner.get_envs().filter_map(|(key, value)| Some((key, value?))));
+    command
+        .args(&wrapper[1..])
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    command.env_clear().envs(
+        inner
+            .get_envs()
+            .filter_map(|(key, value)| Some((key, value?))),
+    );
     command.current_dir(inner.get_current_dir().unwrap());
     command
 }
@@ -48,7 +55,10 @@ fn under(wrapper: &[&str], inner: &Command) -> Command {
 /// The command with all its threads under strace, which writes to the file `trace` beside it.
 /// The traced program itself is the child, so signals and exit codes are its own.
 fn traced(options: &[&str], inner: &Command) -> Command {
-    under(&[&["strace", "-D", "-f", "-qq", "-o", "trace"], options].concat(), inner)
+    under(
+        &[&["strace", "-D", "-f", "-qq", "-o", "trace"], options].concat(),
+        inner,
+    )
 }
 
 /// Stops the lab's broker, and starts it with this command.
@@ -61,12 +71,20 @@ fn replace_broker(lab: &mut Lab, mut command: Command) {
 /// After a reboot, the broker believes its clock only once the machine has been up for a while.
 fn let_the_machine_settle() {
     use roost_store::clock::{SETTLE_MS, uptime_ms};
-    roost_rig::let_pass((SETTLE_MS - uptime_ms()).max(0).cast_unsigned().div_ceil(1_000));
+    roost_rig::let_pass(
+        (SETTLE_MS - uptime_ms())
+            .max(0)
+            .cast_unsigned()
+            .div_ceil(1_000),
+    );
 }
 
 #[track_caller]
 fn status(lab: &Lab, id: &str) -> String {
-    lab.ctl(&format!("--json job {id}")).json()[0]["status"].as_str().unwrap().into()
+    lab.ctl(&format!("--json job {id}")).json()[0]["status"]
+        .as_str()
+        .unwrap()
+        .into()
 }
 
 /// A box with [`ACTIONS`] that has been up, and is away.
@@ -101,7 +119,8 @@ impl Mailbox {
     fn empty(&self) -> Vec<String> {
         self.post("end");
         let mut reader = Mqtt::connect_with(&self.login, resume("mailbox"));
-        let texts = std::iter::repeat_with(|| String::from_utf8(reader.take().payload.into()).unwrap());
+        let texts =
+            std::iter::repeat_with(|| String::from_utf8(reader.take().payload.into()).unwrap());
         let texts = texts.take_while(|text| text != "end").collect();
         reader.leave();
         texts

@@ -29,14 +29,18 @@ fn ping_and_a_configured_action_return_their_results() {
     let _pi1 = lab.agent("pi1", ACTIONS);
     assert_eq!(lab.ctl("send pi1 ping").ok().stdout, "pong\n");
     let greeted = lab.ctl("send pi1 greet who=ana").ok();
-    assert_eq!((&*greeted.stdout, &*greeted.stderr), ("hello ana\n", "aside\n"));
+    assert_eq!(
+        (&*greeted.stdout, &*greeted.stderr),
+        ("hello ana\n", "aside\n")
+    );
 }
 
 #[test]
 #[ignore = "needs mosquitto_rr"]
 fn mosquitto_rr_gets_the_same_answer_in_json() {
     let lab = Lab::start();
-    let (_pi1, ana) = (lab.agent("pi1", ACTIONS), lab.login("ana", "operator"));
+    let _pi1 = lab.agent("pi1", ACTIONS);
+    let ana = lab.login("ana", "operator");
     let mut request = Command::new("mosquitto_rr");
     request.args([
         "-h",
@@ -48,11 +52,30 @@ fn mosquitto_rr_gets_the_same_answer_in_json() {
         "-P",
         &ana.password.0,
     ]);
-    request.args(["-q", "1", "-t", "roost/cmd/pi1/greet/ana", "-e", "roost/reply/ana/pi1/rr"]);
-    let theirs = run(request.args(["-m", r#"{"id":"one","args":{"who":"ana"}}"#])).ok().json().remove(0);
-    let mut ours = lab.ctl_as(&ana, "--json send pi1 greet who=ana --id one").ok().json().remove(0);
-    assert_eq!((&theirs["status"], &theirs["stdout"]), (&"ok".into(), &"hello ana\n".into()));
-    ours.as_object_mut().unwrap().retain(|key, _| !["agent", "earlier", "finished"].contains(&&**key));
+    request.args([
+        "-q",
+        "1",
+        "-t",
+        "roost/cmd/pi1/greet/ana",
+        "-e",
+        "roost/reply/ana/pi1/rr",
+    ]);
+    let theirs = run(request.args(["-m", r#"{"id":"one","args":{"who":"ana"}}"#]))
+        .ok()
+        .json()
+        .remove(0);
+    let mut ours = lab
+        .ctl_as(&ana, "--json send pi1 greet who=ana --id one")
+        .ok()
+        .json()
+        .remove(0);
+    assert_eq!(
+        (&theirs["status"], &theirs["stdout"]),
+        (&"ok".into(), &"hello ana\n".into())
+    );
+    ours.as_object_mut()
+        .unwrap()
+        .retain(|key, _| !["agent", "earlier", "finished"].contains(&&**key));
     assert_eq!(theirs, ours);
 }
 
@@ -62,12 +85,17 @@ fn twenty_commands_for_a_stopped_agent_survive_a_killed_broker_and_run_once_each
     let mut pi1 = lab.agent("pi1", ACTIONS);
     pi1.stop();
     for n in 0..20 {
-        lab.ctl(&format!("send pi1 note n={n} --id job{n}")).exits(4).says("is queued on pi1");
+        lab.ctl(&format!("send pi1 note n={n} --id job{n}"))
+            .exits(4)
+            .says("is queued on pi1");
     }
     lab.restart_broker(Signal::KILL);
     pi1.start();
     lab.ctl("job job19 --wait").ok();
-    assert_eq!(pi1.lines("notes"), (0..20).map(|n| n.to_string()).collect::<Vec<_>>());
+    assert_eq!(
+        pi1.lines("notes"),
+        (0..20).map(|n| n.to_string()).collect::<Vec<_>>()
+    );
     assert_eq!(lab.ctl("--json jobs --status ok").ok().json().len(), 20);
 }
 
@@ -87,18 +115,31 @@ fn a_misspelt_name_is_refused_with_a_suggestion_whoever_else_listens() {
     lab.login("garage", "agent");
     let mut observer = Mqtt::connect(&lab.login("watcher", "observer"));
     observer.subscribe("roost/cmd/#");
-    lab.ctl("send garaeg ping").exits(3).says("no such agent").says("did you mean `garage`?");
+    lab.ctl("send garaeg ping")
+        .exits(3)
+        .says("no such agent")
+        .says("did you mean `garage`?");
     let ack = Mqtt::connect(&lab.admin()).publish(message("roost/cmd/garaeg/ping/admin", ""));
     assert_eq!(ack.reason, PubAckReason::TopicNameInvalid);
-    assert!(ack.properties.unwrap().reason_string.unwrap().contains("no such agent"));
+    assert!(
+        ack.properties
+            .unwrap()
+            .reason_string
+            .unwrap()
+            .contains("no such agent")
+    );
 }
 
 /// Only `own` is accepted, and each other control topic is refused by name.
 pub(crate) fn assert_one_control_topic(login: &Profile, names_the_topic: bool) {
-    let (mut client, own) = (Mqtt::connect(login), format!("roost/control/heartbeat/{}", login.name));
-    assert_eq!(client.publish(message(&own, r#"{"status":"up"}"#)).reason, PubAckReason::Success);
-    let others =
-        ["heartbeat/other", "heartbeat", "clock", "reboot", ""].map(|rest| format!("roost/control/{rest}"));
+    let mut client = Mqtt::connect(login);
+    let own = format!("roost/control/heartbeat/{}", login.name);
+    assert_eq!(
+        client.publish(message(&own, r#"{"status":"up"}"#)).reason,
+        PubAckReason::Success
+    );
+    let others = ["heartbeat/other", "heartbeat", "clock", "reboot", ""]
+        .map(|rest| format!("roost/control/{rest}"));
     for topic in others.into_iter().chain([
         format!("{own}/more"),
         format!("{own}0"),
@@ -106,7 +147,15 @@ pub(crate) fn assert_one_control_topic(login: &Profile, names_the_topic: bool) {
     ]) {
         let ack = client.publish(message(&topic, r#"{"status":"up"}"#));
         assert_eq!(ack.reason, PubAckReason::NotAuthorized, "{topic}");
-        assert!(!names_the_topic || ack.properties.unwrap().reason_string.unwrap().ends_with(&topic));
+        assert!(
+            !names_the_topic
+                || ack
+                    .properties
+                    .unwrap()
+                    .reason_string
+                    .unwrap()
+                    .ends_with(&topic)
+        );
     }
 }
 
@@ -131,9 +180,12 @@ fn without_its_heartbeat_grant_the_agent_says_so_and_stays_dark_until_the_grant_
         "role `agent` has no publish grant for roost/control/heartbeat/{id}, which every agent needs",
     );
     let mut pi1 = Agent::new(lab.path("pi1"), Some(lab.login("pi1", "agent")), ACTIONS);
-    let complaint = pi1.spawn(pi1.command()).wait_for("refused this box's heartbeat");
+    let complaint = pi1
+        .spawn(pi1.command())
+        .wait_for("refused this box's heartbeat");
     assert!(
-        complaint.contains("ERROR") && complaint.contains("no publish grant for roost/control/heartbeat/pi1"),
+        complaint.contains("ERROR")
+            && complaint.contains("no publish grant for roost/control/heartbeat/pi1"),
         "{complaint}"
     );
     assert_eq!(lab.ctl("send pi1 ping --wait 60s").ok().stdout, "pong\n");
@@ -146,44 +198,82 @@ fn without_its_heartbeat_grant_the_agent_says_so_and_stays_dark_until_the_grant_
     dashboard.subscribe("roost/control/heartbeat/pi1");
     pi1.kill();
     eventually("its will has come", || {
-        String::from_utf8_lossy(&dashboard.take().payload).contains("lost").then_some(())
+        String::from_utf8_lossy(&dashboard.take().payload)
+            .contains("lost")
+            .then_some(())
     });
 }
 
 #[test]
 fn a_311_dashboard_receives_heartbeats_and_can_publish_nothing() {
     let lab = Lab::start();
-    let (_pi1, wall) = (lab.agent("pi1", ACTIONS), lab.login("wall", "dashboard"));
+    let _pi1 = lab.agent("pi1", ACTIONS);
+    let wall = lab.login("wall", "dashboard");
     let (mut dashboard, _) = Mqtt::connect_v4(&wall, v4::Connect::new("wall"));
     let subscribe = v4::Subscribe::new("roost/control/heartbeat/+", rumqttc::QoS::AtMostOnce);
-    dashboard.send_v4(&v4::Packet::Subscribe(v4::Subscribe { pkid: 1, ..subscribe }));
-    assert!(matches!(dashboard.receive_v4(), Some(v4::Packet::SubAck(_))));
-    let Some(v4::Packet::Publish(beat)) = dashboard.receive_v4() else { panic!("no heartbeat") };
+    dashboard.send_v4(&v4::Packet::Subscribe(v4::Subscribe {
+        pkid: 1,
+        ..subscribe
+    }));
+    assert!(matches!(
+        dashboard.receive_v4(),
+        Some(v4::Packet::SubAck(_))
+    ));
+    let Some(v4::Packet::Publish(beat)) = dashboard.receive_v4() else {
+        panic!("no heartbeat")
+    };
     assert_eq!(beat.topic, "roost/control/heartbeat/pi1");
-    assert_eq!(serde_json::from_slice::<serde_json::Value>(&beat.payload).unwrap()["status"], "up");
+    assert_eq!(
+        serde_json::from_slice::<serde_json::Value>(&beat.payload).unwrap()["status"],
+        "up"
+    );
 
-    for topic in
-        ["roost/control/heartbeat/wall", "roost/cmd/pi1/ping/wall", "roost/telemetry/wall/t", "lights/on"]
-    {
+    for topic in [
+        "roost/control/heartbeat/wall",
+        "roost/cmd/pi1/ping/wall",
+        "roost/telemetry/wall/t",
+        "lights/on",
+    ] {
         let (mut client, _) = Mqtt::connect_v4(&wall, v4::Connect::new("writer"));
         client.send_v4(&v4::Packet::Publish(v4::Publish {
             pkid: 1,
             ..v4::Publish::new(topic, rumqttc::QoS::AtLeastOnce, "x")
         }));
-        assert_eq!(client.receive_v4(), None, "{topic} must close the connection, unacknowledged");
-        lab.broker.wait_for(&format!("role `dashboard` has no publish grant for {topic}"));
+        assert_eq!(
+            client.receive_v4(),
+            None,
+            "{topic} must close the connection, unacknowledged"
+        );
+        lab.broker.wait_for(&format!(
+            "role `dashboard` has no publish grant for {topic}"
+        ));
     }
 }
 
 #[test]
 fn a_wrong_password_and_a_missing_broker_give_a_cause_and_a_hint() {
     let mut lab = Lab::start();
-    let wrong = Profile { password: Secret("hunter2".into()), ..lab.admin() };
-    let refused =
-        lab.ctl_as(&wrong, "agents").exits(3).says("cause: the name or the password is wrong").says("hint:");
+    let wrong = Profile {
+        password: Secret("hunter2".into()),
+        ..lab.admin()
+    };
+    let refused = lab
+        .ctl_as(&wrong, "agents")
+        .exits(3)
+        .says("cause: the name or the password is wrong")
+        .says("hint:");
     let mut agent = Agent::new(lab.path("pi1"), Some(wrong), "");
-    assert!(agent.spawn(agent.command()).wait_for("the name or the password is wrong").contains("hint:"));
-    assert!(![refused.stderr, agent.process().log(), lab.broker.log()].concat().contains("hunter2"));
+    assert!(
+        agent
+            .spawn(agent.command())
+            .wait_for("the name or the password is wrong")
+            .contains("hint:")
+    );
+    assert!(
+        ![refused.stderr, agent.process().log(), lab.broker.log()]
+            .concat()
+            .contains("hunter2")
+    );
 
     lab.broker.end(Signal::TERM).ok();
     lab.ctl("send pi1 ping --id again")
@@ -197,7 +287,10 @@ fn a_wrong_password_and_a_missing_broker_give_a_cause_and_a_hint() {
 fn a_port_in_use_and_a_typo_in_a_config_give_a_cause_and_a_hint() {
     let lab = Lab::start();
     let taken = TcpListener::bind((loopback(), 0)).unwrap();
-    let listen = format!("--data second --listen {} --listen-tls off --web off", taken.local_addr().unwrap());
+    let listen = format!(
+        "--data second --listen {} --listen-tls off --web off",
+        taken.local_addr().unwrap()
+    );
     run(&mut lab.command("roost-broker", &listen))
         .exits(1)
         .says("cause: Address already in use")
@@ -205,9 +298,27 @@ fn a_port_in_use_and_a_typo_in_a_config_give_a_cause_and_a_hint() {
         .says("--listen");
 
     for (program, flag, text, typo, meant) in [
-        ("roost-broker", "--config", "[limits]\nqueue_mesages = 1", "`queue_mesages`", "`queue_messages`"),
-        ("roost-broker", "--rules", "[roles.a]\npublsh = []", "`publsh`", "`publish`"),
-        ("roost-agent", "--config", "hartbeat = '1s'", "`hartbeat`", "`heartbeat`"),
+        (
+            "roost-broker",
+            "--config",
+            "[limits]\nqueue_mesages = 1",
+            "`queue_mesages`",
+            "`queue_messages`",
+        ),
+        (
+            "roost-broker",
+            "--rules",
+            "[roles.a]\npublsh = []",
+            "`publsh`",
+            "`publish`",
+        ),
+        (
+            "roost-agent",
+            "--config",
+            "hartbeat = '1s'",
+            "`hartbeat`",
+            "`heartbeat`",
+        ),
         ("ctl", "agents --profile", "ulr = 'x'", "`ulr`", "`url`"),
     ] {
         lab.write("typo.toml", text);

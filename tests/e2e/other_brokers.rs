@@ -28,12 +28,17 @@ fn in_repository(relative: &str) -> PathBuf {
 
 /// An address on which nothing listens.
 fn vacant() -> SocketAddr {
-    TcpListener::bind((loopback(), 0)).unwrap().local_addr().unwrap()
+    TcpListener::bind((loopback(), 0))
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 /// Skips messages until one has this topic.
 fn take_on(client: &mut Mqtt, topic: &str) -> Publish {
-    eventually(topic, || Some(client.take()).filter(|message| message.topic == topic))
+    eventually(topic, || {
+        Some(client.take()).filter(|message| message.topic == topic)
+    })
 }
 
 /// A directory with `rules.toml` and `logins.toml`, in which Roost's programs run.
@@ -44,8 +49,11 @@ impl Site {
     fn new(example: &str) -> Self {
         let site = Self(tempfile::tempdir().unwrap());
         fs::write(site.path("rules.toml"), roost_acl::SHIPPED).unwrap();
-        fs::copy(in_repository(&format!("examples/{example}/logins.toml")), site.path("logins.toml"))
-            .unwrap();
+        fs::copy(
+            in_repository(&format!("examples/{example}/logins.toml")),
+            site.path("logins.toml"),
+        )
+        .unwrap();
         site
     }
 
@@ -54,19 +62,29 @@ impl Site {
     }
 
     fn edit(&self, file: &str, edit: impl FnOnce(String) -> String) {
-        fs::write(self.path(file), edit(fs::read_to_string(self.path(file)).unwrap())).unwrap();
+        fs::write(
+            self.path(file),
+            edit(fs::read_to_string(self.path(file)).unwrap()),
+        )
+        .unwrap();
     }
 
     fn script(&self, script: &str, arguments: &str) -> Command {
         let mut command = Command::new(in_repository(script));
-        command.args(arguments.split(' ')).env("CTL", binary("ctl")).current_dir(&self.0);
+        command
+            .args(arguments.split(' '))
+            .env("CTL", binary("ctl"))
+            .current_dir(&self.0);
         command
     }
 
     fn command(&self, program: &str, login: &Profile, arguments: &str) -> Command {
         let mut command = Command::new(binary(program));
         command.args(arguments.split(' ')).current_dir(&self.0);
-        command.env_clear().env("HOME", self.0.path()).env("ROOST_URL", login.url());
+        command
+            .env_clear()
+            .env("HOME", self.0.path())
+            .env("ROOST_URL", login.url());
         command
     }
 
@@ -86,7 +104,8 @@ impl Site {
     #[track_caller]
     fn fleet(&self, login: &Profile) -> (Process, SocketAddr) {
         let web = vacant();
-        let arguments = format!("fleet --data fleet --rules rules.toml --logins logins.toml --web {web}");
+        let arguments =
+            format!("fleet --data fleet --rules rules.toml --logins logins.toml --web {web}");
         let fleet = Process::spawn(&mut self.command("roost-broker", login, &arguments));
         fleet.wait_for("the fleet service is connected");
         (fleet, web)
@@ -95,7 +114,12 @@ impl Site {
     #[track_caller]
     fn wait_until(&self, asker: &Profile, name: &str, state: &str) {
         eventually(&format!("{name} is {state}"), || {
-            (self.ctl(asker, &format!("--json agents {name}")).ok().json()[0]["state"] == state).then_some(())
+            (self
+                .ctl(asker, &format!("--json agents {name}"))
+                .ok()
+                .json()[0]["state"]
+                == state)
+                .then_some(())
         });
     }
 }
@@ -112,7 +136,11 @@ impl Mosquitto {
     }
 
     fn on(site: Site, addresses: String) -> Self {
-        Self { process: Self::serve(&site, &addresses), addresses, site }
+        Self {
+            process: Self::serve(&site, &addresses),
+            addresses,
+            site,
+        }
     }
 
     fn serve(site: &Site, addresses: &str) -> Process {

@@ -16,14 +16,19 @@ pub fn printable_lines(text: &str) -> Cow<'_, str> {
 
 fn escape(text: &str, keep: fn(char) -> bool) -> Cow<'_, str> {
     let acts = |c: char| {
-        !keep(c) && (c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
+        !keep(c)
+            && (c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
     };
     if !text.contains(acts) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if acts(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+        if acts(c) {
+            escaped.extend(c.escape_default())
+        } else {
+            escaped.push(c)
+        }
     }
     escaped.into()
 }
@@ -43,15 +48,26 @@ pub fn quoted(text: &str) -> String {
 
 /// The items with commas between them, or "none".
 pub fn listed<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
-    let items: Vec<_> = items.into_iter().map(|item| item.as_ref().to_owned()).collect();
-    if items.is_empty() { "none".into() } else { items.join(", ") }
+    let items: Vec<_> = items
+        .into_iter()
+        .map(|item| item.as_ref().to_owned())
+        .collect();
+    if items.is_empty() {
+        "none".into()
+    } else {
+        items.join(", ")
+    }
 }
 
 /// The known word that a typist most likely meant.
 pub fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let slips = (typed.len() / 3).clamp(2, 4);
-    let near = known.into_iter().filter(|word| word.len().abs_diff(typed.len()) <= slips);
-    let (distance, word) = near.map(|word| (strsim::osa_distance(typed, word), word)).min()?;
+    let near = known
+        .into_iter()
+        .filter(|word| word.len().abs_diff(typed.len()) <= slips);
+    let (distance, word) = near
+        .map(|word| (strsim::osa_distance(typed, word), word))
+        .min()?;
     (distance <= slips).then_some(word)
 }
 
@@ -61,7 +77,10 @@ mod tests {
 
     #[test]
     fn escape_sequences_and_bidi_overrides_become_plain_text() {
-        assert_eq!(printable("a\x1b[2J\u{202e}\u{9b}é\n"), r"a\u{1b}[2J\u{202e}\u{9b}é\n");
+        assert_eq!(
+            printable("a\x1b[2J\u{202e}\u{9b}é\n"),
+            r"a\u{1b}[2J\u{202e}\u{9b}é\n"
+        );
         assert_eq!(printable_lines("a\tb\r\n"), "a\tb\\r\n");
     }
 

@@ -23,7 +23,9 @@ impl FromStr for Span {
         match humantime::parse_duration(text.trim()) {
             Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
             Ok(_) => Err(invalid("the longest is 10 years")),
-            Err(_) => Err(invalid("write a number and its unit, such as 500ms, 30s, 5m, 2h or 7d")),
+            Err(_) => Err(invalid(
+                "write a number and its unit, such as 500ms, 30s, 5m, 2h or 7d",
+            )),
         }
     }
 }

@@ -22,14 +22,21 @@ set_tcp_nodelay true
 ";
 
 pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
-    let mut file = String::from("# Made by `ctl acl export` from Roost's rules. Edit those, not this.\n");
+    let mut file =
+        String::from("# Made by `ctl acl export` from Roost's rules. Edit those, not this.\n");
     for &(id, role) in logins {
         let grants = || {
-            let of = |operation, access| role.grants(operation).iter().map(move |grant| (access, grant));
+            let of = |operation, access| {
+                role.grants(operation)
+                    .iter()
+                    .map(move |grant| (access, grant))
+            };
             of(Operation::Publish, "write").chain(of(Operation::Subscribe, "read"))
         };
-        let denied: BTreeSet<String> =
-            grants().flat_map(|(_, grant)| &grant.except).map(|except| except.filter(id)).collect();
+        let denied: BTreeSet<String> = grants()
+            .flat_map(|(_, grant)| &grant.except)
+            .map(|except| except.filter(id))
+            .collect();
         file += &format!("\n# role {}\nuser {id}\n", role.name);
         for filter in &denied {
             // A `deny` line overrides all of the user's grants, for reading and writing alike.
@@ -46,7 +53,9 @@ pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
             }
             file += &format!("topic deny {filter}\n");
         }
-        file.extend(grants().map(|(access, grant)| format!("topic {access} {}\n", grant.topic.filter(id))));
+        file.extend(
+            grants().map(|(access, grant)| format!("topic {access} {}\n", grant.topic.filter(id))),
+        );
     }
     Ok(file)
 }
@@ -57,7 +66,9 @@ mod tests {
 
     fn export(list: &str, topics_only: bool) -> Result<String, String> {
         let directory = Directory::from_list(Rules::shipped(), list).unwrap();
-        directory.export(Format::Mosquitto, topics_only).map_err(|error| error.0)
+        directory
+            .export(Format::Mosquitto, topics_only)
+            .map_err(|error| error.0)
     }
 
     #[test]
@@ -70,7 +81,11 @@ mod tests {
 
     #[test]
     fn what_mosquitto_cannot_express_is_an_error() {
-        assert!(export("pi1.role = 'agent'", false).unwrap_err().contains("cannot enforce `retain`"));
+        assert!(
+            export("pi1.role = 'agent'", false)
+                .unwrap_err()
+                .contains("cannot enforce `retain`")
+        );
         assert!(
             export("ha.role = 'homeassistant'", true)
                 .unwrap_err()

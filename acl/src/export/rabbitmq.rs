@@ -24,7 +24,8 @@ mqtt.mailbox_soft_limit = 0
 const ONE_LEVEL: &str = r"(|[^.#]|[^.][^.]+)";
 
 pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
-    let (mut permissions, mut topic_permissions) = (Vec::new(), Vec::new());
+    let mut permissions = Vec::new();
+    let mut topic_permissions = Vec::new();
     for &(id, role) in logins {
         // A session is a pair of queues named after its client id. Nobody but an agent may use that agent's name, and
         // `ctl` puts its login before a dot, which no name has.
@@ -33,13 +34,25 @@ pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
         let configure = format!(r"\A{queues}\z");
         permissions.push(json!({ "user": id, "vhost": "/", "configure": configure, "write": resources, "read": resources }));
         let [write, read] = [Operation::Publish, Operation::Subscribe].map(|operation| {
-            let grants: Result<Vec<_>, _> =
-                role.grants(operation).iter().map(|grant| expression(grant, id)).collect();
-            let cannot = |why| Invalid(format!("RabbitMQ cannot express role `{}`: {why}", role.name));
+            let grants: Result<Vec<_>, _> = role
+                .grants(operation)
+                .iter()
+                .map(|grant| expression(grant, id))
+                .collect();
+            let cannot = |why| {
+                Invalid(format!(
+                    "RabbitMQ cannot express role `{}`: {why}",
+                    role.name
+                ))
+            };
             // A user with no entry could use every topic, so an empty list becomes an expression that never matches.
             grants
                 .map(|grants| {
-                    if grants.is_empty() { "(?!)".into() } else { format!(r"(?s)\A({})\z", grants.join("|")) }
+                    if grants.is_empty() {
+                        "(?!)".into()
+                    } else {
+                        format!(r"(?s)\A({})\z", grants.join("|"))
+                    }
                 })
                 .map_err(cannot)
         });
@@ -52,26 +65,38 @@ pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
         "name": "roost", "vhost": "/", "pattern": "^mqtt-subscription-", "apply-to": "quorum_queues", "priority": 0,
         "definition": { "delivery-limit": -1 },
     });
-    let definitions =
-        json!({ "permissions": permissions, "topic_permissions": topic_permissions, "policies": [policy] });
+    let definitions = json!({ "permissions": permissions, "topic_permissions": topic_permissions, "policies": [policy] });
     Ok(format!("{definitions:#}\n"))
 }
 
 fn expression(grant: &Grant, id: &str) -> Result<String, String> {
-    let excepts =
-        grant.except.iter().map(|except| Ok(format!(r"(?!{}\z)", overlapping(&levels(except, id)?))));
+    let excepts = grant
+        .except
+        .iter()
+        .map(|except| Ok(format!(r"(?!{}\z)", overlapping(&levels(except, id)?))));
     Ok(excepts.collect::<Result<String, String>>()? + &inside(&levels(&grant.topic, id)?))
 }
 
 fn levels<'a>(pattern: &'a Pattern, id: &'a str) -> Result<Vec<&'a str>, String> {
     match pattern.levels(id).find(|level| level.contains(['.', '*'])) {
-        Some(level) => Err(format!("it reads the . or * in `{level}` as a separator or a wildcard")),
+        Some(level) => Err(format!(
+            "it reads the . or * in `{level}` as a separator or a wildcard"
+        )),
         None => Ok(pattern.levels(id).collect()),
     }
 }
 
 fn escaped(level: &str) -> String {
-    level.chars().flat_map(|c| r"\^$|?()[]{}".contains(c).then_some('\\').into_iter().chain([c])).collect()
+    level
+        .chars()
+        .flat_map(|c| {
+            r"\^$|?()[]{}"
+                .contains(c)
+                .then_some('\\')
+                .into_iter()
+                .chain([c])
+        })
+        .collect()
 }
 
 /// Matches the keys of topics and filters that lie wholly inside the pattern.
@@ -89,7 +114,9 @@ fn inside(levels: &[&str]) -> String {
 
 /// Matches the keys of topics and filters that share a topic with the pattern.
 fn overlapping(levels: &[&str]) -> String {
-    let [level, rest @ ..] = levels else { return String::new() };
+    let [level, rest @ ..] = levels else {
+        return String::new();
+    };
     let here = match *level {
         "#" => return ".*".into(),
         "+" => "[^.]*".into(),
@@ -125,7 +152,8 @@ mod tests {
                 .collect();
             for filter in (0..60).map(|_| random_filter(&mut rng, &["a", "me", "+", "b(c", "aa"])) {
                 let key = filter.replace('/', ".").replace('+', "*");
-                let allowed = inside.is_match(&key) && !excepts.iter().any(|except| except.is_match(&key));
+                let allowed =
+                    inside.is_match(&key) && !excepts.iter().any(|except| except.is_match(&key));
                 assert_eq!(allowed, grant.covers("me", &filter), "{grant} {filter}");
             }
         }

@@ -14,12 +14,23 @@ fn a_typo_names_its_line_its_key_and_the_keys_that_exist() {
         "{error}"
     );
     let error = error_of("[roles.a]\npublish = [{ topic = '#', exept = [] }]");
-    assert!(error.contains("`exept`") && error.contains("`except`"), "{error}");
+    assert!(
+        error.contains("`exept`") && error.contains("`except`"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_grant_that_would_not_mean_what_it_seems_to_is_refused() {
-    for grant in ["a/#/b", "a+", "", "dev-{id}/#", "{name}/#", "a/b ", "$share/g/a"] {
+    for grant in [
+        "a/#/b",
+        "a+",
+        "",
+        "dev-{id}/#",
+        "{name}/#",
+        "a/b ",
+        "$share/g/a",
+    ] {
         assert!(
             error_of(&format!("[roles.a]\npublish = [{grant:?}]")).contains("not a topic filter"),
             "{grant}"
@@ -33,14 +44,23 @@ fn a_grant_that_would_not_mean_what_it_seems_to_is_refused() {
 fn of_the_shipped_roles_only_agent_takes_commands_and_only_agent_and_fleet_refuse_when_full() {
     let rules = Rules::shipped();
     let having = |wanted: fn(&Role) -> bool| {
-        rules.roles().filter(|role| wanted(role)).map(|role| &*role.name).collect::<Vec<_>>()
+        rules
+            .roles()
+            .filter(|role| wanted(role))
+            .map(|role| &*role.name)
+            .collect::<Vec<_>>()
     };
     assert_eq!(having(Role::takes_commands), ["agent"]);
-    assert_eq!(having(|role| role.when_full == WhenFull::Refuse), ["agent", "fleet"]);
+    assert_eq!(
+        having(|role| role.when_full == WhenFull::Refuse),
+        ["agent", "fleet"]
+    );
 }
 
 pub(crate) fn random_filter(rng: &mut fastrand::Rng, words: &[&str]) -> String {
-    let mut levels: Vec<&str> = (0..rng.usize(0..4)).map(|_| words[rng.usize(..words.len())]).collect();
+    let mut levels: Vec<&str> = (0..rng.usize(0..4))
+        .map(|_| words[rng.usize(..words.len())])
+        .collect();
     if levels.concat().is_empty() || rng.bool() {
         levels.push("#");
     }
@@ -49,10 +69,22 @@ pub(crate) fn random_filter(rng: &mut fastrand::Rng, words: &[&str]) -> String {
 
 pub(crate) fn random_rules(rng: &mut fastrand::Rng, words: &[&str]) -> Rules {
     let mut grant = || {
-        let except: Vec<_> = (0..rng.usize(0..3)).map(|_| random_filter(rng, words)).collect();
-        format!("{{ topic = {:?}, except = {except:?} }}", random_filter(rng, words))
+        let except: Vec<_> = (0..rng.usize(0..3))
+            .map(|_| random_filter(rng, words))
+            .collect();
+        format!(
+            "{{ topic = {:?}, except = {except:?} }}",
+            random_filter(rng, words)
+        )
     };
-    format!("[roles.r]\npublish = [{}]\nsubscribe = [{}, {}]", grant(), grant(), grant()).parse().unwrap()
+    format!(
+        "[roles.r]\npublish = [{}]\nsubscribe = [{}, {}]",
+        grant(),
+        grant(),
+        grant()
+    )
+    .parse()
+    .unwrap()
 }
 
 /// Every topic of up to four levels over a few words.
@@ -81,12 +113,17 @@ fn model_matches(filter: &str, topic: &str) -> bool {
         }
     }
     let hidden = topic.starts_with('$') && filter.starts_with(['+', '#']);
-    !hidden && rest(&filter.split('/').collect::<Vec<_>>(), &topic.split('/').collect::<Vec<_>>())
+    !hidden
+        && rest(
+            &filter.split('/').collect::<Vec<_>>(),
+            &topic.split('/').collect::<Vec<_>>(),
+        )
 }
 
 #[test]
 fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
-    let (mut rng, me) = (fastrand::Rng::with_seed(1), Name::known("me"));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let me = Name::known("me");
     let topics = all_topics(&["a", "me", "$s", ""]);
     let mut granted = 0;
     for _ in 0..150 {
@@ -94,7 +131,9 @@ fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
         let role = rules.role("r").unwrap();
         let in_model = |topic: &str| {
             let hit = |pattern: &crate::grant::Pattern| model_matches(&pattern.filter("me"), topic);
-            role.subscribe.iter().any(|grant| hit(&grant.topic) && !grant.except.iter().any(hit))
+            role.subscribe
+                .iter()
+                .any(|grant| hit(&grant.topic) && !grant.except.iter().any(hit))
         };
         for topic in &topics {
             assert_eq!(
@@ -108,7 +147,10 @@ fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
             if role.allows(Operation::Subscribe, &me, &filter) {
                 granted += 1;
                 for topic in &topics {
-                    assert_eq!(filter::covers(&filter, topic), model_matches(&filter, topic));
+                    assert_eq!(
+                        filter::covers(&filter, topic),
+                        model_matches(&filter, topic)
+                    );
                     assert!(
                         !model_matches(&filter, topic) || in_model(topic),
                         "{filter} {topic} {}",

@@ -33,10 +33,17 @@ pub(crate) struct Health {
 impl Health {
     /// All that is wrong, the gravest first.
     fn problems(&self, config: &Config) -> Option<String> {
-        let deaf = self.deaf.then(|| "the broker refuses its subscription to its commands".to_owned());
-        let grave = [&self.problem, &config.mistake, &deaf].into_iter().flatten();
-        let all: Vec<&str> =
-            grave.chain(&config.notices).chain(&self.courier_trouble).map(|it| &**it).collect();
+        let deaf = self
+            .deaf
+            .then(|| "the broker refuses its subscription to its commands".to_owned());
+        let grave = [&self.problem, &config.mistake, &deaf]
+            .into_iter()
+            .flatten();
+        let all: Vec<&str> = grave
+            .chain(&config.notices)
+            .chain(&self.courier_trouble)
+            .map(|it| &**it)
+            .collect();
         (!all.is_empty()).then(|| clipped(&all.join("; "), Heartbeat::MAX_PROBLEM_CHARS).into())
     }
 }
@@ -102,11 +109,18 @@ impl Heart {
         mut config: watch::Receiver<Arc<Config>>,
         mut health: watch::Receiver<Health>,
     ) {
-        let (mut reported, mut complained) = (0, None::<Instant>);
+        let mut reported = 0;
+        let mut complained = None::<Instant>;
         loop {
-            let (now, current) = (health.borrow_and_update().clone(), config.borrow_and_update().clone());
+            let now = health.borrow_and_update().clone();
+            let current = config.borrow_and_update().clone();
             let next = Instant::now() + current.heartbeat.0;
-            match timeout(current.heartbeat.0, client.publish(self.beat(&current, &now))).await {
+            match timeout(
+                current.heartbeat.0,
+                client.publish(self.beat(&current, &now)),
+            )
+            .await
+            {
                 Ok(Ok(_)) if now.will_refused => client.reconnect(),
                 // It is tried again now and then, in case the grant has come back.
                 Ok(Ok(_)) if now.deaf => {
@@ -121,7 +135,10 @@ impl Heart {
                         | (std::mem::replace(&mut reported, now.connections) != now.connections);
                     service::set_status(now.problems(&current).as_deref().unwrap_or("up"));
                     if news && now.problem.is_none() {
-                        tracing::info!("up as `{}`: the broker accepts this box's heartbeats", self.name);
+                        tracing::info!(
+                            "up as `{}`: the broker accepts this box's heartbeats",
+                            self.name
+                        );
                     }
                 }
                 Ok(Err(error @ PublishError::Refused { .. }))

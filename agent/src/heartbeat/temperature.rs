@@ -20,15 +20,23 @@ const ON_THE_CPU: [&str; 10] = [
 const POSSIBLE_C: std::ops::Range<f64> = -40.0..130.0;
 
 /// Each class of sensors, the file with a sensor's name, and the one with its reading in thousandths of a degree.
-const CLASSES: [[&str; 3]; 2] = [["thermal", "type", "temp"], ["hwmon", "name", "temp1_input"]];
+const CLASSES: [[&str; 3]; 2] = [
+    ["thermal", "type", "temp"],
+    ["hwmon", "name", "temp1_input"],
+];
 
 /// In °C. `classes` is `/sys/class`.
 pub(crate) fn of_cpu(classes: &Path) -> Option<f64> {
     let mut sensors = Vec::new();
     for [class, name_file, reading_file] in CLASSES {
-        for sensor in fs::read_dir(classes.join(class)).into_iter().flatten().flatten() {
-            let name =
-                fs::read_to_string(sensor.path().join(name_file)).unwrap_or_default().to_ascii_lowercase();
+        for sensor in fs::read_dir(classes.join(class))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let name = fs::read_to_string(sensor.path().join(name_file))
+                .unwrap_or_default()
+                .to_ascii_lowercase();
             if let Some(rank) = ON_THE_CPU.iter().position(|part| name.contains(part)) {
                 sensors.push((rank, sensor.path().join(reading_file)));
             }
@@ -64,12 +72,22 @@ mod tests {
     fn the_cpu_is_found_behind_a_first_zone_that_is_constant_unreadable_or_impossible() {
         for first in ["16800", "", "-263200"] {
             let acpi = ("thermal_zone0", "acpitz", first);
-            assert_eq!(measured(&[acpi, ("thermal_zone1", "x86_pkg_temp", "51000")]), Some(51.0));
             assert_eq!(
-                measured(&[acpi, ("hwmon0", "nvme", "33850"), ("hwmon1", "k10temp", "48125")]),
+                measured(&[acpi, ("thermal_zone1", "x86_pkg_temp", "51000")]),
+                Some(51.0)
+            );
+            assert_eq!(
+                measured(&[
+                    acpi,
+                    ("hwmon0", "nvme", "33850"),
+                    ("hwmon1", "k10temp", "48125")
+                ]),
                 Some(48.1)
             );
-            assert_eq!(measured(&[acpi, ("thermal_zone1", "iwlwifi_1", "40000")]), None);
+            assert_eq!(
+                measured(&[acpi, ("thermal_zone1", "iwlwifi_1", "40000")]),
+                None
+            );
         }
     }
 
@@ -77,7 +95,13 @@ mod tests {
     fn an_impossible_reading_of_the_cpu_gives_way_to_the_next_or_to_none() {
         let broken = ("thermal_zone0", "cpu-thermal", "-263200");
         assert_eq!(measured(&[broken]), None);
-        assert_eq!(measured(&[broken, ("thermal_zone1", "soc-thermal", "44444")]), Some(44.4));
-        assert_eq!(measured(&[("thermal_zone0", "cpu-thermal", "48686")]), Some(48.7));
+        assert_eq!(
+            measured(&[broken, ("thermal_zone1", "soc-thermal", "44444")]),
+            Some(44.4)
+        );
+        assert_eq!(
+            measured(&[("thermal_zone0", "cpu-thermal", "48686")]),
+            Some(48.7)
+        );
     }
 }

@@ -34,14 +34,29 @@ impl Arrival {
         ttl: Ttl,
         arrived: i64,
     ) -> Self {
-        Self { route, request, incarnation, cancels_for: None, ttl, arrived, is_backlog: true, caller: None }
+        Self {
+            route,
+            request,
+            incarnation,
+            cancels_for: None,
+            ttl,
+            arrived,
+            is_backlog: true,
+            caller: None,
+        }
     }
 
     /// `transit` is how long the message took to come over the link.
-    pub(crate) fn read(route: Route, message: &Message, transit: Duration, is_backlog: bool) -> Self {
+    pub(crate) fn read(
+        route: Route,
+        message: &Message,
+        transit: Duration,
+        is_backlog: bool,
+    ) -> Self {
         let mut request = Request::read(&route.action, message.encoding(), &message.payload);
-        request.args =
-            request.args.map_err(|error| DecodeError(format!("the command cannot be read: {error}")));
+        request.args = request
+            .args
+            .map_err(|error| DecodeError(format!("the command cannot be read: {error}")));
         let mut caller = ReplyTo {
             cbor: message.encoding() == Encoding::Cbor,
             correlation: message.correlation.as_ref().map(|data| Blob(data.to_vec())),
@@ -50,7 +65,9 @@ impl Arrival {
             ..ReplyTo::plain(&route.sender, &route.agent)
         };
         match &message.response_topic {
-            Some(topic) if route.reply_topic().is_branch_of(topic) => caller.topic.clone_from(topic),
+            Some(topic) if route.reply_topic().is_branch_of(topic) => {
+                caller.topic.clone_from(topic)
+            }
             Some(topic) => {
                 request.args = Err(DecodeError(format!(
                     "the Response Topic {} is not at or below {}",
@@ -61,8 +78,9 @@ impl Arrival {
             None => {}
         }
         if message.retain {
-            request.args =
-                Err(DecodeError("a retained command never runs: it would come back for ever".into()));
+            request.args = Err(DecodeError(
+                "a retained command never runs: it would come back for ever".into(),
+            ));
         }
         let cancels_for = match message.user_property(property::SENDERS_LOGIN) {
             Some(incarnation) if route.sender.is_fleet() => incarnation.parse().ok(),

@@ -24,7 +24,8 @@ pub(crate) struct Moment {
 impl Moment {
     /// The best guess at the time since 1970, if there is one worth showing.
     pub(crate) fn date(self) -> Option<i64> {
-        self.broker.or(Some(self.own.wall).filter(|&wall| wall >= EARLIEST_DATE_MS))
+        self.broker
+            .or(Some(self.own.wall).filter(|&wall| wall >= EARLIEST_DATE_MS))
     }
 }
 
@@ -37,20 +38,29 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub(crate) fn new() -> Self {
-        Self { started: clock::uptime_ms(), broker_at_boot: None }
+        Self {
+            started: clock::uptime_ms(),
+            broker_at_boot: None,
+        }
     }
 
     /// True if this is news: the first reading, or a correction.
     pub(crate) fn set(&mut self, broker_now: i64) -> bool {
         let at_boot = broker_now - clock::uptime_ms();
-        self.broker_at_boot.replace(at_boot).is_none_or(|known| known.abs_diff(at_boot) > AGREEMENT_MS)
+        self.broker_at_boot
+            .replace(at_boot)
+            .is_none_or(|known| known.abs_diff(at_boot) > AGREEMENT_MS)
     }
 
     pub(crate) fn now(&self) -> Moment {
         let mut own = Reading::take();
         let broker = self.broker_at_boot.map(|at_boot| at_boot + own.uptime);
         own.is_set |= broker.is_some_and(|broker| broker.abs_diff(own.wall) <= AGREEMENT_MS);
-        Moment { own, running: own.uptime - self.started, broker }
+        Moment {
+            own,
+            running: own.uptime - self.started,
+            broker,
+        }
     }
 }
 
@@ -115,9 +125,14 @@ impl Deadline {
     /// The same deadline with the broker's time filled in, if it is from this boot and that changes it.
     pub(crate) fn anchored(&self, now: Moment) -> Option<Self> {
         let broker = now.broker? + self.uptime - now.own.uptime;
-        let news =
-            self.boot == *BOOT_ID && self.broker.is_none_or(|known| known.abs_diff(broker) > AGREEMENT_MS);
-        news.then(|| Self { broker: Some(broker), ..self.clone() })
+        let news = self.boot == *BOOT_ID
+            && self
+                .broker
+                .is_none_or(|known| known.abs_diff(broker) > AGREEMENT_MS);
+        news.then(|| Self {
+            broker: Some(broker),
+            ..self.clone()
+        })
     }
 
     pub(crate) fn timing(&self, now: Moment) -> Timing {
@@ -137,7 +152,8 @@ impl Deadline {
     fn timing_by_own_clock(&self, now: Moment) -> Timing {
         let taken = self.own - self.length;
         let is_credible = taken >= EARLIEST_DATE_MS && now.own.is_credible(taken + now.own.uptime);
-        let broker_may_tell = self.broker.is_some() && (!is_credible || now.running < CLOCK_PATIENCE_MS);
+        let broker_may_tell =
+            self.broker.is_some() && (!is_credible || now.running < CLOCK_PATIENCE_MS);
         if broker_may_tell || !now.own.has_settled() {
             return Timing::Undecided;
         }
@@ -150,7 +166,11 @@ impl Deadline {
 }
 
 fn judged(now: i64, deadline: i64) -> Timing {
-    if now < deadline { Timing::InTime } else { Timing::Passed }
+    if now < deadline {
+        Timing::InTime
+    } else {
+        Timing::Passed
+    }
 }
 
 #[cfg(test)]
@@ -162,7 +182,15 @@ mod tests {
     const TEN_MINUTES: i64 = HOUR / 6;
 
     fn at(uptime: i64, wall: i64, broker: Option<i64>) -> Moment {
-        Moment { own: Reading { uptime, wall, is_set: false }, running: uptime, broker }
+        Moment {
+            own: Reading {
+                uptime,
+                wall,
+                is_set: false,
+            },
+            running: uptime,
+            broker,
+        }
     }
 
     fn an_hour_from(now: Moment) -> Deadline {
@@ -170,44 +198,73 @@ mod tests {
     }
 
     fn rebooted(deadline: Deadline) -> Deadline {
-        Deadline { boot: "earlier".into(), ..deadline }
+        Deadline {
+            boot: "earlier".into(),
+            ..deadline
+        }
     }
 
     #[test]
     fn a_deadline_holds_whatever_the_boxs_own_clock_says() {
         for wall in [0, TODAY + 24 * HOUR] {
-            let deadline =
-                an_hour_from(at(1_000, wall, None)).anchored(at(1_000, wall, Some(TODAY))).unwrap();
-            assert_eq!(deadline.timing(at(HOUR, TODAY + 99 * HOUR, None)), Timing::InTime);
+            let deadline = an_hour_from(at(1_000, wall, None))
+                .anchored(at(1_000, wall, Some(TODAY)))
+                .unwrap();
+            assert_eq!(
+                deadline.timing(at(HOUR, TODAY + 99 * HOUR, None)),
+                Timing::InTime
+            );
             assert_eq!(deadline.timing(at(HOUR + 1_000, 0, None)), Timing::Passed);
 
             let deadline = rebooted(deadline);
             assert_eq!(deadline.timing(at(1_000, wall, None)), Timing::Undecided);
-            assert_eq!(deadline.timing(at(1_000, wall, Some(TODAY + HOUR - 1))), Timing::InTime);
-            assert_eq!(deadline.timing(at(1_000, wall, Some(TODAY + HOUR))), Timing::Passed);
+            assert_eq!(
+                deadline.timing(at(1_000, wall, Some(TODAY + HOUR - 1))),
+                Timing::InTime
+            );
+            assert_eq!(
+                deadline.timing(at(1_000, wall, Some(TODAY + HOUR))),
+                Timing::Passed
+            );
         }
     }
 
     #[test]
     fn after_a_boot_in_1970_a_command_waits_for_the_brokers_clock_however_long_that_takes() {
         let deadline = rebooted(an_hour_from(at(1_000, TODAY, Some(TODAY))));
-        assert_eq!(deadline.timing(at(5 * TEN_MINUTES, 5 * TEN_MINUTES, None)), Timing::Undecided);
+        assert_eq!(
+            deadline.timing(at(5 * TEN_MINUTES, 5 * TEN_MINUTES, None)),
+            Timing::Undecided
+        );
         assert_eq!(deadline.timing(at(HOUR, HOUR, None)), Timing::Passed);
     }
 
     #[test]
     fn without_the_brokers_clock_its_own_decides_once_that_has_settled_and_the_result_says_so() {
         let deadline = rebooted(an_hour_from(at(1_000, TODAY, None)));
-        assert_eq!(deadline.timing(at(1_000, TODAY + 9 * HOUR, None)), Timing::Undecided);
-        assert_eq!(deadline.timing(at(TEN_MINUTES, TODAY + 9 * HOUR, None)), Timing::Passed);
-        assert_eq!(deadline.timing(at(TEN_MINUTES, TODAY + HOUR / 2, None)), Timing::ByOwnClock);
-        assert_eq!(deadline.timing(at(TEN_MINUTES, TEN_MINUTES, None)), Timing::Unknown);
+        assert_eq!(
+            deadline.timing(at(1_000, TODAY + 9 * HOUR, None)),
+            Timing::Undecided
+        );
+        assert_eq!(
+            deadline.timing(at(TEN_MINUTES, TODAY + 9 * HOUR, None)),
+            Timing::Passed
+        );
+        assert_eq!(
+            deadline.timing(at(TEN_MINUTES, TODAY + HOUR / 2, None)),
+            Timing::ByOwnClock
+        );
+        assert_eq!(
+            deadline.timing(at(TEN_MINUTES, TEN_MINUTES, None)),
+            Timing::Unknown
+        );
     }
 
     #[test]
     fn a_ttl_that_the_action_gets_later_counts_from_when_the_command_was_sent() {
         let ttl = Ttl::asked(None).after(Duration::from_secs(50));
-        let deadline = Deadline::new(ttl, false, at(0, TODAY, None)).under(Some(Duration::from_secs(60)));
+        let deadline =
+            Deadline::new(ttl, false, at(0, TODAY, None)).under(Some(Duration::from_secs(60)));
         assert_eq!(deadline.timing(at(9_999, TODAY, None)), Timing::InTime);
         assert_eq!(deadline.timing(at(10_000, TODAY, None)), Timing::Passed);
     }

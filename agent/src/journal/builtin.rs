@@ -26,7 +26,10 @@ fn printed(text: impl Into<String>) -> Reply {
     }
 }
 
-fn parsed<T: std::str::FromStr<Err = Invalid>>(args: &Args, key: &str) -> Result<Option<T>, Invalid> {
+fn parsed<T: std::str::FromStr<Err = Invalid>>(
+    args: &Args,
+    key: &str,
+) -> Result<Option<T>, Invalid> {
     args.get(key).map(|text| text.parse()).transpose()
 }
 
@@ -48,7 +51,10 @@ impl Turn<'_> {
         }
         match &*entry.action {
             builtin::INFO => self.info(args.contains_key(builtin::INFO_OPEN)),
-            builtin::CANCEL => match (parsed(args, cancel_arg::ID), parsed(args, cancel_arg::SENDER)) {
+            builtin::CANCEL => match (
+                parsed(args, cancel_arg::ID),
+                parsed(args, cancel_arg::SENDER),
+            ) {
                 (Ok(Some(id)), Ok(sender)) => {
                     self.cancel(entry, arrival, &sender.unwrap_or(entry.sender.clone()), id)
                 }
@@ -65,7 +71,9 @@ impl Turn<'_> {
         let sql = "SELECT sender, id FROM command WHERE seq IN (SELECT seq FROM command WHERE state < 2 UNION SELECT seq FROM outbox) LIMIT ?1";
         let open = list_open
             .then(|| {
-                self.db.rows(sql, [MAX_OPEN_LISTED + 1], |row| Ok((row.parsed(0)?, row.parsed_or_null(1)?)))
+                self.db.rows(sql, [MAX_OPEN_LISTED + 1], |row| {
+                    Ok((row.parsed(0)?, row.parsed_or_null(1)?))
+                })
             })
             .transpose()?;
         let info = Info {
@@ -82,48 +90,80 @@ impl Turn<'_> {
         }?))
     }
 
-    fn cancel(&mut self, request: &Entry, arrival: &Arrival, sender: &Name, id: CommandId) -> Result<Reply> {
+    fn cancel(
+        &mut self,
+        request: &Entry,
+        arrival: &Arrival,
+        sender: &Name,
+        id: CommandId,
+    ) -> Result<Reply> {
         let withdrawn = Reply::withdrawn("it was cancelled on the box before it started");
-        let failed = |why: &str| Ok(Reply { exit_code: Some(1), ..Reply::because(Status::Failed, why) });
+        let failed = |why: &str| {
+            Ok(Reply {
+                exit_code: Some(1),
+                ..Reply::because(Status::Failed, why)
+            })
+        };
         if request.sender == *sender && request.id.as_ref() == Some(&id) {
             return failed("a command cannot cancel itself");
         }
-        let (args, incarnation) = (&request.pending.args, &arrival.cancels_for);
-        let (Ok(overdue), Ok(closed)) = (parsed(args, cancel_arg::OVERDUE), parsed(args, cancel_arg::CLOSED))
-        else {
+        let args = &request.pending.args;
+        let incarnation = &arrival.cancels_for;
+        let (Ok(overdue), Ok(closed)) = (
+            parsed(args, cancel_arg::OVERDUE),
+            parsed(args, cancel_arg::CLOSED),
+        ) else {
             return failed("`overdue` and `closed` take a status");
         };
-        let caller = ReplyTo { incarnation: incarnation.clone(), ..ReplyTo::plain(sender, &self.step.agent) };
+        let caller = ReplyTo {
+            incarnation: incarnation.clone(),
+            ..ReplyTo::plain(sender, &self.step.agent)
+        };
         let Some(known) = rows::known(self.db, sender, incarnation.as_ref(), &id)? else {
             // It may yet come, by a drive say. The fleet service tells enough of it to answer for it now.
-            if args.get(cancel_arg::JOURNAL).is_some_and(|known| known != self.journal_id) {
+            if args
+                .get(cancel_arg::JOURNAL)
+                .is_some_and(|known| known != self.journal_id)
+            {
                 return failed("this box has lost the journal that may have had that command");
             }
-            let (Ok(Some(action)), Some(digest)) =
-                (parsed(args, cancel_arg::ACTION), args.get(cancel_arg::DIGEST))
-            else {
+            let (Ok(Some(action)), Some(digest)) = (
+                parsed(args, cancel_arg::ACTION),
+                args.get(cancel_arg::DIGEST),
+            ) else {
                 return failed("this box has no command with that id from this sender");
             };
-            let route = Route { agent: self.step.agent.clone(), action, sender: sender.clone() };
+            let route = Route {
+                agent: self.step.agent.clone(),
+                action,
+                sender: sender.clone(),
+            };
             let request = Request {
                 id: Some(id),
                 digest: Digest(digest.clone()),
                 progress: false,
                 args: Ok(Args::default()),
             };
-            let mut absent =
-                Arrival::unheard(route, request, incarnation.clone(), Ttl::asked(None), arrival.arrived);
+            let mut absent = Arrival::unheard(
+                route,
+                request,
+                incarnation.clone(),
+                Ttl::asked(None),
+                arrival.arrived,
+            );
             absent.caller = closed.is_none().then_some(caller);
             let reply = match overdue.or(closed) {
                 None | Some(Status::Cancelled) => {
                     Reply::withdrawn("it was cancelled before it reached the box")
                 }
-                Some(Status::Expired) => {
-                    Reply::because(Status::Expired, "its deadline passed before it reached the box")
-                }
-                Some(_) => {
-                    Reply::because(Status::Interrupted, "it may have run, and the box no longer knows")
-                }
+                Some(Status::Expired) => Reply::because(
+                    Status::Expired,
+                    "its deadline passed before it reached the box",
+                ),
+                Some(_) => Reply::because(
+                    Status::Interrupted,
+                    "it may have run, and the box no longer knows",
+                ),
             };
             self.answer(self.entry(&absent, false), true, reply)?;
             return Ok(printed("cancelled before it arrived"));
@@ -132,7 +172,14 @@ impl Turn<'_> {
             None => {
                 // The fleet service asks only about what it has no word of from the box.
                 if request.sender.is_fleet() {
-                    rows::owe(self.db, known.seq, &ReplyTo { cbor: true, ..caller })?;
+                    rows::owe(
+                        self.db,
+                        known.seq,
+                        &ReplyTo {
+                            cbor: true,
+                            ..caller
+                        },
+                    )?;
                 }
                 failed("that command has already finished")
             }
@@ -144,9 +191,13 @@ impl Turn<'_> {
                     running.pending.after_crash = AfterCrash::Interrupted;
                 }
                 self.effects.kills.push(running.seq);
-                running.save(self.db).map(|()| printed("it is being killed"))
+                running
+                    .save(self.db)
+                    .map(|()| printed("it is being killed"))
             }
-            Some(queued) => self.finish(&queued, withdrawn).map(|()| printed("cancelled before it started")),
+            Some(queued) => self
+                .finish(&queued, withdrawn)
+                .map(|()| printed("cancelled before it started")),
         }
     }
 }

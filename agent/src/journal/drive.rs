@@ -18,7 +18,12 @@ const DRIFT_MS: i64 = 60_000;
 
 impl Turn<'_> {
     pub(super) fn take_submissions(&mut self) -> Result<()> {
-        for command in self.db.rows("SELECT command FROM inbox ORDER BY key", [], |row| row.cbor(0))? {
+        for command in self
+            .db
+            .rows("SELECT command FROM inbox ORDER BY key", [], |row| {
+                row.cbor(0)
+            })?
+        {
             self.take_packed(command)?;
         }
         self.db.run("DELETE FROM inbox WHERE key > 0", [])?;
@@ -28,17 +33,32 @@ impl Turn<'_> {
     /// The time since 1970, and whether that is only the least that it can be.
     fn date_after(&self, packed: i64) -> Result<(i64, bool)> {
         let sql = "UPDATE journal SET epoch = max(epoch, ?1 - ?2) RETURNING epoch + ?2";
-        let at_least: i64 = self.db.first(sql, [packed, self.age], |row| row.get(0))?.unwrap_or(0);
+        let at_least: i64 = self
+            .db
+            .first(sql, [packed, self.age], |row| row.get(0))?
+            .unwrap_or(0);
         let now = self.step.now;
         Ok(match now.broker {
             Some(date) => (date, false),
-            None => (now.own.wall.max(at_least), !now.own.is_credible(at_least - DRIFT_MS)),
+            None => (
+                now.own.wall.max(at_least),
+                !now.own.is_credible(at_least - DRIFT_MS),
+            ),
         })
     }
 
     fn take_packed(&mut self, command: PackedCommand) -> Result<()> {
-        let PackedCommand { sender, action, id, args, sent, deadline, packed, cancelled, incarnation } =
-            command;
+        let PackedCommand {
+            sender,
+            action,
+            id,
+            args,
+            sent,
+            deadline,
+            packed,
+            cancelled,
+            incarnation,
+        } = command;
         let (date, is_guess) = self.date_after(packed.as_millisecond())?;
         let sent = sent.unwrap_or(packed).as_millisecond();
         let since_sent = |later: i64| Duration::from_millis((later - sent).max(0) as u64);
@@ -51,7 +71,11 @@ impl Turn<'_> {
             progress: false,
             args: Ok(args),
         };
-        let route = Route { agent: self.step.agent.clone(), action, sender };
+        let route = Route {
+            agent: self.step.agent.clone(),
+            action,
+            sender,
+        };
         let arrival = Arrival::unheard(route, request, incarnation, ttl, self.step.now.own.uptime);
         let mut entry = self.entry(&arrival, is_guess);
         entry.pending.by_drive = true;
@@ -75,7 +99,8 @@ impl Turn<'_> {
             Some(first) if cancelled => self.finish(&first, withdrawn),
             // Somebody has carried it here, so the broker and its clock are not to be waited for.
             Some(mut first) => {
-                if first.pending.deadline.timing(self.step.now) == crate::intake::deadline::Timing::Undecided
+                if first.pending.deadline.timing(self.step.now)
+                    == crate::intake::deadline::Timing::Undecided
                 {
                     first.pending.deadline = entry.pending.deadline;
                 }

@@ -14,15 +14,28 @@ use super::{
 impl Turn<'_> {
     /// Gives up what an earlier login left unstarted. True if what has come by the network may start.
     pub(super) fn check_login(&self) -> Result<bool> {
-        let Some(Login { credential, admission }) = &self.step.login else { return Ok(true) };
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok((row.parsed_or_null::<Incarnation>(0)?, row.get::<_, Option<String>>(1)?))
+        let Some(Login {
+            credential,
+            admission,
+        }) = &self.step.login
+        else {
+            return Ok(true);
         };
-        let (known, known_credential) =
-            self.db.first("SELECT incarnation, credential FROM journal", [], read)?.unwrap_or_default();
+        let read = |row: &rusqlite::Row<'_>| {
+            Ok((
+                row.parsed_or_null::<Incarnation>(0)?,
+                row.get::<_, Option<String>>(1)?,
+            ))
+        };
+        let (known, known_credential) = self
+            .db
+            .first("SELECT incarnation, credential FROM journal", [], read)?
+            .unwrap_or_default();
         let incarnation = match admission {
             Admission::Awaited | Admission::Refused => return Ok(false),
-            Admission::Unreachable => return Ok(known_credential.is_none_or(|known| known == credential.0)),
+            Admission::Unreachable => {
+                return Ok(known_credential.is_none_or(|known| known == credential.0));
+            }
             Admission::Admitted(incarnation) => incarnation,
         };
         if known.is_some() && incarnation.is_some() && known != *incarnation {
@@ -38,10 +51,11 @@ impl Turn<'_> {
     }
 
     fn give_up_unstarted(&self) -> Result<()> {
-        for seq in self
-            .db
-            .rows("SELECT seq FROM command WHERE state < 2 AND state = 0", [], |row| row.get::<_, Seq>(0))?
-        {
+        for seq in self.db.rows(
+            "SELECT seq FROM command WHERE state < 2 AND state = 0",
+            [],
+            |row| row.get::<_, Seq>(0),
+        )? {
             if let Some(entry) = Entry::open_by_seq(self.db, seq)? {
                 self.finish(
                     &entry,

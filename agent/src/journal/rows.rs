@@ -90,13 +90,19 @@ pub(super) fn known(
 
 impl Entry {
     /// The open commands that pass an SQL condition, which may end in a LIMIT.
-    pub(super) fn open_where(db: &Connection, condition: &str, params: impl Params) -> Result<Vec<Self>> {
+    pub(super) fn open_where(
+        db: &Connection,
+        condition: &str,
+        params: impl Params,
+    ) -> Result<Vec<Self>> {
         let sql = format!(
             "SELECT seq, sender, id, action, digest, state, pending, incarnation FROM command WHERE state < 2 AND {condition}"
         );
         Ok(db.rows(&sql, params, |row| {
-            let (seq, sender, id, action) =
-                (row.get(0)?, row.parsed(1)?, row.parsed_or_null(2)?, row.parsed(3)?);
+            let seq = row.get(0)?;
+            let sender = row.parsed(1)?;
+            let id = row.parsed_or_null(2)?;
+            let action = row.parsed(3)?;
             Ok(Self {
                 seq,
                 sender,
@@ -157,26 +163,49 @@ impl Entry {
     }
 
     /// Stores the final reply, and owes it to every caller.
-    pub(super) fn finish(&self, db: &Connection, reply: Reply, age: i64, date: Option<i64>) -> Result<()> {
+    pub(super) fn finish(
+        &self,
+        db: &Connection,
+        reply: Reply,
+        age: i64,
+        date: Option<i64>,
+    ) -> Result<()> {
         let mut reply = self.sign(reply);
-        let (stdout, stderr) = (std::mem::take(&mut reply.stdout.0), std::mem::take(&mut reply.stderr.0));
+        let stdout = std::mem::take(&mut reply.stdout.0);
+        let stderr = std::mem::take(&mut reply.stderr.0);
         let bytes = stdout.len() + stderr.len();
         if bytes > 0 {
-            db.run("REPLACE INTO output VALUES (?1, ?2, ?3)", (self.seq, stdout, stderr))?;
-            db.run("UPDATE journal SET output_bytes = output_bytes + ?1", [bytes])?;
+            db.run(
+                "REPLACE INTO output VALUES (?1, ?2, ?3)",
+                (self.seq, stdout, stderr),
+            )?;
+            db.run(
+                "UPDATE journal SET output_bytes = output_bytes + ?1",
+                [bytes],
+            )?;
         }
         let sql = "UPDATE command SET state = 2, finished_at = ?2, pending = NULL, reply = ?3, finished_on = ?4 WHERE seq = ?1";
         db.run(sql, (self.seq, age, db::cbor(&(reply, bytes > 0)), date))?;
-        self.pending.callers.iter().try_for_each(|caller| owe(db, self.seq, caller))
+        self.pending
+            .callers
+            .iter()
+            .try_for_each(|caller| owe(db, self.seq, caller))
     }
 }
 
 pub(super) fn owe(db: &Connection, seq: Seq, caller: &ReplyTo) -> Result<()> {
-    Ok(db.run("INSERT INTO outbox (seq, caller) VALUES (?1, ?2)", (seq, db::cbor(caller))).map(drop)?)
+    Ok(db
+        .run(
+            "INSERT INTO outbox (seq, caller) VALUES (?1, ?2)",
+            (seq, db::cbor(caller)),
+        )
+        .map(drop)?)
 }
 
 pub(super) fn delivered(db: &Connection, keys: &[i64]) -> Result<()> {
-    Ok(keys.iter().try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
+    Ok(keys
+        .iter()
+        .try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
 }
 
 /// The final reply of a finished command.
@@ -184,7 +213,9 @@ pub(super) fn reply(db: &Connection, seq: Seq) -> Result<Reply> {
     let read = |row: &rusqlite::Row<'_>| {
         let (mut reply, had_output): (Reply, bool) = row.cbor(0)?;
         match (row.get(1)?, row.get(2)?) {
-            (Some(stdout), Some(stderr)) => (reply.stdout, reply.stderr) = (Blob(stdout), Blob(stderr)),
+            (Some(stdout), Some(stderr)) => {
+                (reply.stdout, reply.stderr) = (Blob(stdout), Blob(stderr))
+            }
             _ => reply.truncated |= had_output,
         }
         Ok(reply)
@@ -202,8 +233,13 @@ pub(super) fn prune(db: &Connection, age: i64) -> Result<()> {
     const DELIVERED: &str = "seq NOT IN (SELECT seq FROM outbox)";
     let drop_output = |seq: Seq| {
         let sql = "DELETE FROM output WHERE seq = ?1 RETURNING length(stdout) + length(stderr)";
-        let bytes = db.first(sql, [seq], |row| row.get::<_, i64>(0))?.unwrap_or(0);
-        db.run("UPDATE journal SET output_bytes = output_bytes - ?1", [bytes])
+        let bytes = db
+            .first(sql, [seq], |row| row.get::<_, i64>(0))?
+            .unwrap_or(0);
+        db.run(
+            "UPDATE journal SET output_bytes = output_bytes - ?1",
+            [bytes],
+        )
     };
     let first_seq = |sql: String, bound: i64| db.first(&sql, [bound], |row| row.get::<_, Seq>(0));
     while let Some(seq) = first_seq(

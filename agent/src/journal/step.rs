@@ -109,10 +109,18 @@ impl Step {
         }
     }
     pub(super) fn run(&self, db: &Connection, journal_id: &str, age: i64) -> Result<Effects> {
-        let (mut turn, changes) =
-            (Turn { db, step: self, journal_id, effects: Effects::default(), age }, db.total_changes());
+        let mut turn = Turn {
+            db,
+            step: self,
+            journal_id,
+            effects: Effects::default(),
+            age,
+        };
+        let changes = db.total_changes();
         if self.recover {
-            Entry::open_where(db, "state = 1", [])?.into_iter().try_for_each(|entry| turn.recover(entry))?;
+            Entry::open_where(db, "state = 1", [])?
+                .into_iter()
+                .try_for_each(|entry| turn.recover(entry))?;
         }
         if self.anchor {
             turn.anchor_deadlines()?;
@@ -137,7 +145,9 @@ impl Step {
         }
         turn.effects.full = used > MAX_JOURNAL_BYTES;
         if !turn.effects.full {
-            self.arrivals.iter().try_for_each(|arrival| turn.take(arrival))?;
+            self.arrivals
+                .iter()
+                .try_for_each(|arrival| turn.take(arrival))?;
             turn.take_submissions()?;
         }
         if self.may_start && used <= MAX_WITH_RESULTS_BYTES && !self.config.has_mistake() {
@@ -147,7 +157,10 @@ impl Step {
         turn.expire_waiting()?;
         // A step with nothing to do writes nothing.
         if db.total_changes() != changes {
-            db.run("UPDATE journal SET age = ?1, epoch = ifnull(?2 - ?1, epoch)", (age, self.now.broker))?;
+            db.run(
+                "UPDATE journal SET age = ?1, epoch = ifnull(?2 - ?1, epoch)",
+                (age, self.now.broker),
+            )?;
             rows::prune(db, age)?;
         }
         turn.effects.waiting |= turn.effects.full;
@@ -170,8 +183,17 @@ impl Turn<'_> {
                 _ => reply.started = reply.started.and(Some(true)),
             }
         }
-        if let Some(caveat) = entry.pending.caveat.as_ref().filter(|_| !reply.never_started()) {
-            reply.reason = Some(reply.reason.map_or(caveat.clone(), |reason| format!("{reason}; {caveat}")));
+        if let Some(caveat) = entry
+            .pending
+            .caveat
+            .as_ref()
+            .filter(|_| !reply.never_started())
+        {
+            reply.reason = Some(
+                reply
+                    .reason
+                    .map_or(caveat.clone(), |reason| format!("{reason}; {caveat}")),
+            );
         }
         entry.finish(self.db, reply, self.age, self.step.now.date())
     }
@@ -185,9 +207,11 @@ impl Turn<'_> {
             AfterCrash::Rebooted if !same_boot => {
                 self.finish(&entry, Reply::because(Status::Ok, "the box has rebooted"))
             }
-            AfterCrash::Repeat if entry.pending.starts < MAX_STARTS => {
-                Entry { started: false, ..entry }.save(self.db)
+            AfterCrash::Repeat if entry.pending.starts < MAX_STARTS => Entry {
+                started: false,
+                ..entry
             }
+            .save(self.db),
             _ => self.finish(
                 &entry,
                 Reply::because(
@@ -200,7 +224,11 @@ impl Turn<'_> {
 
     /// In pages, since a backlog's arguments may not fit in memory.
     fn anchor_deadlines(&self) -> Result<()> {
-        let seqs: Vec<Seq> = self.db.rows("SELECT seq FROM command WHERE state < 2", [], |row| row.get(0))?;
+        let seqs: Vec<Seq> =
+            self.db
+                .rows("SELECT seq FROM command WHERE state < 2", [], |row| {
+                    row.get(0)
+                })?;
         for seq in seqs {
             if let Some(mut entry) = Entry::open_by_seq(self.db, seq)?
                 && let Some(anchored) = entry.pending.deadline.anchored(self.step.now)
@@ -214,9 +242,18 @@ impl Turn<'_> {
 
     /// `is_guess`: the command may have waited for longer than it says.
     pub(super) fn entry(&self, arrival: &Arrival, is_guess: bool) -> Entry {
-        let Arrival { route, request, caller, .. } = arrival;
-        let held_up = Duration::from_millis((self.step.now.own.uptime - arrival.arrived).max(0) as u64);
-        let ttl = arrival.ttl.under(self.step.config.ttl_of(&route.action)).after(held_up);
+        let Arrival {
+            route,
+            request,
+            caller,
+            ..
+        } = arrival;
+        let held_up =
+            Duration::from_millis((self.step.now.own.uptime - arrival.arrived).max(0) as u64);
+        let ttl = arrival
+            .ttl
+            .under(self.step.config.ttl_of(&route.action))
+            .after(held_up);
         let pending = Pending {
             args: request.args.clone().unwrap_or_default(),
             deadline: Deadline::new(ttl, is_guess, self.step.now),
@@ -228,7 +265,8 @@ impl Turn<'_> {
             boot: None,
             process: None,
         };
-        let (sender, action) = (route.sender.clone(), route.action.clone());
+        let sender = route.sender.clone();
+        let action = route.action.clone();
         Entry {
             seq: 0,
             sender,
@@ -250,19 +288,30 @@ impl Turn<'_> {
     fn take(&mut self, arrival: &Arrival) -> Result<()> {
         let entry = self.entry(arrival, false);
         if let Some(id) = &entry.id
-            && let Some(known) = rows::known(self.db, &entry.sender, entry.incarnation.as_ref(), id)?
+            && let Some(known) =
+                rows::known(self.db, &entry.sender, entry.incarnation.as_ref(), id)?
         {
             return match (&arrival.caller, Entry::open_by_seq(self.db, known.seq)?) {
                 (None, _) => Ok(()),
                 _ if known.digest != entry.digest => self.answer(entry, false, id_taken()),
                 (Some(caller), None) => {
-                    let earlier = known.finished_on.map(|date| from_ms(date).to_string()).unwrap_or_default();
-                    rows::owe(self.db, known.seq, &ReplyTo { earlier: Some(earlier), ..caller.clone() })
+                    let earlier = known
+                        .finished_on
+                        .map(|date| from_ms(date).to_string())
+                        .unwrap_or_default();
+                    rows::owe(
+                        self.db,
+                        known.seq,
+                        &ReplyTo {
+                            earlier: Some(earlier),
+                            ..caller.clone()
+                        },
+                    )
                 }
                 (Some(caller), Some(mut first)) => {
-                    self.effects
-                        .watchers
-                        .extend((first.started && caller.progress).then(|| (first.seq, caller.clone())));
+                    self.effects.watchers.extend(
+                        (first.started && caller.progress).then(|| (first.seq, caller.clone())),
+                    );
                     first.add_caller(caller.clone());
                     first.save(self.db)
                 }
@@ -289,7 +338,11 @@ impl Turn<'_> {
     }
 
     fn timing(&self, entry: &Entry) -> Timing {
-        entry.pending.deadline.under(self.step.config.ttl_of(&entry.action)).timing(self.step.now)
+        entry
+            .pending
+            .deadline
+            .under(self.step.config.ttl_of(&entry.action))
+            .timing(self.step.now)
     }
 
     /// It is judged on arrival, so that a refusal does not queue, and again at the start, since the config may have changed.
@@ -301,7 +354,9 @@ impl Turn<'_> {
         }
         let action = roost_proto::find_action(&self.step.config.actions, &entry.action)?;
         if !action.repeatable && entry.id.is_none() {
-            return Err("the command has no `id`, and without one this action could run twice".into());
+            return Err(
+                "the command has no `id`, and without one this action could run twice".into(),
+            );
         } else if !action.repeatable && entry.pending.starts > 0 {
             return Err("the action is no longer repeatable".into());
         }
@@ -312,7 +367,11 @@ impl Turn<'_> {
     /// that has other work looks at just one, so a busy agent pays little for it.
     fn expire_waiting(&mut self) -> Result<()> {
         let is_idle = self.step.arrivals.is_empty() && self.step.results.is_empty();
-        for entry in Entry::open_where(self.db, "state = 0 LIMIT ?1", [if is_idle { 32 } else { 1 }])? {
+        for entry in Entry::open_where(
+            self.db,
+            "state = 0 LIMIT ?1",
+            [if is_idle { 32 } else { 1 }],
+        )? {
             self.effects.waiting = true;
             if self.timing(&entry) == Timing::Passed {
                 self.finish(&entry, expired())?;
@@ -325,17 +384,25 @@ impl Turn<'_> {
     /// broker, only those that have come by drive start.
     fn start(&mut self, parallel: bool, limit: usize, is_welcome: bool) -> Result<()> {
         let sql = "SELECT count(*) FROM command WHERE state < 2 AND state = 1 AND parallel = ?1";
-        let mut running: usize = self.db.first(sql, [parallel], |row| row.get(0))?.unwrap_or(0);
+        let mut running: usize = self
+            .db
+            .first(sql, [parallel], |row| row.get(0))?
+            .unwrap_or(0);
         while running < limit
-            && let Some(mut entry) =
-                Entry::open_where(self.db, "state = 0 AND parallel = ?1 ORDER BY seq LIMIT 1", [parallel])?
-                    .pop()
+            && let Some(mut entry) = Entry::open_where(
+                self.db,
+                "state = 0 AND parallel = ?1 ORDER BY seq LIMIT 1",
+                [parallel],
+            )?
+            .pop()
         {
             match (self.timing(&entry), self.invocation(&entry)) {
                 (Timing::Passed, _) => self.finish(&entry, expired())?,
                 (Timing::Undecided, _) => break,
                 _ if !is_welcome && !entry.pending.by_drive => break,
-                (_, Err(refusal)) => self.finish(&entry, Reply::because(Status::Refused, refusal))?,
+                (_, Err(refusal)) => {
+                    self.finish(&entry, Reply::because(Status::Refused, refusal))?
+                }
                 (Timing::Unknown, Ok(invocation)) if invocation.action.ttl().is_some() => {
                     let reason = "the box's clock is not set, so it cannot tell that the action's `ttl` has not passed";
                     self.finish(&entry, Reply::because(Status::Expired, reason))?;
@@ -352,8 +419,13 @@ impl Turn<'_> {
                         AfterCrash::Interrupted
                     };
                     entry.save(self.db)?;
-                    let watchers =
-                        entry.pending.callers.iter().filter(|caller| caller.progress).cloned().collect();
+                    let watchers = entry
+                        .pending
+                        .callers
+                        .iter()
+                        .filter(|caller| caller.progress)
+                        .cloned()
+                        .collect();
                     self.effects.starts.push(Start {
                         seq: entry.seq,
                         invocation,
@@ -371,12 +443,19 @@ impl Turn<'_> {
 
 fn caveat(timing: Timing) -> Option<&'static str> {
     match timing {
-        Timing::ByOwnClock => Some("only the box's own clock says that it started before its deadline"),
-        Timing::Unknown => Some("the box's clock was not set, so it may have started after its deadline"),
+        Timing::ByOwnClock => {
+            Some("only the box's own clock says that it started before its deadline")
+        }
+        Timing::Unknown => {
+            Some("the box's clock was not set, so it may have started after its deadline")
+        }
         Timing::InTime | Timing::Passed | Timing::Undecided => None,
     }
 }
 
 fn expired() -> Reply {
-    Reply::because(Status::Expired, "its deadline passed before the box could start it")
+    Reply::because(
+        Status::Expired,
+        "its deadline passed before the box could start it",
+    )
 }

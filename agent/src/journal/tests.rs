@@ -18,25 +18,54 @@ const DAY: i64 = 86_400_000;
 
 fn journal() -> (Connection, Step) {
     let db = Connection::open_in_memory().unwrap();
-    FORMAT.migrations.iter().for_each(|sql| db.execute_batch(sql).unwrap());
+    for sql in FORMAT.migrations.iter() {
+        db.execute_batch(sql).unwrap();
+    }
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "actions.work.run = ['true']").unwrap();
     let config = Arc::new(Config::load(Some(file.path())).unwrap());
-    (db, Step::new(Name::known("pi1"), config, Clock::new().now()))
+    (
+        db,
+        Step::new(Name::known("pi1"), config, Clock::new().now()),
+    )
 }
 
 fn arrival(id: &str) -> Arrival {
     let [agent, action, sender] = ["pi1", "work", "ana"].map(Name::known);
     let message = Message::new("", format!(r#"{{"id":"{id}"}}"#));
-    Arrival::read(Route { agent, action, sender }, &message, Default::default(), false)
+    Arrival::read(
+        Route {
+            agent,
+            action,
+            sender,
+        },
+        &message,
+        Default::default(),
+        false,
+    )
 }
 
 /// Takes a command in at an age of the journal, and gives its place if that has started it.
 fn run(db: &Connection, idle: &Step, id: &str, age: i64, output: usize) -> Option<rows::Seq> {
-    let seq =
-        Step { arrivals: vec![arrival(id)], ..idle.clone() }.run(db, "", age).unwrap().starts.pop()?.seq;
-    let reply = Reply { stdout: Blob(vec![0; output]), ..Reply::new(Status::Ok) };
-    Step { results: vec![(seq, reply)], ..idle.clone() }.run(db, "", age).unwrap();
+    let seq = Step {
+        arrivals: vec![arrival(id)],
+        ..idle.clone()
+    }
+    .run(db, "", age)
+    .unwrap()
+    .starts
+    .pop()?
+    .seq;
+    let reply = Reply {
+        stdout: Blob(vec![0; output]),
+        ..Reply::new(Status::Ok)
+    };
+    Step {
+        results: vec![(seq, reply)],
+        ..idle.clone()
+    }
+    .run(db, "", age)
+    .unwrap();
     Some(seq)
 }
 
@@ -50,8 +79,11 @@ fn an_id_is_kept_for_31_days_of_running_and_until_its_reply_is_delivered() {
     run(&db, &idle, "delivered", 0, 0).unwrap();
     deliver_replies(&db);
     run(&db, &idle, "owed", 0, 0).unwrap();
-    let is_known =
-        |id: &str| rows::known(&db, &Name::known("ana"), None, &id.parse().unwrap()).unwrap().is_some();
+    let is_known = |id: &str| {
+        rows::known(&db, &Name::known("ana"), None, &id.parse().unwrap())
+            .unwrap()
+            .is_some()
+    };
     run(&db, &idle, "a", 31 * DAY, 0).unwrap();
     assert!(is_known("delivered"));
     run(&db, &idle, "b", 32 * DAY, 0).unwrap();
@@ -61,10 +93,14 @@ fn an_id_is_kept_for_31_days_of_running_and_until_its_reply_is_delivered() {
 #[test]
 fn old_outputs_make_room_and_their_ids_and_statuses_stay() {
     let (db, idle) = journal();
-    let finish = |n: u32| run(&db, &idle, &n.to_string(), 0, 1 << 20).inspect(|_| deliver_replies(&db));
+    let finish =
+        |n: u32| run(&db, &idle, &n.to_string(), 0, 1 << 20).inspect(|_| deliver_replies(&db));
     let seqs: Vec<_> = (0..40).filter_map(finish).collect();
     let [oldest, newest] = [seqs[0], seqs[39]].map(|seq| rows::reply(&db, seq).unwrap());
-    assert_eq!((oldest.status, oldest.truncated, oldest.stdout.0.len()), (Status::Ok, true, 0));
+    assert_eq!(
+        (oldest.status, oldest.truncated, oldest.stdout.0.len()),
+        (Status::Ok, true, 0)
+    );
     assert_eq!((newest.truncated, newest.stdout.0.len()), (false, 1 << 20));
     assert!(roost_store::db::used_bytes(&db).unwrap() < 34 << 20);
     assert_eq!(finish(0), None);
@@ -84,8 +120,10 @@ fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970
     idle.now.own.wall = 0;
     let mut plug_in = |age: i64| {
         let [sender, action] = ["ana", "work"].map(Name::known);
-        let (id, args, packed, deadline) =
-            ("old".parse().unwrap(), Args::default(), from_ms(20_000 * DAY), from_ms(20_030 * DAY));
+        let id = "old".parse().unwrap();
+        let args = Args::default();
+        let packed = from_ms(20_000 * DAY);
+        let deadline = from_ms(20_030 * DAY);
         let command = PackedCommand {
             sender,
             action,
@@ -97,9 +135,22 @@ fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970
             sent: None,
             incarnation: None,
         };
-        db.execute("INSERT INTO inbox (command) VALUES (?1)", [roost_store::db::cbor(&command)]).unwrap();
-        let started: Vec<_> = idle.run(&db, "", age).unwrap().starts.iter().map(|start| start.seq).collect();
-        idle.results = started.iter().map(|&seq| (seq, Reply::new(Status::Ok))).collect();
+        db.execute(
+            "INSERT INTO inbox (command) VALUES (?1)",
+            [roost_store::db::cbor(&command)],
+        )
+        .unwrap();
+        let started: Vec<_> = idle
+            .run(&db, "", age)
+            .unwrap()
+            .starts
+            .iter()
+            .map(|start| start.seq)
+            .collect();
+        idle.results = started
+            .iter()
+            .map(|&seq| (seq, Reply::new(Status::Ok)))
+            .collect();
         started.len()
     };
     assert_eq!([0, 1, 40 * DAY, 41 * DAY].map(&mut plug_in), [1, 0, 0, 0]);

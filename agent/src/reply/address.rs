@@ -33,7 +33,11 @@ impl ReplyTo {
     }
 
     pub(crate) fn message(&self, reply: &Reply) -> Message {
-        let encoding = if self.cbor { Encoding::Cbor } else { Encoding::Json };
+        let encoding = if self.cbor {
+            Encoding::Cbor
+        } else {
+            Encoding::Json
+        };
         Message {
             correlation: self.correlation.clone().map(|data| data.0.into()),
             ..Message::encoded(&self.topic, encoding, reply)

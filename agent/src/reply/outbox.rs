@@ -60,7 +60,9 @@ fn shortened(mut reply: Reply, kept: usize, why: &str) -> Reply {
     }
     if left_out > 0 {
         reply.truncated = true;
-        reply.reason.get_or_insert(format!("{left_out} bytes of output are left out: {why}"));
+        reply
+            .reason
+            .get_or_insert(format!("{left_out} bytes of output are left out: {why}"));
     }
     reply
 }
@@ -113,8 +115,14 @@ impl Outbox {
     /// Sends what the journal owes, without holding up heartbeats of this interval.
     pub(crate) async fn send(&mut self, heartbeat: Duration) -> Result<()> {
         self.uplink.tidy();
-        if self.is_idle() && self.next_round.take_if(|at| *at <= Instant::now()).is_some() {
-            (self.tried, self.may_owe_more) = (0, true);
+        if self.is_idle()
+            && self
+                .next_round
+                .take_if(|at| *at <= Instant::now())
+                .is_some()
+        {
+            self.tried = 0;
+            self.may_owe_more = true;
         }
         let room = MAX_UNDER_WAY - self.under_way.len();
         if self.may_owe_more && room > 0 && self.uplink.is_open() {
@@ -149,7 +157,11 @@ impl Outbox {
     }
 
     fn launch(&mut self, key: i64, caller: ReplyTo, mut reply: Reply, heartbeat: Duration) {
-        if self.setbacks.get(&key).is_some_and(|it| it.lost_transfers >= MAX_LOST_TRANSFERS) {
+        if self
+            .setbacks
+            .get(&key)
+            .is_some_and(|it| it.lost_transfers >= MAX_LOST_TRANSFERS)
+        {
             reply = shortened(
                 reply,
                 LAST_RESORT_BYTES,
@@ -157,20 +169,38 @@ impl Outbox {
             );
         }
         let message = caller.message(&reply);
-        let (bytes, started) = (message.payload.len(), Instant::now());
-        let (client, first_try) = (self.client.clone(), self.uplink.publish(message, heartbeat));
+        let bytes = message.payload.len();
+        let started = Instant::now();
+        let client = self.client.clone();
+        let first_try = self.uplink.publish(message, heartbeat);
         self.under_way.spawn(async move {
             let outcome = match first_try.await {
                 // Too large for this broker, or its topic is. The outcome must still get through.
-                Err(PublishError::Refused { kind: Refusal::Invalid, .. }) => {
-                    let branch =
-                        Topic::parse(&caller.topic).map_or(caller.topic.clone(), |branch| branch.to_string());
+                Err(PublishError::Refused {
+                    kind: Refusal::Invalid,
+                    ..
+                }) => {
+                    let branch = Topic::parse(&caller.topic)
+                        .map_or(caller.topic.clone(), |branch| branch.to_string());
                     let bare = shortened(reply, 0, "the broker takes no message that large");
-                    client.publish(ReplyTo { topic: branch, ..caller }.message(&bare)).await
+                    client
+                        .publish(
+                            ReplyTo {
+                                topic: branch,
+                                ..caller
+                            }
+                            .message(&bare),
+                        )
+                        .await
                 }
                 other => other,
             };
-            Attempt { key, bytes, took: started.elapsed(), outcome: outcome.map(drop) }
+            Attempt {
+                key,
+                bytes,
+                took: started.elapsed(),
+                outcome: outcome.map(drop),
+            }
         });
     }
 
@@ -185,7 +215,13 @@ impl Outbox {
             .chain(std::iter::from_fn(|| self.under_way.try_join_next()))
             .flatten()
             .collect();
-        for Attempt { key, bytes, took, outcome } in answered {
+        for Attempt {
+            key,
+            bytes,
+            took,
+            outcome,
+        } in answered
+        {
             let Err(error) = outcome else {
                 self.setbacks.remove(&key);
                 self.taken.push(key);
@@ -195,7 +231,10 @@ impl Outbox {
             let refused = matches!(error, PublishError::Refused { .. });
             let pause = if matches!(
                 error,
-                PublishError::Refused { kind: Refusal::NotAuthorized | Refusal::Invalid, .. }
+                PublishError::Refused {
+                    kind: Refusal::NotAuthorized | Refusal::Invalid,
+                    ..
+                }
             ) {
                 LONG_PAUSE
             } else {

@@ -39,7 +39,12 @@ pub(crate) struct Uplink {
 
 impl Uplink {
     pub(crate) fn new(main: Client, profile: Profile) -> Self {
-        Self { main, profile, on_main: Vec::new(), side: None }
+        Self {
+            main,
+            profile,
+            on_main: Vec::new(),
+            side: None,
+        }
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -54,8 +59,14 @@ impl Uplink {
     ) -> impl Future<Output = Result<Accepted, PublishError>> + use<> {
         let size = Arc::new(message.payload.len());
         self.on_main.retain(|size| size.strong_count() > 0);
-        let in_the_way: usize = self.on_main.iter().filter_map(Weak::upgrade).map(|size| *size).sum();
-        let allowed = MAX_IN_THE_WAY_BYTES.min((BYTES_PER_SECOND * heartbeat.as_secs_f64()) as usize);
+        let in_the_way: usize = self
+            .on_main
+            .iter()
+            .filter_map(Weak::upgrade)
+            .map(|size| *size)
+            .sum();
+        let allowed =
+            MAX_IN_THE_WAY_BYTES.min((BYTES_PER_SECOND * heartbeat.as_secs_f64()) as usize);
         let is_large = *size > SMALL_BYTES && in_the_way + *size > allowed;
         let main = self.main.clone();
         let way = match is_large.then(|| self.side()).flatten() {
@@ -69,10 +80,12 @@ impl Uplink {
             let _counted = size;
             match way {
                 Ok(under_way) => under_way.await,
-                Err((side, message)) => match timeout(CONNECT_PATIENCE, side.client.connected()).await {
-                    Ok(()) => side.client.publish(message).await,
-                    Err(_) => main.publish(message).await,
-                },
+                Err((side, message)) => {
+                    match timeout(CONNECT_PATIENCE, side.client.connected()).await {
+                        Ok(()) => side.client.publish(message).await,
+                        Err(_) => main.publish(message).await,
+                    }
+                }
             }
         }
     }
@@ -82,8 +95,13 @@ impl Uplink {
         self.main.incarnation()?;
         if self.side.is_none() {
             let mut profile = self.profile.clone();
-            profile.addresses.sort_by_key(|address| Some(address) != self.main.address().as_ref());
-            let options = Options { send_buffer: Some(SEND_BUFFER_BYTES), ..Options::new(profile) };
+            profile
+                .addresses
+                .sort_by_key(|address| Some(address) != self.main.address().as_ref());
+            let options = Options {
+                send_buffer: Some(SEND_BUFFER_BYTES),
+                ..Options::new(profile)
+            };
             let (client, _events) = Client::start(options).ok()?;
             self.side = Some((Arc::new(Side { client, _events }), Instant::now()));
         }
@@ -94,7 +112,8 @@ impl Uplink {
 
     /// Ends the second connection once it has been idle for a while.
     pub(crate) fn tidy(&mut self) {
-        self.side
-            .take_if(|(side, last_used)| Arc::strong_count(side) == 1 && last_used.elapsed() > IDLE_LIFE);
+        self.side.take_if(|(side, last_used)| {
+            Arc::strong_count(side) == 1 && last_used.elapsed() > IDLE_LIFE
+        });
     }
 }

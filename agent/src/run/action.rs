@@ -9,7 +9,9 @@ use serde::Deserialize;
 
 /// Long enough for a package upgrade on a small box.
 const DEFAULT_TIMEOUT: Span = Span(Duration::from_secs(600));
-const SHELLS: [&str; 9] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "su", "runuser"];
+const SHELLS: [&str; 9] = [
+    "sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "su", "runuser",
+];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -63,7 +65,10 @@ fn fill(template: &str, values: &BTreeMap<&str, &str>) -> String {
     let mut pieces = template.split('{');
     let mut filled = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        match piece.split_once('}').and_then(|(name, rest)| Some([*values.get(name)?, rest])) {
+        match piece
+            .split_once('}')
+            .and_then(|(name, rest)| Some([*values.get(name)?, rest]))
+        {
             Some(replaced) => filled.extend(replaced),
             None => filled.extend(["{", piece]),
         }
@@ -78,7 +83,8 @@ impl Action {
         };
         ensure!(!self.timeout.0.is_zero(), "`timeout` must not be 0");
         ensure!(
-            self.ttl.is_none_or(|ttl| (Duration::from_secs(1)..=MAX_TTL).contains(&ttl.0)),
+            self.ttl
+                .is_none_or(|ttl| (Duration::from_secs(1)..=MAX_TTL).contains(&ttl.0)),
             "`ttl` must be from 1s to 30d"
         );
         ensure!(
@@ -86,7 +92,9 @@ impl Action {
             "an action that reboots cannot be repeatable: it could loop"
         );
         ensure!(
-            self.env.keys().all(|key| !key.is_empty() && !key.contains('=')),
+            self.env
+                .keys()
+                .all(|key| !key.is_empty() && !key.contains('=')),
             "a name in `env` is empty or has an ="
         );
         for (name, argument) in &self.args {
@@ -97,7 +105,10 @@ impl Action {
                 quoted(name)
             );
             ensure!(
-                self.run.iter().chain(self.env.values().map(|value| &value.0)).any(used),
+                self.run
+                    .iter()
+                    .chain(self.env.values().map(|value| &value.0))
+                    .any(used),
                 "nothing in `run` or `env` uses {}",
                 placeholder(name)
             );
@@ -105,10 +116,14 @@ impl Action {
                 argument.is_closed() || !used(program),
                 "only an argument with `one_of` can choose the program"
             );
-            argument.flaw().map_or(Ok(()), |flaw| Err(anyhow::anyhow!("in args.{name}: {flaw}")))?;
+            argument.flaw().map_or(Ok(()), |flaw| {
+                Err(anyhow::anyhow!("in args.{name}: {flaw}"))
+            })?;
         }
         let undeclared = |entry: &&String| {
-            let name = entry.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+            let name = entry
+                .strip_prefix('{')
+                .and_then(|rest| rest.strip_suffix('}'));
             name.is_some_and(|name| Name::exact(name).is_some() && !self.args.contains_key(name))
         };
         match self.run.iter().find(undeclared) {
@@ -137,13 +152,19 @@ impl Action {
 
     /// Whether the argument lands inside the script of `sh -c` or the like. As the whole script it is meant to be code.
     fn is_spliced_into_shell(&self, name: &str) -> bool {
-        let shell =
-            self.run.iter().position(|entry| SHELLS.contains(&entry.rsplit('/').next().unwrap_or_default()));
+        let shell = self
+            .run
+            .iter()
+            .position(|entry| SHELLS.contains(&entry.rsplit('/').next().unwrap_or_default()));
         let mut after_flag = self.run[shell.unwrap_or(self.run.len())..]
             .iter()
-            .skip_while(|entry| !(entry.starts_with('-') && !entry.starts_with("--") && entry.contains('c')));
+            .skip_while(|entry| {
+                !(entry.starts_with('-') && !entry.starts_with("--") && entry.contains('c'))
+            });
         let script = after_flag.find(|entry| !entry.starts_with('-'));
-        script.is_some_and(|script| script.contains(&placeholder(name)) && *script != placeholder(name))
+        script.is_some_and(|script| {
+            script.contains(&placeholder(name)) && *script != placeholder(name)
+        })
     }
 
     /// The error is the reason for a refusal.
@@ -162,8 +183,16 @@ impl Action {
             }
         }
         let argv = self.run.iter().map(|entry| fill(entry, &values)).collect();
-        let env = self.env.iter().map(|(key, value)| (key.clone(), fill(&value.0, &values))).collect();
-        Ok(Invocation { action: self.clone(), argv, env })
+        let env = self
+            .env
+            .iter()
+            .map(|(key, value)| (key.clone(), fill(&value.0, &values)))
+            .collect();
+        Ok(Invocation {
+            action: self.clone(),
+            argv,
+            env,
+        })
     }
 }
 
@@ -181,24 +210,42 @@ mod tests {
     }
 
     fn argv(body: &str, args: &[(&str, &str)]) -> Result<Vec<String>, String> {
-        let args = Args(args.iter().map(|&(key, value)| (key.into(), value.into())).collect());
-        load(body).unwrap().invoke(&args).map(|invocation| invocation.argv)
+        let args = Args(
+            args.iter()
+                .map(|&(key, value)| (key.into(), value.into()))
+                .collect(),
+        );
+        load(body)
+            .unwrap()
+            .invoke(&args)
+            .map(|invocation| invocation.argv)
     }
 
     #[test]
     fn any_value_is_one_literal_argv_entry_or_is_refused() {
-        let action =
-            load("run = ['echo', '{x}', '<{y}|{x}>', '{{.Names}} ${HOME} {']\nargs = { x = {}, y = {} }")
-                .unwrap();
-        let (mut rng, pieces) = (
-            fastrand::Rng::with_seed(6),
-            ["{x}", "{y}", "{", "}", "; rm x", "$(id)", " ", "-", "\0", "é", "\n"],
-        );
+        let action = load(
+            "run = ['echo', '{x}', '<{y}|{x}>', '{{.Names}} ${HOME} {']\nargs = { x = {}, y = {} }",
+        )
+        .unwrap();
+        let mut rng = fastrand::Rng::with_seed(6);
+        let pieces = [
+            "{x}", "{y}", "{", "}", "; rm x", "$(id)", " ", "-", "\0", "é", "\n",
+        ];
         for _ in 0..2_000 {
-            let [x, y] = [(); 2]
-                .map(|()| (0..rng.usize(..4)).map(|_| pieces[rng.usize(..pieces.len())]).collect::<String>());
-            let expected = ["echo".into(), x.clone(), format!("<{y}|{x}>"), "{{.Names}} ${HOME} {".into()];
-            let refused = [&x, &y].iter().any(|value| value.starts_with('-') || value.contains('\0'));
+            let [x, y] = [(); 2].map(|()| {
+                (0..rng.usize(..4))
+                    .map(|_| pieces[rng.usize(..pieces.len())])
+                    .collect::<String>()
+            });
+            let expected = [
+                "echo".into(),
+                x.clone(),
+                format!("<{y}|{x}>"),
+                "{{.Names}} ${HOME} {".into(),
+            ];
+            let refused = [&x, &y]
+                .iter()
+                .any(|value| value.starts_with('-') || value.contains('\0'));
             let argv = action
                 .invoke(&Args([("x".into(), x), ("y".into(), y)].into()))
                 .map(|invocation| invocation.argv);
@@ -209,30 +256,69 @@ mod tests {
     #[test]
     fn typed_arguments_take_their_own_values_only() {
         for (rule, good, bad) in [
-            ("one_of = ['nginx', 5, '-v']", ["nginx", "5", "-v"], ["ngin", "", "NGINX"]),
-            ("pattern = 'a|[b-d-]+'", ["a", "b-c", "d"], ["ax", "-b", "b\n"]),
-            ("type = 'integer', max = 10", ["0", "7", "10"], ["-1", "11", "07"]),
-            ("type = 'integer', min = -5", ["-5", "0", "99"], ["-6", "1.0", "+1"]),
+            (
+                "one_of = ['nginx', 5, '-v']",
+                ["nginx", "5", "-v"],
+                ["ngin", "", "NGINX"],
+            ),
+            (
+                "pattern = 'a|[b-d-]+'",
+                ["a", "b-c", "d"],
+                ["ax", "-b", "b\n"],
+            ),
+            (
+                "type = 'integer', max = 10",
+                ["0", "7", "10"],
+                ["-1", "11", "07"],
+            ),
+            (
+                "type = 'integer', min = -5",
+                ["-5", "0", "99"],
+                ["-6", "1.0", "+1"],
+            ),
         ] {
             let body = format!("run = ['echo', '{{x}}']\nargs.x = {{ {rule} }}");
-            good.into_iter()
-                .for_each(|value| assert_eq!(argv(&body, &[("x", value)]).unwrap(), ["echo", value]));
-            bad.into_iter().for_each(|value| {
-                assert!(argv(&body, &[("x", value)]).unwrap_err().contains("it takes"), "{value}")
-            });
+            for value in good {
+                assert_eq!(argv(&body, &[("x", value)]).unwrap(), ["echo", value]);
+            }
+            for value in bad {
+                assert!(
+                    argv(&body, &[("x", value)])
+                        .unwrap_err()
+                        .contains("it takes"),
+                    "{value}"
+                )
+            }
         }
         let body = "run = ['echo', '{x}']\nargs.x = { type = 'boolean', default = true }";
         assert_eq!(argv(body, &[]).unwrap(), ["echo", "true"]);
-        assert!(argv(body, &[("y", "1")]).unwrap_err().contains("no argument `y`; it has x"));
+        assert!(
+            argv(body, &[("y", "1")])
+                .unwrap_err()
+                .contains("no argument `y`; it has x")
+        );
     }
 
     #[test]
     fn a_value_inside_a_shell_script_cannot_become_code() {
         let spliced = "run = ['sudo', '/bin/sh', '-ec', 'echo {x} >log']\nargs.x.pattern = '.*'";
         assert!(argv(spliced, &[("x", "a b")]).is_ok());
-        assert!(argv(spliced, &[("x", "a; rm x")]).unwrap_err().contains("shell script"));
-        for safe_or_meant in ["['sh', '-c', 'echo \"$1\"', 'sh', '{x}']", "['sh', '-c', '{x}']"] {
-            assert!(argv(&format!("run = {safe_or_meant}\nargs.x = {{}}"), &[("x", "a; rm x")]).is_ok());
+        assert!(
+            argv(spliced, &[("x", "a; rm x")])
+                .unwrap_err()
+                .contains("shell script")
+        );
+        for safe_or_meant in [
+            "['sh', '-c', 'echo \"$1\"', 'sh', '{x}']",
+            "['sh', '-c', '{x}']",
+        ] {
+            assert!(
+                argv(
+                    &format!("run = {safe_or_meant}\nargs.x = {{}}"),
+                    &[("x", "a; rm x")]
+                )
+                .is_ok()
+            );
         }
     }
 
@@ -245,10 +331,19 @@ mod tests {
             ("run = ['a', '{unti}']\nargs.unit = {}", "uses {unit}"),
             ("run = ['a', '{unit}']", "not in `args`"),
             ("run = ['{x}']\nargs.x = {}", "choose the program"),
-            ("run = ['a', '{x}']\nargs.x.pattern = 'a)|(b'", "not a regular expression"),
-            ("run = ['a', '{x}']\nargs.x = { one_of = ['a'], default = 'b' }", "its default"),
+            (
+                "run = ['a', '{x}']\nargs.x.pattern = 'a)|(b'",
+                "not a regular expression",
+            ),
+            (
+                "run = ['a', '{x}']\nargs.x = { one_of = ['a'], default = 'b' }",
+                "its default",
+            ),
             ("run = ['a', '{x}']\nargs.x.one_of = [1.10]", "in quotes"),
-            ("run = ['a']\nreboots = true\nrepeatable = true", "could loop"),
+            (
+                "run = ['a']\nreboots = true\nrepeatable = true",
+                "could loop",
+            ),
         ] {
             let error = load(body).unwrap_err();
             assert!(error.contains(why), "{body}: {error}");

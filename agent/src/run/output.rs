@@ -52,11 +52,21 @@ mod tests {
     #[test]
     fn head_and_tail_are_kept_and_progress_is_a_prefix_however_the_bytes_are_cut() {
         let mut rng = fastrand::Rng::with_seed(7);
-        for total in [0, 10, HEAD_BYTES, HEAD_BYTES + TAIL_BYTES, HEAD_BYTES + TAIL_BYTES + 1, 1_000_000] {
+        for total in [
+            0,
+            10,
+            HEAD_BYTES,
+            HEAD_BYTES + TAIL_BYTES,
+            HEAD_BYTES + TAIL_BYTES + 1,
+            1_000_000,
+        ] {
             let bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(total).collect();
-            let (mut output, mut streamed, mut rest) = (Output::default(), Vec::new(), &bytes[..]);
-            while let Some(piece) =
-                rest.split_off(..rng.usize(1..70_000).min(rest.len())).filter(|piece| !piece.is_empty())
+            let mut output = Output::default();
+            let mut streamed = Vec::new();
+            let mut rest = &bytes[..];
+            while let Some(piece) = rest
+                .split_off(..rng.usize(1..70_000).min(rest.len()))
+                .filter(|piece| !piece.is_empty())
             {
                 output.push(piece);
                 let (offset, news) = output.take_news();
@@ -66,7 +76,13 @@ mod tests {
             let missing = total.saturating_sub(HEAD_BYTES + TAIL_BYTES);
             let cut = total.min(HEAD_BYTES);
             assert!(bytes.starts_with(&streamed) && streamed.len() + 3 >= cut);
-            assert_eq!(output.finish(), ([&bytes[..cut], &bytes[cut + missing..]].concat(), missing as u64));
+            assert_eq!(
+                output.finish(),
+                (
+                    [&bytes[..cut], &bytes[cut + missing..]].concat(),
+                    missing as u64
+                )
+            );
         }
     }
 }

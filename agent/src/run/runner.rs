@@ -62,12 +62,14 @@ pub(crate) fn spawn(Invocation { action, argv, env }: &Invocation) -> Result<Chi
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .process_group(0);
-    command
-        .env_clear()
-        .env("PATH", DEFAULT_PATH)
-        .envs(INHERITED.into_iter().filter_map(|key| Some((key, std::env::var_os(key)?))));
+    command.env_clear().env("PATH", DEFAULT_PATH).envs(
+        INHERITED
+            .into_iter()
+            .filter_map(|key| Some((key, std::env::var_os(key)?))),
+    );
     if let Some(name) = &action.user {
-        let user = uzers::get_user_by_name(name).with_context(|| format!("the box has no user `{name}`"))?;
+        let user = uzers::get_user_by_name(name)
+            .with_context(|| format!("the box has no user `{name}`"))?;
         command.env("HOME", user.home_dir()).env("USER", name);
         if user.uid() != geteuid().as_raw() {
             ensure!(
@@ -78,7 +80,11 @@ pub(crate) fn spawn(Invocation { action, argv, env }: &Invocation) -> Result<Chi
         }
     }
     let dir = action.dir.as_deref().unwrap_or("/".as_ref());
-    ensure!(dir.is_dir(), "its directory {} does not exist", dir.display());
+    ensure!(
+        dir.is_dir(),
+        "its directory {} does not exist",
+        dir.display()
+    );
     command
         .current_dir(dir)
         .envs(env.iter().cloned())
@@ -120,8 +126,15 @@ impl Process {
             }
             *pipe = None;
         }
-        let Self { child, outputs: [out, err], buffers: [out_buffer, err_buffer] } = self;
-        tokio::join!(drain(&mut child.stdout, out_buffer, out), drain(&mut child.stderr, err_buffer, err));
+        let Self {
+            child,
+            outputs: [out, err],
+            buffers: [out_buffer, err_buffer],
+        } = self;
+        tokio::join!(
+            drain(&mut child.stdout, out_buffer, out),
+            drain(&mut child.stderr, err_buffer, err)
+        );
         child.wait().await
     }
 
@@ -139,7 +152,9 @@ impl Process {
 
     /// False if something outlived it: a process that left the group, or that belongs to root.
     async fn kill(&mut self) -> bool {
-        let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) else { return true };
+        let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) else {
+            return true;
+        };
         _ = kill_process_group(group, Signal::TERM);
         _ = timeout(GRACE, self.finish()).await;
         _ = kill_process_group(group, Signal::KILL);
@@ -155,7 +170,8 @@ pub(crate) async fn follow(
     mut orders: watch::Receiver<Order>,
     tell: impl Fn(Sign),
 ) -> Option<Reply> {
-    let (action, started) = (invocation.action, Instant::now());
+    let action = invocation.action;
+    let started = Instant::now();
     let mut process = Process {
         child,
         outputs: Default::default(),
@@ -180,13 +196,23 @@ pub(crate) async fn follow(
                 }
             }
             (Order::Cancel, true) => {
-                let reason = "it had ended, and the box no longer waits for the reboot that it asked for";
-                break Reply { started: Some(true), ..Reply::because(Status::Cancelled, reason) };
+                let reason =
+                    "it had ended, and the box no longer waits for the reboot that it asked for";
+                break Reply {
+                    started: Some(true),
+                    ..Reply::because(Status::Cancelled, reason)
+                };
             }
             (Order::Cancel, false) => {
-                let reply =
-                    killed(Status::Cancelled, "it was killed on request".into(), process.kill().await);
-                break Reply { started: Some(true), ..reply };
+                let reply = killed(
+                    Status::Cancelled,
+                    "it was killed on request".into(),
+                    process.kill().await,
+                );
+                break Reply {
+                    started: Some(true),
+                    ..reply
+                };
             }
             _ => {}
         }
@@ -234,19 +260,26 @@ pub(crate) async fn follow(
             Some(Ok((None, _))) if *orders.borrow() == Order::WindDown => return None,
             Some(Ok((Some(code), _))) => Reply {
                 exit_code: Some(code),
-                ..Reply::new(if code == 0 { Status::Ok } else { Status::Failed })
+                ..Reply::new(if code == 0 {
+                    Status::Ok
+                } else {
+                    Status::Failed
+                })
             },
-            Some(Ok((None, signal))) => {
-                Reply::because(Status::Failed, format!("it was ended by signal {}", signal.unwrap_or(0)))
-            }
-            Some(Err(error)) => {
-                Reply::because(Status::Interrupted, format!("the agent lost track of it: {error}"))
-            }
+            Some(Ok((None, signal))) => Reply::because(
+                Status::Failed,
+                format!("it was ended by signal {}", signal.unwrap_or(0)),
+            ),
+            Some(Err(error)) => Reply::because(
+                Status::Interrupted,
+                format!("the agent lost track of it: {error}"),
+            ),
         };
     };
     let [(stdout, out_missing), (stderr, err_missing)] = process.outputs.map(Output::finish);
-    (reply.stdout, reply.stderr, reply.duration_ms) =
-        (Blob(stdout), Blob(stderr), Some(started.elapsed().as_millis() as u64));
+    reply.stdout = Blob(stdout);
+    reply.stderr = Blob(stderr);
+    reply.duration_ms = Some(started.elapsed().as_millis() as u64);
     reply.truncated = out_missing + err_missing > 0;
     if reply.truncated {
         reply.reason.get_or_insert(format!(
@@ -264,5 +297,12 @@ async fn is_shutting_down(orders: &mut watch::Receiver<Order>) -> bool {
 }
 
 fn killed(status: Status, why: String, gone: bool) -> Reply {
-    Reply::because(status, if gone { why } else { format!("{why}, but part of it may still be running") })
+    Reply::because(
+        status,
+        if gone {
+            why
+        } else {
+            format!("{why}, but part of it may still be running")
+        },
+    )
 }

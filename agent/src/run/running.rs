@@ -40,7 +40,11 @@ pub(crate) struct RunningActions {
 impl RunningActions {
     pub(crate) fn new() -> Self {
         let (tell, news) = mpsc::unbounded_channel();
-        Self { by_seq: HashMap::new(), tell, news }
+        Self {
+            by_seq: HashMap::new(),
+            tell,
+            news,
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -57,13 +61,30 @@ impl RunningActions {
 
     /// False if it cannot be spawned. Its end is news in either case.
     pub(crate) fn start(&mut self, start: Start, journal: Journal) -> bool {
-        let Start { seq, invocation, running: notice, sender, watchers } = start;
+        let Start {
+            seq,
+            invocation,
+            running: notice,
+            sender,
+            watchers,
+        } = start;
         let spawned = runner::spawn(&invocation);
         let is_spawned = spawned.is_ok();
         let action = notice.action.as_deref().unwrap_or_default();
-        tracing::info!("running `{action}`, id {}", notice.id.as_deref().unwrap_or("none"));
+        tracing::info!(
+            "running `{action}`, id {}",
+            notice.id.as_deref().unwrap_or("none")
+        );
         let (orders, ordered) = watch::channel(Order::Run);
-        self.by_seq.insert(seq, Running { orders, notice, sender, watchers });
+        self.by_seq.insert(
+            seq,
+            Running {
+                orders,
+                notice,
+                sender,
+                watchers,
+            },
+        );
         let tell = self.tell.clone();
         tokio::spawn(async move {
             let reply = match spawned {
@@ -107,7 +128,10 @@ impl RunningActions {
 
     /// A cancel stays in force.
     pub(crate) fn order_all(&self, order: Order) {
-        for running in self.all().filter(|running| *running.orders.borrow() != Order::Cancel) {
+        for running in self
+            .all()
+            .filter(|running| *running.orders.borrow() != Order::Cancel)
+        {
             running.orders.send_replace(order);
         }
     }

@@ -17,7 +17,10 @@ pub(crate) struct Fallback {
 
 impl Fallback {
     pub(crate) fn load(data: &Path) -> Self {
-        Self { data: data.into(), last_url: Profile::load(&data.join(FILE)).ok() }
+        Self {
+            data: data.into(),
+            last_url: Profile::load(&data.join(FILE)).ok(),
+        }
     }
 
     /// The login that the box is told to use. A config that cannot be read does not say that its `url` is gone.
@@ -31,7 +34,10 @@ impl Fallback {
 
     /// What to try in place of `wanted`, if that is a `url` in the config which has never worked.
     pub(crate) fn in_place_of(&self, wanted: &Profile, config: &Config) -> Option<Profile> {
-        let worked = self.last_url.clone().or_else(|| join::joined_login(&self.data).ok().flatten());
+        let worked = self
+            .last_url
+            .clone()
+            .or_else(|| join::joined_login(&self.data).ok().flatten());
         worked.filter(|worked| config.url.as_ref() == Some(wanted) && worked != wanted)
     }
 

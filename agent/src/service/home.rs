@@ -11,8 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use roost_agent::Config;
 use roost_host::{files, report::Hinted};
 
-pub(crate) const JOIN_HINT: &str =
-    "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
+pub(crate) const JOIN_HINT: &str = "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
 const NAME: &str = "roost-agent";
 const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
 
@@ -24,10 +23,18 @@ pub(crate) struct Home {
 impl Home {
     /// Where the system's directory belongs to a service's own user, as the package sets it up, root may not return
     /// from this: it starts the program again as that user, so that no action and no file becomes root's by accident.
-    pub(crate) fn find(data: Option<PathBuf>, config: Option<PathBuf>, joining: bool) -> Result<Self> {
-        let (system, user) = (files::system_data_dir(NAME), rustix::process::geteuid().as_raw());
+    pub(crate) fn find(
+        data: Option<PathBuf>,
+        config: Option<PathBuf>,
+        joining: bool,
+    ) -> Result<Self> {
+        let system = files::system_data_dir(NAME);
+        let user = rustix::process::geteuid().as_raw();
         let is_meant = data.as_ref().is_none_or(|data| *data == system);
-        let service = system.metadata().ok().filter(|dir| is_meant && dir.uid() != 0);
+        let service = system
+            .metadata()
+            .ok()
+            .filter(|dir| is_meant && dir.uid() != 0);
         match service {
             Some(dir) if user == 0 || user == dir.uid() => {
                 // The service's user can write its data directory, so that must not say what may run.
@@ -48,7 +55,9 @@ impl Home {
 
     fn config_file(&self) -> Option<PathBuf> {
         let usual = [self.data.join("agent.toml"), SYSTEM_CONFIG.into()];
-        self.config.clone().or(usual.into_iter().find(|file| file.exists()))
+        self.config
+            .clone()
+            .or(usual.into_iter().find(|file| file.exists()))
     }
 
     pub(crate) fn load_config(&self) -> Result<Config> {

@@ -40,8 +40,16 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     pub(crate) fn new(home: Home) -> Result<Self> {
         let fallback = Fallback::load(&home.data);
-        let (signals, tries) = (Signals::listen()?, FileTries::default());
-        Ok(Self { home, config: Config::default(), reload_failure: None, fallback, signals, tries })
+        let signals = Signals::listen()?;
+        let tries = FileTries::default();
+        Ok(Self {
+            home,
+            config: Config::default(),
+            reload_failure: None,
+            fallback,
+            signals,
+            tries,
+        })
     }
 
     pub(crate) async fn live(mut self, token: Option<Token>) -> Result<()> {
@@ -58,7 +66,8 @@ impl Supervisor {
         while let Some(profile) = login {
             // Not always `profile`: a token on the command line outranks ROOST_URL for this run.
             let wanted = self.fallback.wanted(&self.config).ok().flatten();
-            let agent = Agent::start(&self.home.data, profile.clone(), self.config_for(&profile)).await?;
+            let agent =
+                Agent::start(&self.home.data, profile.clone(), self.config_for(&profile)).await?;
             login = self.serve(&agent, &profile, wanted).await;
             agent.stop().await?;
         }
@@ -71,12 +80,16 @@ impl Supervisor {
             Ok(config) => self.config = config,
             Err(error) => {
                 self.config = self.home.salvage_config(&error);
-                let can_join =
-                    has_token || is_service() || join::find_file(&self.home.data, &self.config).is_some();
+                let can_join = has_token
+                    || is_service()
+                    || join::find_file(&self.home.data, &self.config).is_some();
                 if !can_join && self.fallback.wanted(&self.config)?.is_none() {
                     return Err(error);
                 }
-                tracing::error!("no action runs until this is mended and reloaded: {}", report::line(&error));
+                tracing::error!(
+                    "no action runs until this is mended and reloaded: {}",
+                    report::line(&error)
+                );
             }
         }
         Ok(())
@@ -87,19 +100,26 @@ impl Supervisor {
         let mut config = self.config.clone();
         config.notices.extend(self.reload_failure.clone());
         let told = join::login(&self.home.data, &config).ok().flatten();
-        let is_fallback =
-            told.is_none_or(|told| self.fallback.in_place_of(&told, &config).as_ref() == Some(login));
+        let is_fallback = told
+            .is_none_or(|told| self.fallback.in_place_of(&told, &config).as_ref() == Some(login));
         if is_fallback && !config.has_mistake() {
-            config
-                .notices
-                .push("its config has no `url` that works, so it uses the login that last did".into());
+            config.notices.push(
+                "its config has no `url` that works, so it uses the login that last did".into(),
+            );
         }
         config
     }
 
     /// Ends with the login to use next, or with none when it is time to stop.
-    async fn serve(&mut self, agent: &Agent, login: &Profile, wanted: Option<Profile>) -> Option<Profile> {
-        let (mut last_error, mut last_admitted, mut pause) = (String::new(), Instant::now(), FIRST_LOOK);
+    async fn serve(
+        &mut self,
+        agent: &Agent,
+        login: &Profile,
+        wanted: Option<Profile>,
+    ) -> Option<Profile> {
+        let mut last_error = String::new();
+        let mut last_admitted = Instant::now();
+        let mut pause = FIRST_LOOK;
         while !agent.has_died() {
             let look = async {
                 sleep(pause).await;
@@ -144,7 +164,11 @@ impl Supervisor {
                 && let Some(wanted) = &wanted
                 && let Some(worked) = self.fallback.in_place_of(wanted, &self.config)
             {
-                return Some(if login == wanted { worked } else { wanted.clone() });
+                return Some(if login == wanted {
+                    worked
+                } else {
+                    wanted.clone()
+                });
             }
         }
         None
@@ -153,7 +177,9 @@ impl Supervisor {
     fn note_if_admitted(&mut self, agent: &Agent, login: &Profile) -> bool {
         let is_admitted = agent.is_admitted();
         if is_admitted {
-            self.fallback.note_success(login, &self.config).unwrap_or_else(|error| complain(&error));
+            self.fallback
+                .note_success(login, &self.config)
+                .unwrap_or_else(|error| complain(&error));
         }
         is_admitted
     }
@@ -171,8 +197,9 @@ impl Supervisor {
             }
             Err(error) => {
                 let cause = Config::cause_of(&error);
-                self.reload_failure =
-                    Some(format!("its config has a mistake, so the old one stays in force: {cause}"));
+                self.reload_failure = Some(format!(
+                    "its config has a mistake, so the old one stays in force: {cause}"
+                ));
                 tracing::error!("the old config stays in force: {}", report::line(&error));
             }
         }
@@ -197,7 +224,9 @@ async fn first_login(
         let joined = join::join(&home.data, &token).await?;
         tracing::info!("joined as `{}`", joined.name);
         if join::login(&home.data, config)?.as_ref() != Some(&joined) {
-            tracing::warn!("at the next start, ROOST_URL or the config's `url` will override this login");
+            tracing::warn!(
+                "at the next start, ROOST_URL or the config's `url` will override this login"
+            );
         }
         return Ok(joined);
     }
@@ -205,10 +234,13 @@ async fn first_login(
     loop {
         let mut trouble = tries.next(&home.data, config).await.err();
         if let Some(login) = fallback.wanted(config)? {
-            trouble.iter().for_each(complain);
+            if let Some(error) = &trouble {
+                complain(error);
+            }
             return Ok(login);
         } else if !has_complained {
-            trouble.get_or_insert_with(|| anyhow!("this box has not joined a broker").hint(JOIN_HINT));
+            trouble
+                .get_or_insert_with(|| anyhow!("this box has not joined a broker").hint(JOIN_HINT));
         }
         match trouble {
             Some(error) if !is_service() && !join::is_passing(&error) => return Err(error),

@@ -20,7 +20,12 @@ impl Barred {
     /// A time of zero lifts the bar.
     pub(crate) fn set(
         &self,
-        ClosedCommand { agent, sender, id, digest }: ClosedCommand,
+        ClosedCommand {
+            agent,
+            sender,
+            id,
+            digest,
+        }: ClosedCommand,
         lasts: Duration,
         uptime: i64,
     ) {
@@ -51,8 +56,19 @@ impl Barred {
     /// The command is read only if its box has any.
     pub(super) fn has(&self, route: &Route, read: impl FnOnce() -> Request, uptime: i64) -> bool {
         let all = self.0.read().expect("not poisoned");
-        let Some(of_box) = all.get(&route.agent) else { return false };
-        let Request { id: Some(id), digest, .. } = read() else { return false };
-        of_box.get(&(route.sender.clone(), id, digest)).is_some_and(|until| *until > uptime)
+        let Some(of_box) = all.get(&route.agent) else {
+            return false;
+        };
+        let Request {
+            id: Some(id),
+            digest,
+            ..
+        } = read()
+        else {
+            return false;
+        };
+        of_box
+            .get(&(route.sender.clone(), id, digest))
+            .is_some_and(|until| *until > uptime)
     }
 }

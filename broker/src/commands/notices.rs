@@ -23,16 +23,34 @@ pub(super) fn of_loss(route: Route, command: &Message, row: RowId, why: Loss) ->
 /// Nothing of the command can be trusted, so only its copy tells which job it was.
 pub(super) fn of_damage(agent: &Name, row: RowId) -> Message {
     let unknown = Name::known("unknown");
-    let route = Route { agent: agent.clone(), action: unknown.clone(), sender: unknown };
-    of_loss(route, &Message::from_parts("", b"", b"", Deadline::NEVER), row, Loss::Damaged)
+    let route = Route {
+        agent: agent.clone(),
+        action: unknown.clone(),
+        sender: unknown,
+    };
+    of_loss(
+        route,
+        &Message::from_parts("", b"", b"", Deadline::NEVER),
+        row,
+        Loss::Damaged,
+    )
 }
 
-pub(super) fn of_refusal(route: Route, command: &Message, incarnation: &str, reason: &str) -> Message {
+pub(super) fn of_refusal(
+    route: Route,
+    command: &Message,
+    incarnation: &str,
+    reason: &str,
+) -> Message {
     let explained =
         command.with_user_properties(&[(property::LOGIN, incarnation), (property::REASON, reason)]);
     notice(Dropped::Refused, route, explained)
 }
 
 fn notice(why: Dropped, route: Route, command: Message) -> Message {
-    Message { topic: Topic::Dropped(why, route).to_string().into(), expires: Deadline::NEVER, ..command }
+    Message {
+        topic: Topic::Dropped(why, route).to_string().into(),
+        expires: Deadline::NEVER,
+        ..command
+    }
 }

@@ -40,6 +40,7 @@ impl Deadline {
 
     /// Rounded up, so 0 only once it has passed.
     pub(crate) fn left_s(self, now: &Now) -> Option<u32> {
-        self.left_ms(now).map(|left| u32::try_from((left.max(0) + 999) / 1_000).unwrap_or(u32::MAX))
+        self.left_ms(now)
+            .map(|left| u32::try_from((left.max(0) + 999) / 1_000).unwrap_or(u32::MAX))
     }
 }

@@ -18,7 +18,12 @@ use super::{
 };
 
 /// Each client's login and role. Its password counts as proved.
-const CLIENTS: [(&str, &str); 4] = [("d", "device"), ("d", "device"), ("p", "agent"), ("a", "admin")];
+const CLIENTS: [(&str, &str); 4] = [
+    ("d", "device"),
+    ("d", "device"),
+    ("p", "agent"),
+    ("a", "admin"),
+];
 const PACKET_BYTES: u32 = 1_024;
 
 pub struct Harness {
@@ -28,7 +33,11 @@ pub struct Harness {
 
 impl Harness {
     /// With limits that a short input reaches.
-    pub(crate) fn open(data: &Path, directory: watch::Sender<Directory>, policy: Box<dyn Policy>) -> Self {
+    pub(crate) fn open(
+        data: &Path,
+        directory: watch::Sender<Directory>,
+        policy: Box<dyn Policy>,
+    ) -> Self {
         let limits = Limits {
             packet_bytes: PACKET_BYTES,
             queue_messages: 4,
@@ -38,14 +47,20 @@ impl Harness {
             ..Limits::default()
         };
         let hub = SharedHub::open(data, limits, directory, policy).expect("a new store");
-        Self { hub, sockets: BTreeMap::new() }
+        Self {
+            hub,
+            sockets: BTreeMap::new(),
+        }
     }
 
     /// One read from a client's socket, which is opened if need be.
     pub fn feed(&mut self, client: usize, bytes: &[u8]) {
         let client = client % CLIENTS.len();
         let mut packets = Vec::new();
-        let (decoder, id) = self.sockets.entry(client).or_insert_with(|| (Decoder::new(PACKET_BYTES), None));
+        let (decoder, id) = self
+            .sockets
+            .entry(client)
+            .or_insert_with(|| (Decoder::new(PACKET_BYTES), None));
         let decoded = decoder.feed(bytes, &mut packets);
         if id.is_none() {
             if decoded.is_ok() && packets.is_empty() {
@@ -56,13 +71,24 @@ impl Harness {
             let connected = self.hub.step(|hub| {
                 let (name, role) = CLIENTS[client];
                 let hash = SecretHash::of_generated(b"");
-                let login =
-                    NewLogin { name: Name::known(name), role: Name::known(role), hash, replace: false };
+                let login = NewLogin {
+                    name: Name::known(name),
+                    role: Name::known(role),
+                    hash,
+                    replace: false,
+                };
                 hub.add_login(&login).expect("a shipped role");
                 let peer = ([127, 0, 0, 1], 1).into();
-                hub.connect(Applicant { peer, dialect, login: (login.name, login.hash), connect: connect? })
+                hub.connect(Applicant {
+                    peer,
+                    dialect,
+                    login: (login.name, login.hash),
+                    connect: connect?,
+                })
             });
-            *id = connected.inspect_err(|fault| dialect.reject(&mut Vec::new(), fault)).ok();
+            *id = connected
+                .inspect_err(|fault| dialect.reject(&mut Vec::new(), fault))
+                .ok();
         }
         if let Some(id) = *id {
             self.hub.step(|hub| hub.receive(id, &mut packets, decoded));
@@ -98,7 +124,12 @@ impl Harness {
             _ = self.hub.step(|hub| hub.remove_login(&Name::known(name)));
         }
         let left = self.hub.peek(|hub| hub.metrics());
-        let counts = [left.connections, left.sessions, left.subscriptions, left.queued_messages];
+        let counts = [
+            left.connections,
+            left.sessions,
+            left.subscriptions,
+            left.queued_messages,
+        ];
         assert!(counts == [0; 4] && left.stored_queue_bytes == 0, "{left:?}");
     }
 }

@@ -25,8 +25,12 @@ use super::{
 
 /// Fails if the rules lack a role that logins hold.
 pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Result<()> {
-    let kept = directory.check_roles_are_kept(rules).map_err(anyhow::Error::from);
-    kept.hint("correct the role's name or put it back; to end a role for good, first remove its logins")
+    let kept = directory
+        .check_roles_are_kept(rules)
+        .map_err(anyhow::Error::from);
+    kept.hint(
+        "correct the role's name or put it back; to end a role for good, first remove its logins",
+    )
 }
 
 pub(super) struct Added {
@@ -43,7 +47,11 @@ pub(super) struct Gate {
 
 impl Gate {
     pub(super) fn new(directory: watch::Sender<Directory>, limits: Limits) -> Self {
-        Self { directory, denials: Denials::default(), limits }
+        Self {
+            directory,
+            denials: Denials::default(),
+            limits,
+        }
     }
 
     pub(super) fn directory(&self) -> watch::Ref<'_, Directory> {
@@ -61,12 +69,21 @@ impl Gate {
             return Err(Fault::new(Code::BadLogin, "the login has been removed"));
         }
         // Not `NotAuthorized`, after which some clients never try again.
-        self.role_of(login).ok_or(Fault::new(Code::Unavailable, "the login's role is missing from the rules"))
+        self.role_of(login).ok_or(Fault::new(
+            Code::Unavailable,
+            "the login's role is missing from the rules",
+        ))
     }
 
     /// The quick form of [`Gate::authorize_publish`], which neither says why nor counts.
     #[inline]
-    pub(super) fn allows_publish(&self, login: &Name, role: &Role, topic: &str, retain: bool) -> bool {
+    pub(super) fn allows_publish(
+        &self,
+        login: &Name,
+        role: &Role,
+        topic: &str,
+        retain: bool,
+    ) -> bool {
         self.limits.topic_excess(topic).is_none() && role.allows_publish(login, topic, retain)
     }
 
@@ -82,7 +99,11 @@ impl Gate {
         if let Some(excess) = self.limits.topic_excess(topic) {
             return Err(Fault::new(Code::BadTopic, excess));
         }
-        let attempt = if publication.retain { Operation::Retain } else { Operation::Publish };
+        let attempt = if publication.retain {
+            Operation::Retain
+        } else {
+            Operation::Publish
+        };
         self.denials.judge(login, role, attempt, topic, now)
     }
 
@@ -98,15 +119,24 @@ impl Gate {
             return Err(Fault::new(Code::BadFilter, excess));
         }
         let inner = roost_proto::filter::split_shared(filter).map_or(filter, |(_, inner)| inner);
-        self.denials.judge(login, role, Operation::Subscribe, inner, now)
+        self.denials
+            .judge(login, role, Operation::Subscribe, inner, now)
     }
 
     /// Adding the same login again is no error, so a request whose answer was lost can be repeated.
     pub(super) fn add_login(&mut self, new: &NewLogin) -> Result<Added> {
-        let NewLogin { name, role, hash, replace } = new;
+        let NewLogin {
+            name,
+            role,
+            hash,
+            replace,
+        } = new;
         Directory::check_new(&self.directory().rules, name, role)?;
-        let mut login =
-            Login { role: role.clone(), incarnation: Some(Incarnation::of(hash)), hash: Some(hash.clone()) };
+        let mut login = Login {
+            role: role.clone(),
+            incarnation: Some(Incarnation::of(hash)),
+            hash: Some(hash.clone()),
+        };
         let mut locks_out = false;
         let old = self.directory().logins.get(name).cloned();
         match old {
@@ -129,26 +159,32 @@ impl Gate {
 
     /// Without any check.
     pub(super) fn extend_logins(&mut self, logins: impl IntoIterator<Item = (Name, Login)>) {
-        self.directory.send_modify(|directory| directory.logins.extend(logins));
+        self.directory
+            .send_modify(|directory| directory.logins.extend(logins));
     }
 
     pub(super) fn remove_login(&mut self, name: &Name) -> Result<()> {
         name.check_unreserved()?;
-        let existed = self.directory.send_if_modified(|directory| directory.logins.remove(name).is_some());
+        let existed = self
+            .directory
+            .send_if_modified(|directory| directory.logins.remove(name).is_some());
         ensure!(existed, "there is no login `{name}`");
         self.forget_stale_denials();
         Ok(())
     }
 
     pub(super) fn set_rules(&mut self, rules: Rules) {
-        self.directory.send_modify(|directory| directory.rules = rules);
+        self.directory
+            .send_modify(|directory| directory.rules = rules);
         self.forget_stale_denials();
     }
 
     fn forget_stale_denials(&mut self) {
         let directory = self.directory.borrow();
         self.denials.retain(|login, operation, topic| {
-            directory.role_of(login).is_some_and(|role| !role.allows(operation, login, topic))
+            directory
+                .role_of(login)
+                .is_some_and(|role| !role.allows(operation, login, topic))
         });
     }
 

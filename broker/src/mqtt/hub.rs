@@ -113,7 +113,9 @@ impl Hub {
     }
 
     pub(super) fn has_backlog(&self, id: ConnectionId) -> bool {
-        let Some(session) = self.parts.connections[id].session() else { return false };
+        let Some(session) = self.parts.connections[id].session() else {
+            return false;
+        };
         let queue = self.parts.sessions[session].queue();
         queue.has_live() || !queue.is_clear()
     }
@@ -154,7 +156,11 @@ impl Hub {
     /// Ends every connection and stores what is pending.
     pub(super) fn shut_down(&mut self) -> Result<()> {
         for id in self.parts.connections.ids() {
-            close::close(&mut self.parts, id, Some(Fault::new(Code::ShuttingDown, "the broker is stopping")));
+            close::close(
+                &mut self.parts,
+                id,
+                Some(Fault::new(Code::ShuttingDown, "the broker is stopping")),
+            );
         }
         for (_, session) in self.parts.sessions.iter_mut() {
             session.log_drops(self.parts.clock.now());
@@ -198,16 +204,27 @@ impl Hub {
     /// The stored messages that wait for a login, and have never been sent.
     pub(crate) fn unsent_rows(&self, login: &Name) -> Vec<RowId> {
         let sessions = &self.parts.sessions;
-        let unsent = sessions.ids_of(login).into_iter().flat_map(|id| sessions[id].queue().unsent());
+        let unsent = sessions
+            .ids_of(login)
+            .into_iter()
+            .flat_map(|id| sessions[id].queue().unsent());
         unsent.filter_map(|waiting| waiting.row()).collect()
     }
 
     /// Answers once a client has acknowledged all that is stored for it now. `None` if there is nothing.
-    pub(crate) fn when_drained(&mut self, login: &Name, client_id: &str) -> Option<oneshot::Receiver<()>> {
+    pub(crate) fn when_drained(
+        &mut self,
+        login: &Name,
+        client_id: &str,
+    ) -> Option<oneshot::Receiver<()>> {
         let sessions = &self.parts.sessions;
         let id = sessions.find(login, &client_id.into())?;
         let last_row = sessions[id].queue().rows().next_back()?;
-        Some(self.parts.waiters.await_drain(sessions.refer_to(id), last_row))
+        Some(
+            self.parts
+                .waiters
+                .await_drain(sessions.refer_to(id), last_row),
+        )
     }
 
     /// The latest first, and the time to read them by.

@@ -64,18 +64,27 @@ impl Limits {
             self.queue_messages > 0 && self.queue_bytes > 0,
             "limits.queue_messages and queue_bytes must not be 0"
         );
-        ensure!(!self.handshake.0.is_zero(), "limits.handshake must not be 0");
+        ensure!(
+            !self.handshake.0.is_zero(),
+            "limits.handshake must not be 0"
+        );
         Ok(())
     }
 
     /// Why a topic or filter is past the limits, if it is.
     pub(crate) fn topic_excess(&self, topic: &str) -> Option<String> {
         if topic.len() > self.topic_bytes {
-            Some(format!("the topic is longer than {} bytes (limits.topic_bytes)", self.topic_bytes))
+            Some(format!(
+                "the topic is longer than {} bytes (limits.topic_bytes)",
+                self.topic_bytes
+            ))
         } else if topic.len() >= self.topic_depth
             && topic.bytes().filter(|&byte| byte == b'/').count() >= self.topic_depth
         {
-            Some(format!("the topic has more than {} levels (limits.topic_depth)", self.topic_depth))
+            Some(format!(
+                "the topic has more than {} levels (limits.topic_depth)",
+                self.topic_depth
+            ))
         } else {
             None
         }

@@ -31,7 +31,12 @@ impl fmt::Display for Skipped {
 
 impl Pace {
     pub(crate) fn new(burst: i64, per_second: i64) -> Self {
-        Self { burst, interval_ms: 1_000 / per_second, full_at: 0, skipped: 0 }
+        Self {
+            burst,
+            interval_ms: 1_000 / per_second,
+            full_at: 0,
+            skipped: 0,
+        }
     }
 
     pub(super) fn for_logs() -> Self {
@@ -65,7 +70,10 @@ pub(crate) struct Log {
 
 impl Log {
     pub(super) fn new() -> Self {
-        Self { complaints: Pace::for_logs(), totals: Totals::default() }
+        Self {
+            complaints: Pace::for_logs(),
+            totals: Totals::default(),
+        }
     }
 
     /// Logs what a client did wrong, unless there has been too much of that lately.

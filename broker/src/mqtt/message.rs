@@ -62,10 +62,23 @@ impl Message {
         Self::from_parts(&self.topic, &self.properties, &self.payload, self.expires)
     }
 
-    pub(crate) fn from_parts(topic: &str, properties: &[u8], payload: &[u8], expires: Deadline) -> Self {
+    pub(crate) fn from_parts(
+        topic: &str,
+        properties: &[u8],
+        payload: &[u8],
+        expires: Deadline,
+    ) -> Self {
         let mut bytes = Bytes::from([topic.as_bytes(), properties, payload].concat());
-        let topic = bytes.split_to(topic.len()).try_into().expect("copied from text");
-        Self { topic, properties: bytes.split_to(properties.len()), payload: bytes, expires }
+        let topic = bytes
+            .split_to(topic.len())
+            .try_into()
+            .expect("copied from text");
+        Self {
+            topic,
+            properties: bytes.split_to(properties.len()),
+            payload: bytes,
+            expires,
+        }
     }
 
     pub(crate) fn with_user_properties(&self, added: &[(&str, &str)]) -> Self {
@@ -74,7 +87,10 @@ impl Message {
         for (key, value) in added {
             put_user_property(&mut properties, key, value);
         }
-        Self { properties: properties.into(), ..self.clone() }
+        Self {
+            properties: properties.into(),
+            ..self.clone()
+        }
     }
 
     /// Each property's identifier, its name if it is a user property, and its value.
@@ -82,13 +98,20 @@ impl Message {
         let mut rest = &self.properties[..];
         std::iter::from_fn(move || match rest.try_get_u8().ok()? {
             PAYLOAD_FORMAT => Some((PAYLOAD_FORMAT, &[][..], rest.split_off(..1)?)),
-            USER_PROPERTY => Some((USER_PROPERTY, take_sized(&mut rest)?, take_sized(&mut rest)?)),
+            USER_PROPERTY => Some((
+                USER_PROPERTY,
+                take_sized(&mut rest)?,
+                take_sized(&mut rest)?,
+            )),
             id => Some((id, &[][..], take_sized(&mut rest)?)),
         })
     }
 
     fn last_text(&self, id: u8, name: &str) -> Option<&str> {
-        let (.., value) = self.each_property().filter(|it| (it.0, it.1) == (id, name.as_bytes())).last()?;
+        let (.., value) = self
+            .each_property()
+            .filter(|it| (it.0, it.1) == (id, name.as_bytes()))
+            .last()?;
         str::from_utf8(value).ok()
     }
 
@@ -109,8 +132,14 @@ pub(crate) fn pass_through(properties: &PublishProperties) -> Bytes {
         out.extend_from_slice(&[PAYLOAD_FORMAT, 1]);
     }
     let sized = [
-        (CONTENT_TYPE, properties.content_type.as_ref().map(ByteString::as_bytes)),
-        (RESPONSE_TOPIC, properties.response_topic.as_ref().map(ByteString::as_bytes)),
+        (
+            CONTENT_TYPE,
+            properties.content_type.as_ref().map(ByteString::as_bytes),
+        ),
+        (
+            RESPONSE_TOPIC,
+            properties.response_topic.as_ref().map(ByteString::as_bytes),
+        ),
         (CORRELATION_DATA, properties.correlation_data.as_ref()),
     ];
     for (id, value) in sized {
@@ -123,7 +152,11 @@ pub(crate) fn pass_through(properties: &PublishProperties) -> Bytes {
     for (key, value) in &properties.user_properties {
         put_user_property(&mut out, key, value);
     }
-    if out.is_empty() { Bytes::new() } else { out.into() }
+    if out.is_empty() {
+        Bytes::new()
+    } else {
+        out.into()
+    }
 }
 
 fn put_user_property(out: &mut Vec<u8>, key: &str, value: &str) {

@@ -40,7 +40,13 @@ pub(crate) enum Origin {
 
 impl Origin {
     pub(super) fn is_refusable(self) -> bool {
-        matches!(self, Self::Client { is_answered: true, .. })
+        matches!(
+            self,
+            Self::Client {
+                is_answered: true,
+                ..
+            }
+        )
     }
 
     pub(super) fn publisher(self) -> Option<SessionId> {
@@ -54,7 +60,12 @@ impl Origin {
 impl Publication {
     /// One that the policy has asked for.
     pub(super) fn notice(message: Message, origin: Origin) -> Self {
-        Self { message, qos: QoS::AtLeastOnce, retain: false, origin }
+        Self {
+            message,
+            qos: QoS::AtLeastOnce,
+            retain: false,
+            origin,
+        }
     }
 }
 
@@ -64,20 +75,40 @@ pub(super) fn read_message(
     payload: Bytes,
     now: &Now,
 ) -> Result<Message, Fault> {
-    let user_texts = properties.user_properties.iter().flat_map(|(key, value)| [key, value]);
-    let mut texts = properties.content_type.iter().chain(&properties.response_topic).chain(user_texts);
+    let user_texts = properties
+        .user_properties
+        .iter()
+        .flat_map(|(key, value)| [key, value]);
+    let mut texts = properties
+        .content_type
+        .iter()
+        .chain(&properties.response_topic)
+        .chain(user_texts);
     if !is_clean_text(&topic) || !texts.all(|text| is_clean_text(text)) {
-        return Err(Fault::malformed("a topic or property has a control character"));
+        return Err(Fault::malformed(
+            "a topic or property has a control character",
+        ));
     }
     if !filter::is_topic(&topic) {
         let reason = format!("{} is not a topic to publish on", quoted(&topic));
         return Err(Fault::new(Code::BadTopic, reason));
     }
-    if properties.response_topic.as_ref().is_some_and(|topic| !filter::is_topic(topic)) {
-        return Err(Fault::protocol("a Response Topic is empty or has a wildcard"));
+    if properties
+        .response_topic
+        .as_ref()
+        .is_some_and(|topic| !filter::is_topic(topic))
+    {
+        return Err(Fault::protocol(
+            "a Response Topic is empty or has a wildcard",
+        ));
     }
     let expires = Deadline::after(now, properties.message_expiry_interval.map(Into::into));
-    Ok(Message { topic, properties: message::pass_through(properties), payload, expires })
+    Ok(Message {
+        topic,
+        properties: message::pass_through(properties),
+        payload,
+        expires,
+    })
 }
 
 #[derive(Debug)]
@@ -119,7 +150,9 @@ impl Will {
     /// to publish then.
     pub(super) fn trigger(mut self, session_expiry_s: u32, now: &Now) -> (u32, Publication) {
         let delay_s = self.delay_s.min(session_expiry_s);
-        let lasts_s = self.expiry_s.map(|expiry_s| expiry_s.saturating_add(delay_s));
+        let lasts_s = self
+            .expiry_s
+            .map(|expiry_s| expiry_s.saturating_add(delay_s));
         self.publication.message.expires = Deadline::after(now, lasts_s);
         (delay_s, self.publication)
     }

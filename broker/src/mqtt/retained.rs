@@ -44,14 +44,24 @@ impl Retained {
     }
 
     pub(super) fn check_room(&self, message: &Message, limits: &Limits) -> Result<(), Fault> {
-        let old = self.by_topic.get(&message.topic).map(|old| old.message.size());
+        let old = self
+            .by_topic
+            .get(&message.topic)
+            .map(|old| old.message.size());
         let key = match old {
-            _ if message.payload.is_empty() || old.is_some_and(|old| old >= message.size()) => return Ok(()),
+            _ if message.payload.is_empty() || old.is_some_and(|old| old >= message.size()) => {
+                return Ok(());
+            }
             None if self.len() >= limits.retained_messages => "retained_messages",
-            _ if self.bytes - old.unwrap_or(0) + message.size() > limits.retained_bytes => "retained_bytes",
+            _ if self.bytes - old.unwrap_or(0) + message.size() > limits.retained_bytes => {
+                "retained_bytes"
+            }
             _ => return Ok(()),
         };
-        Err(Fault::new(Code::QuotaExceeded, format!("the broker retains no more (limits.{key})")))
+        Err(Fault::new(
+            Code::QuotaExceeded,
+            format!("the broker retains no more (limits.{key})"),
+        ))
     }
 
     /// Keeps or clears a retained message. False if that needed no write.
@@ -61,14 +71,18 @@ impl Retained {
             return false;
         }
         let Publication { message, qos, .. } = publication;
-        let new =
-            (!message.payload.is_empty()).then(|| RetainedMessage { message: message.detached(), qos: *qos });
+        let new = (!message.payload.is_empty()).then(|| RetainedMessage {
+            message: message.detached(),
+            qos: *qos,
+        });
         self.set(&message.topic, new, store);
         true
     }
 
     fn has(&self, Publication { message, qos, .. }: &Publication) -> bool {
-        let Some(old) = self.by_topic.get(&message.topic) else { return message.payload.is_empty() };
+        let Some(old) = self.by_topic.get(&message.topic) else {
+            return message.payload.is_empty();
+        };
         old.message.expires == Deadline::NEVER
             && message.expires == Deadline::NEVER
             && old.qos == *qos
@@ -85,7 +99,10 @@ impl Retained {
     }
 
     pub(super) fn expire(&mut self, now: &Now, store: &mut Store) {
-        let expired = self.by_topic.iter().filter(|(_, retained)| retained.message.expires.has_passed(now));
+        let expired = self
+            .by_topic
+            .iter()
+            .filter(|(_, retained)| retained.message.expires.has_passed(now));
         let topics: Vec<_> = expired.map(|(topic, _)| topic.clone()).collect();
         for topic in topics {
             self.set(&topic, None, store);
@@ -104,7 +121,9 @@ impl Retained {
         now: &Now,
     ) -> Result<Vec<RetainedMessage>, Fault> {
         let stem = filter::stem(filter);
-        let from_stem = self.by_topic.range::<str, _>((Bound::Included(stem), Bound::Unbounded));
+        let from_stem = self
+            .by_topic
+            .range::<str, _>((Bound::Included(stem), Bound::Unbounded));
         let candidates = from_stem.take_while(|(topic, _)| topic.starts_with(stem));
         let mut found = Vec::new();
         for (topic, retained) in candidates.take(if stem == filter { 1 } else { usize::MAX }) {

@@ -63,13 +63,20 @@ pub(crate) struct Router<T> {
 
 /// The stems of all filters that could match the topic.
 fn stems_of(topic: &str) -> impl Iterator<Item = &str> {
-    topic.match_indices('/').map(|(end, _)| &topic[..end]).chain([topic, ""])
+    topic
+        .match_indices('/')
+        .map(|(end, _)| &topic[..end])
+        .chain([topic, ""])
 }
 
 impl<T: Default> Router<T> {
     /// Adds the filter if it is new.
     pub(crate) fn entry(&mut self, filter: &str) -> (FilterId, &mut T) {
-        let id = self.ids.get(filter).copied().unwrap_or_else(|| self.add(filter));
+        let id = self
+            .ids
+            .get(filter)
+            .copied()
+            .unwrap_or_else(|| self.add(filter));
         (id, self.get_mut(id))
     }
 
@@ -82,7 +89,10 @@ impl<T: Default> Router<T> {
             value: T::default(),
         }));
         self.ids.insert(text, id);
-        self.by_stem.entry(stem(filter).into()).or_default().push(id);
+        self.by_stem
+            .entry(stem(filter).into())
+            .or_default()
+            .push(id);
         id
     }
 
@@ -103,13 +113,22 @@ impl<T: Default> Router<T> {
 
     /// Whether there is an answer for the topic that still holds.
     pub(crate) fn knows(&mut self, topic: &str) -> bool {
-        let Some(answer) = self.answers.get_mut(topic) else { return false };
+        let Some(answer) = self.answers.get_mut(topic) else {
+            return false;
+        };
         if answer.holds_for == self.generation {
             return true;
         }
         let since = answer.holds_for;
-        let is_new = |id: &FilterId| self.filters.get(id.0).is_some_and(|filter| filter.added > since);
-        if stems_of(topic).filter_map(|stem| self.by_stem.get(stem)?.last()).any(is_new) {
+        let is_new = |id: &FilterId| {
+            self.filters
+                .get(id.0)
+                .is_some_and(|filter| filter.added > since)
+        };
+        if stems_of(topic)
+            .filter_map(|stem| self.by_stem.get(stem)?.last())
+            .any(is_new)
+        {
             return false;
         }
         // The id of a removed filter may have gone to one of the new ones.
@@ -140,14 +159,21 @@ impl<T: Default> Router<T> {
             self.answers = HashMap::default();
             self.answer_bytes = 0;
         }
-        let mut topics: Vec<&str> = topics.iter().copied().filter(|topic| !self.knows(topic)).collect();
+        let mut topics: Vec<&str> = topics
+            .iter()
+            .copied()
+            .filter(|topic| !self.knows(topic))
+            .collect();
         if topics.is_empty() {
             return;
         }
         topics.sort_unstable();
         topics.dedup();
         for (topic, matches) in topics.iter().zip(self.ask(&topics)) {
-            let answer = Answer { holds_for: self.generation, matches };
+            let answer = Answer {
+                holds_for: self.generation,
+                matches,
+            };
             if self.answers.insert((*topic).into(), answer).is_none() {
                 self.answer_bytes += topic.len() + ANSWER_OVERHEAD;
             }
@@ -159,13 +185,19 @@ impl<T: Default> Router<T> {
         let mut stems: Vec<&str> = topics.iter().copied().flat_map(stems_of).collect();
         stems.sort_unstable();
         stems.dedup();
-        let candidates = stems.into_iter().filter_map(|stem| self.by_stem.get(stem)).flatten();
+        let candidates = stems
+            .into_iter()
+            .filter_map(|stem| self.by_stem.get(stem))
+            .flatten();
         let candidates: Vec<&Rc<str>> = candidates.map(|id| &self.filters[id.0].text).collect();
         for _try in 0..3 {
-            self.link.take_if(|link| link.is_overgrown(candidates.len()));
+            self.link
+                .take_if(|link| link.is_overgrown(candidates.len()));
             let link = self.link.get_or_insert_with(Link::start);
             let mut matches = vec![FilterIds::new(); topics.len()];
-            let found = |topic: usize, filter: &Rc<str>| matches[topic].extend(self.ids.get(filter).copied());
+            let found = |topic: usize, filter: &Rc<str>| {
+                matches[topic].extend(self.ids.get(filter).copied())
+            };
             if link.ask(&candidates, topics, found).is_ok() {
                 return matches;
             }
@@ -187,14 +219,17 @@ mod tests {
     fn random_levels(rng: &mut fastrand::Rng, wild: bool) -> String {
         let long = "x".repeat(1_500);
         let words = ["a", "b", "c", "d", "état", "", "$s", "+", "+", "+"];
-        let mut levels: Vec<&str> =
-            (0..rng.usize(1..5)).map(|_| words[rng.usize(..if wild { 10 } else { 7 })]).collect();
+        let mut levels: Vec<&str> = (0..rng.usize(1..5))
+            .map(|_| words[rng.usize(..if wild { 10 } else { 7 })])
+            .collect();
         match rng.u8(..40) {
             0 => levels.push(&long),
             1..12 if wild => *levels.last_mut().unwrap() = "#",
             _ => {}
         }
-        Some(levels.join("/")).filter(|text| !text.is_empty()).unwrap_or("/".into())
+        Some(levels.join("/"))
+            .filter(|text| !text.is_empty())
+            .unwrap_or("/".into())
     }
 
     #[test]
@@ -208,7 +243,9 @@ mod tests {
             ["house/lamp", "reply/ana/1", "reply/bob/1"].map(|topic| router.knows(topic)),
             [true, false, true]
         );
-        router.route("house/lamp", |_| panic!("the new filter has the old one's id, and does not match"));
+        router.route("house/lamp", |_| {
+            panic!("the new filter has the old one's id, and does not match")
+        });
         router.entry("+/lamp");
         assert!(!router.knows("house/lamp"));
     }
@@ -218,10 +255,13 @@ mod tests {
     fn the_router_equals_a_plain_matcher_across_pauses_deaths_and_rebuilds() {
         for seed in 0..4 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut router, mut model) = (Router::<String>::default(), BTreeMap::new());
+            let mut router = Router::<String>::default();
+            let mut model = BTreeMap::new();
             let mut matched = 0;
             for _ in 0..40 {
-                for filter in (0..rng.usize(..80)).map(|_| random_levels(&mut rng, true)).collect::<Vec<_>>()
+                for filter in (0..rng.usize(..80))
+                    .map(|_| random_levels(&mut rng, true))
+                    .collect::<Vec<_>>()
                 {
                     if let Some(id) = model.remove(&filter) {
                         router.remove(id);
@@ -234,14 +274,25 @@ mod tests {
                 if rng.u8(..8) == 0 {
                     router.link.as_mut().map(Link::stop);
                 }
-                let topics: Vec<_> = (0..rng.usize(1..200)).map(|_| random_levels(&mut rng, false)).collect();
-                router.learn(&topics.iter().skip(3).map(String::as_str).collect::<Vec<_>>());
+                let topics: Vec<_> = (0..rng.usize(1..200))
+                    .map(|_| random_levels(&mut rng, false))
+                    .collect();
+                router.learn(
+                    &topics
+                        .iter()
+                        .skip(3)
+                        .map(String::as_str)
+                        .collect::<Vec<_>>(),
+                );
                 for topic in &topics {
                     let mut found = Vec::new();
                     router.route(topic, |filter| found.push(filter.clone()));
                     found.sort();
-                    let expected: Vec<_> =
-                        model.keys().filter(|filter| filter::covers(filter, topic)).cloned().collect();
+                    let expected: Vec<_> = model
+                        .keys()
+                        .filter(|filter| filter::covers(filter, topic))
+                        .cloned()
+                        .collect();
                     assert_eq!(found, expected, "seed {seed}, topic {topic}");
                     matched += found.len();
                 }

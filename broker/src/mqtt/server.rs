@@ -69,9 +69,20 @@ impl Server {
         let (stop, stop_receiver) = oneshot::channel();
         let (end, ended) = oneshot::channel();
         let is_open = watch::Sender::new(false);
-        let controls = Controls { calls: call_receiver, is_open: is_open.subscribe(), stop: stop_receiver };
-        std::thread::Builder::new().name("hub".into()).spawn(move || _ = end.send(run(setup, controls)))?;
-        let server = Self { handle: Handle { calls }, is_open, stop, ended };
+        let controls = Controls {
+            calls: call_receiver,
+            is_open: is_open.subscribe(),
+            stop: stop_receiver,
+        };
+        std::thread::Builder::new()
+            .name("hub".into())
+            .spawn(move || _ = end.send(run(setup, controls)))?;
+        let server = Self {
+            handle: Handle { calls },
+            is_open,
+            stop,
+            ended,
+        };
         if let Err(stopped) = server.handle.call(|_| ()).await {
             return server.stop().await.and(Err(stopped));
         }
@@ -93,7 +104,9 @@ impl Server {
 
     pub(crate) async fn stop(self) -> Result<()> {
         drop(self.stop);
-        self.ended.await.context("the broker's thread has panicked")?
+        self.ended
+            .await
+            .context("the broker's thread has panicked")?
     }
 }
 
@@ -108,7 +121,10 @@ impl Handle {
         step: impl FnOnce(&mut Hub) -> T + Send + 'static,
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
-        _ = self.calls.send(Box::new(|hub| _ = answer.send(step(hub)))).await;
+        _ = self
+            .calls
+            .send(Box::new(|hub| _ = answer.send(step(hub))))
+            .await;
         answered.await.context("the broker has stopped")
     }
 
@@ -117,7 +133,9 @@ impl Handle {
         &self,
         step: impl FnOnce(&mut Hub) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let saved = self.call(|hub| step(hub).map(|()| hub.when_saved())).await??;
+        let saved = self
+            .call(|hub| step(hub).map(|()| hub.when_saved()))
+            .await??;
         let saved = saved.await.context("the broker has stopped")?;
         saved.map_err(|fault| anyhow!(fault.reason).hint(fault.hint.unwrap_or_default()))
     }
@@ -126,12 +144,17 @@ impl Handle {
     pub(crate) async fn add_login(&self, login: NewLogin) -> Result<()> {
         let NewLogin { name, hash, .. } = login.clone();
         let asked = name.clone();
-        let existed = self.call(move |hub| hub.credentials(&asked).is_some()).await?;
+        let existed = self
+            .call(move |hub| hub.credentials(&asked).is_some())
+            .await?;
         let added = self.change(move |hub| hub.add_login(&login)).await;
         if added.is_err() && !existed {
             // Whoever is told that it failed never learns the password, so the login must not turn up later.
             let take_back = move |hub: &mut Hub| {
-                if hub.credentials(&name).is_some_and(|(_, known)| known == hash) {
+                if hub
+                    .credentials(&name)
+                    .is_some_and(|(_, known)| known == hash)
+                {
                     _ = hub.remove_login(&name);
                 }
             };
@@ -142,12 +165,25 @@ impl Handle {
 }
 
 fn run(setup: Setup, controls: Controls) -> Result<()> {
-    let Setup { data, lock: _lock, limits, directory, policy, listeners, verifier } = setup;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let Setup {
+        data,
+        lock: _lock,
+        limits,
+        directory,
+        policy,
+        listeners,
+        verifier,
+    } = setup;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let hub = SharedHub::open(&data, limits, directory, policy)?;
     let net = Rc::new(Net::new(hub, limits, verifier, controls.is_open.clone()));
-    let outcome =
-        runtime.block_on(async { LocalSet::new().run_until(serve(net, listeners, controls)).await });
+    let outcome = runtime.block_on(async {
+        LocalSet::new()
+            .run_until(serve(net, listeners, controls))
+            .await
+    });
     // A password that is being checked must not hold up the stop.
     runtime.shutdown_background();
     outcome
@@ -156,7 +192,11 @@ fn run(setup: Setup, controls: Controls) -> Result<()> {
 async fn serve(net: Rc<Net>, listeners: Vec<Listener>, mut controls: Controls) -> Result<()> {
     let mut accepting = JoinSet::new();
     for Listener { socket, tls } in listeners {
-        accepting.spawn_local(net::accept(net.clone(), TcpListener::from_std(socket)?, tls));
+        accepting.spawn_local(net::accept(
+            net.clone(),
+            TcpListener::from_std(socket)?,
+            tls,
+        ));
     }
     // A task like the connections', so that it runs after those that are ready, and one commit takes all they bring.
     let committer = net.clone();

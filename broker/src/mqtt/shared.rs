@@ -34,7 +34,11 @@ impl SharedHub {
     ) -> Result<Self> {
         let store_news = Arc::new(Notify::new());
         let hub = Hub::open(data, limits, directory, policy, store_news.clone())?;
-        Ok(Self { hub: RefCell::new(hub), store_news, crash: Notify::new() })
+        Ok(Self {
+            hub: RefCell::new(hub),
+            store_news,
+            crash: Notify::new(),
+        })
     }
 
     /// Runs one step at the present time, then whatever it has set off.

@@ -21,19 +21,33 @@ use crate::{
 };
 
 fn load(path: &Path) -> Result<Rules> {
-    (files::read_text(path)?.parse().with_context(|| format!("cannot use the rules in {}", path.display())))
-        .hint("`ctl acl shipped` prints a file that explains the format")
+    (files::read_text(path)?
+        .parse()
+        .with_context(|| format!("cannot use the rules in {}", path.display())))
+    .hint("`ctl acl shipped` prints a file that explains the format")
 }
 
 pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
     match task {
         AclTask::Check { file } => return check(session, file.as_deref()).await,
-        AclTask::Explain { who, operation, topic, role, rules } => {
+        AclTask::Explain {
+            who,
+            operation,
+            topic,
+            role,
+            rules,
+        } => {
             return explain(session, &who, operation, &topic, role, rules.as_deref()).await;
         }
         AclTask::Denials => denials(session, &session.ask(&verbs::Denials {}).await?),
         AclTask::Shipped => terminal::verbatim(SHIPPED),
-        AclTask::Export { format, logins, rules, topics_only, settings } => {
+        AclTask::Export {
+            format,
+            logins,
+            rules,
+            topics_only,
+            settings,
+        } => {
             let format = match format {
                 ExportFormat::Mosquitto => Format::Mosquitto,
                 ExportFormat::Rabbitmq => Format::Rabbitmq,
@@ -43,11 +57,17 @@ pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
                 Some(logins) => {
                     let rules = rules.as_deref().map_or(Ok(Rules::shipped()), load)?;
                     let directory = Directory::from_list(rules, &files::read_text(&logins)?)
-                        .with_context(|| format!("cannot use the logins in {}", logins.display()))?;
+                        .with_context(|| {
+                            format!("cannot use the logins in {}", logins.display())
+                        })?;
                     terminal::verbatim(
-                        &directory.export(format, topics_only).context("cannot export the rules")?,
+                        &directory
+                            .export(format, topics_only)
+                            .context("cannot export the rules")?,
                     );
-                    terminal::note("The promises also need the broker's settings that --settings prints.");
+                    terminal::note(
+                        "The promises also need the broker's settings that --settings prints.",
+                    );
                 }
             }
         }
@@ -58,17 +78,33 @@ pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
 async fn check(session: &Session, file: Option<&Path>) -> Result<Exit> {
     let rules = match file {
         Some(file) => load(file)?,
-        None => session.ask(&verbs::Rules { login: None }).await?.text.parse()?,
+        None => session
+            .ask(&verbs::Rules { login: None })
+            .await?
+            .text
+            .parse()?,
     };
     let findings = rules.check();
     match &findings[..] {
         _ if session.json => terminal::json_lines(&findings),
-        [] => terminal::say(format!("{GOOD}no problems{GOOD:#} in {} roles", rules.roles().count())),
-        _ => findings
-            .iter()
-            .for_each(|it| terminal::say(format!("role `{}` {}\n    fix: {}", it.role, it.problem, it.fix))),
+        [] => terminal::say(format!(
+            "{GOOD}no problems{GOOD:#} in {} roles",
+            rules.roles().count()
+        )),
+        _ => {
+            for it in &findings {
+                terminal::say(format!(
+                    "role `{}` {}\n    fix: {}",
+                    it.role, it.problem, it.fix
+                ));
+            }
+        }
     }
-    Ok(if findings.is_empty() { Exit::Ok } else { Exit::Failed })
+    Ok(if findings.is_empty() {
+        Exit::Ok
+    } else {
+        Exit::Failed
+    })
 }
 
 async fn explain(
@@ -81,7 +117,9 @@ async fn explain(
 ) -> Result<Exit> {
     let judged = match operation {
         Operation::Subscribe => {
-            filter::split_shared(topic).with_context(|| format!("{} is not a topic filter", quoted(topic)))?.1
+            filter::split_shared(topic)
+                .with_context(|| format!("{} is not a topic filter", quoted(topic)))?
+                .1
         }
         _ => topic,
     };
@@ -94,7 +132,12 @@ async fn explain(
         Some(file) => (load(file)?, None),
         None => {
             let mut caller = session.connect().await?;
-            let in_force = match caller.ask(&verbs::Rules { login: Some(who.clone()) }).await {
+            let in_force = match caller
+                .ask(&verbs::Rules {
+                    login: Some(who.clone()),
+                })
+                .await
+            {
                 Err(error) if matches!(error.downcast_ref(), Some(AskError::Declined(_))) => {
                     caller.ask(&verbs::Rules { login: None }).await
                 }
@@ -106,9 +149,12 @@ async fn explain(
     let role = rules
         .role(role.as_ref().or(role_of_login.as_ref()).unwrap_or(who))
         .with_context(|| format!("cannot tell the role of `{who}`"));
-    let role = role.hint("name a login or a role; with --rules, name a login's role with --role")?;
+    let role =
+        role.hint("name a login or a role; with --rules, name a login's role with --role")?;
     let refusal = role.refusal(operation, who, judged);
-    let grant = role.grant_for(operation, who, judged).filter(|_| refusal.is_none());
+    let grant = role
+        .grant_for(operation, who, judged)
+        .filter(|_| refusal.is_none());
     match (grant, &refusal) {
         _ if session.json => terminal::json_lines([json!({
             "allowed": refusal.is_none(), "role": role.name, "grant": grant.map(ToString::to_string),
@@ -118,26 +164,48 @@ async fn explain(
             "{GOOD}allowed{GOOD:#} by {grant} in roles.{}.{operation}, with {{id}} = {who}",
             role.name
         )),
-        (None, refusal) => refusal.iter().for_each(|it| {
-            terminal::say(format!("{BAD}denied{BAD:#}: {it}\n    fix: {}", printable(&it.fix.to_string())))
-        }),
+        (None, Some(refusal)) => {
+            let fix = refusal.fix.to_string();
+            terminal::say(format!(
+                "{BAD}denied{BAD:#}: {refusal}\n    fix: {}",
+                printable(&fix)
+            ));
+        }
+        (None, None) => {}
     }
-    Ok(if refusal.is_none() { Exit::Ok } else { Exit::NeverRan })
+    Ok(if refusal.is_none() {
+        Exit::Ok
+    } else {
+        Exit::NeverRan
+    })
 }
 
 fn denials(session: &Session, denials: &[Denial]) {
     match denials {
         _ if session.json => terminal::json_lines(denials),
-        [] => terminal::note("nothing that the rules still deny has been tried since the broker started"),
+        [] => terminal::note(
+            "nothing that the rules still deny has been tried since the broker started",
+        ),
         // Not a table: the topic and the line to add must not be cut.
-        _ => denials.iter().for_each(|Denial { login, role, operation, topic, count, last, fix }| {
-            let times = if *count == 1 { "once".into() } else { format!("{count} times") };
-            terminal::say(format!(
-                "{login} ({role}): {operation} {}, {times}, last {}\n    fix: {}",
-                printable(topic),
-                terminal::ago(*last),
-                printable(fix)
-            ));
-        }),
+        _ => denials.iter().for_each(print_denial),
     }
+}
+
+fn print_denial(denial: &Denial) {
+    let Denial {
+        login,
+        role,
+        operation,
+        ..
+    } = denial;
+    let times = match denial.count {
+        1 => "once".into(),
+        count => format!("{count} times"),
+    };
+    let topic = printable(&denial.topic);
+    let last = terminal::ago(denial.last);
+    let fix = printable(&denial.fix);
+    terminal::say(format!(
+        "{login} ({role}): {operation} {topic}, {times}, last {last}\n    fix: {fix}"
+    ));
 }

@@ -19,8 +19,9 @@ use crate::{
     session::{Session, all_pages},
 };
 
-pub(crate) const HEADS: [&str; 10] =
-    ["NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "RUNNING", "QUEUED", "TAGS", "NOTE"];
+pub(crate) const HEADS: [&str; 10] = [
+    "NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "RUNNING", "QUEUED", "TAGS", "NOTE",
+];
 /// Less is the network's delay, and the heartbeat's rounding.
 const NOTABLE_SKEW_S: u64 = 5;
 
@@ -37,13 +38,16 @@ pub(crate) fn row(agent: &Agent) -> [Cell; 10] {
     let beat = agent.heartbeat.clone().unwrap_or_default();
     let percent = |value: Option<f64>| Cell::or_empty(value.map(|value| format!("{value:.0}%")));
     let count = |jobs: u64| Cell::or_empty((jobs > 0).then_some(jobs));
-    let skew = agent.skew_s.filter(|skew| skew.unsigned_abs() >= NOTABLE_SKEW_S).map(|skew| {
-        format!(
-            "its clock is {} {}",
-            Span(Duration::from_secs(skew.unsigned_abs())),
-            if skew > 0 { "ahead" } else { "behind" }
-        )
-    });
+    let skew = agent
+        .skew_s
+        .filter(|skew| skew.unsigned_abs() >= NOTABLE_SKEW_S)
+        .map(|skew| {
+            format!(
+                "its clock is {} {}",
+                Span(Duration::from_secs(skew.unsigned_abs())),
+                if skew > 0 { "ahead" } else { "behind" }
+            )
+        });
     let notes: Vec<_> = agent.warning.clone().into_iter().chain(skew).collect();
     [
         Cell::from(&agent.name),
@@ -54,16 +58,30 @@ pub(crate) fn row(agent: &Agent) -> [Cell; 10] {
         percent(beat.disk_used_pct),
         count(agent.running),
         count(agent.queued.saturating_sub(agent.running)),
-        agent.tags.iter().map(|tag| &**tag).collect::<Vec<_>>().join(",").into(),
+        agent
+            .tags
+            .iter()
+            .map(|tag| &**tag)
+            .collect::<Vec<_>>()
+            .join(",")
+            .into(),
         Cell::styled(notes.join("; "), OPEN),
     ]
 }
 
 pub(crate) async fn agents(session: &Session, target: Option<String>) -> Result<()> {
-    let agents =
-        all_pages(&mut session.connect().await?, |after| verbs::Agents { target: target.clone(), after })
-            .await?;
-    table::print(session.json, &agents, "there are no boxes yet; add one with `ctl enroll NAME`", HEADS, row);
+    let agents = all_pages(&mut session.connect().await?, |after| verbs::Agents {
+        target: target.clone(),
+        after,
+    })
+    .await?;
+    table::print(
+        session.json,
+        &agents,
+        "there are no boxes yet; add one with `ctl enroll NAME`",
+        HEADS,
+        row,
+    );
     Ok(())
 }
 
@@ -74,25 +92,56 @@ pub(crate) async fn actions(session: &Session, agent: Name) -> Result<()> {
         #[serde(flatten)]
         action: ActionInfo,
     }
-    let info = session.ask(&verbs::Actions { agent: agent.clone() }).await?;
+    let info = session
+        .ask(&verbs::Actions {
+            agent: agent.clone(),
+        })
+        .await?;
     if session.json {
-        terminal::json_lines(info.actions.into_iter().map(|(name, action)| Named { name, action }));
+        terminal::json_lines(
+            info.actions
+                .into_iter()
+                .map(|(name, action)| Named { name, action }),
+        );
         return Ok(());
     }
     let duration = |seconds: u64| Span(Duration::from_secs(seconds));
     for (name, action) in &info.actions {
-        let flags =
-            [(action.repeatable, "repeatable"), (action.parallel, "parallel"), (action.reboots, "reboots")];
+        let flags = [
+            (action.repeatable, "repeatable"),
+            (action.parallel, "parallel"),
+            (action.reboots, "reboots"),
+        ];
         let mut traits = vec![format!("timeout {}", duration(action.timeout_s))];
-        traits.extend(action.ttl_s.map(|ttl| format!("ttl {}", duration(ttl.into()))));
-        traits.extend(flags.into_iter().filter(|(set, _)| *set).map(|(_, word)| word.into()));
-        let description =
-            action.description.as_deref().map(|text| format!(": {}", printable(text))).unwrap_or_default();
-        terminal::say(format!("{name}{description} {DIM}({}){DIM:#}", listed(traits)));
+        traits.extend(
+            action
+                .ttl_s
+                .map(|ttl| format!("ttl {}", duration(ttl.into()))),
+        );
+        traits.extend(
+            flags
+                .into_iter()
+                .filter(|(set, _)| *set)
+                .map(|(_, word)| word.into()),
+        );
+        let description = action
+            .description
+            .as_deref()
+            .map(|text| format!(": {}", printable(text)))
+            .unwrap_or_default();
+        terminal::say(format!(
+            "{name}{description} {DIM}({}){DIM:#}",
+            listed(traits)
+        ));
         for (key, argument) in &action.args {
-            let default =
-                argument.default().map(|default| format!("; by default {default}")).unwrap_or_default();
-            terminal::say(format!("    {}", printable(&format!("{key}: {}{default}", argument.takes()))));
+            let default = argument
+                .default()
+                .map(|default| format!("; by default {default}"))
+                .unwrap_or_default();
+            terminal::say(format!(
+                "    {}",
+                printable(&format!("{key}: {}{default}", argument.takes()))
+            ));
         }
     }
     terminal::say(format!("{DIM}ping, info and cancel are built in{DIM:#}"));
@@ -110,11 +159,27 @@ pub(crate) fn parse_tags<T: FromIterator<Name>>(typed: &[String]) -> Result<T> {
 
 pub(crate) async fn tag(session: &Session, task: TagTask) -> Result<()> {
     let request = match task {
-        TagTask::Add { target, tags } => verbs::Tag { target, add: parse_tags(&tags)?, remove: Vec::new() },
-        TagTask::Remove { target, tags } => {
-            verbs::Tag { target, add: Vec::new(), remove: parse_tags(&tags)? }
-        }
+        TagTask::Add { target, tags } => verbs::Tag {
+            target,
+            add: parse_tags(&tags)?,
+            remove: Vec::new(),
+        },
+        TagTask::Remove { target, tags } => verbs::Tag {
+            target,
+            add: Vec::new(),
+            remove: parse_tags(&tags)?,
+        },
     };
     let changed = session.ask(&request).await?;
-    agents(session, Some(changed.iter().map(|name| &**name).collect::<Vec<_>>().join(","))).await
+    agents(
+        session,
+        Some(
+            changed
+                .iter()
+                .map(|name| &**name)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
+    )
+    .await
 }

@@ -33,7 +33,13 @@ pub(crate) async fn run(session: &Session, task: CourierTask) -> Result<Exit> {
         CourierTask::Unpack { dir } => unpack(session, dir).await,
     };
     // A drive that fails is not wrong usage.
-    outcome.or_else(|error| if error.is::<std::io::Error>() { Ok(complain(&error)) } else { Err(error) })
+    outcome.or_else(|error| {
+        if error.is::<std::io::Error>() {
+            Ok(complain(&error))
+        } else {
+            Err(error)
+        }
+    })
 }
 
 fn complain(error: &anyhow::Error) -> Exit {
@@ -43,17 +49,29 @@ fn complain(error: &anyhow::Error) -> Exit {
 
 async fn pack(session: &Session, dir: &Path) -> Result<Exit> {
     drive::check_writable(dir)?;
-    let parcels = all_pages(&mut session.connect().await?, |after| verbs::CourierPack { after }).await?;
+    let parcels = all_pages(&mut session.connect().await?, |after| verbs::CourierPack {
+        after,
+    })
+    .await?;
     let (mut exit, mut packed) = (Exit::Ok, BTreeMap::<_, BTreeSet<_>>::new());
     for Parcel { agent, job, file } in &parcels {
         match file {
             Ok(file) => {
-                drive::write(dir, Slot { agent, queue: Queue::Commands, job: *job }, &file.0)?;
+                drive::write(
+                    dir,
+                    Slot {
+                        agent,
+                        queue: Queue::Commands,
+                        job: *job,
+                    },
+                    &file.0,
+                )?;
                 packed.entry(agent).or_default().insert(*job);
             }
             Err(why) => {
                 exit = complain(
-                    &anyhow::anyhow!("{why}").context(format!("a command for {agent} was not packed")),
+                    &anyhow::anyhow!("{why}")
+                        .context(format!("a command for {agent} was not packed")),
                 )
             }
         }
@@ -64,7 +82,14 @@ async fn pack(session: &Session, dir: &Path) -> Result<Exit> {
             .into_iter()
             .filter(|job| packed.get(agent).is_none_or(|jobs| !jobs.contains(job)))
         {
-            drive::remove(dir, Slot { agent, queue: Queue::Commands, job })?;
+            drive::remove(
+                dir,
+                Slot {
+                    agent,
+                    queue: Queue::Commands,
+                    job,
+                },
+            )?;
         }
     }
     route(session, dir).map(|()| exit)
@@ -85,10 +110,19 @@ fn route(session: &Session, dir: &Path) -> Result<()> {
             agent,
         })
     };
-    let mut stops = drive::agents(dir)?.into_iter().map(stop).collect::<Result<Vec<_>>>()?;
+    let mut stops = drive::agents(dir)?
+        .into_iter()
+        .map(stop)
+        .collect::<Result<Vec<_>>>()?;
     stops.retain(|stop| stop.pending + stop.results > 0);
     stops.sort_by_key(|stop| std::cmp::Reverse(stop.pending));
-    let row = |stop: &Stop| [Cell::from(&stop.agent), stop.pending.into(), stop.results.into()];
+    let row = |stop: &Stop| {
+        [
+            Cell::from(&stop.agent),
+            stop.pending.into(),
+            stop.results.into(),
+        ]
+    };
     table::print(
         session.json,
         &stops,
@@ -97,7 +131,11 @@ fn route(session: &Session, dir: &Path) -> Result<()> {
         row,
     );
     match stops.first().filter(|_| !session.json) {
-        Some(Stop { agent, pending: 1.., .. }) => terminal::say(format!("next: carry it to {agent}")),
+        Some(Stop {
+            agent,
+            pending: 1..,
+            ..
+        }) => terminal::say(format!("next: carry it to {agent}")),
         Some(_) => terminal::say("next: carry it home, and run `ctl courier unpack`"),
         None => {}
     }
@@ -106,12 +144,18 @@ fn route(session: &Session, dir: &Path) -> Result<()> {
 
 async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
     drive::require(dir)?;
-    let (mut caller, agents, mut exit, mut count) =
-        (session.connect().await?, drive::agents(dir)?, Exit::Ok, 0);
+    let mut caller = session.connect().await?;
+    let agents = drive::agents(dir)?;
+    let mut exit = Exit::Ok;
+    let mut count = 0;
     let name_width = agents.iter().map(|agent| agent.len()).max().unwrap_or(0);
     for agent in &agents {
         for job in drive::jobs(dir, agent, Queue::Results)? {
-            let slot = Slot { agent, queue: Queue::Results, job };
+            let slot = Slot {
+                agent,
+                queue: Queue::Results,
+                job,
+            };
             let unpacked = async {
                 caller
                     .ask(&verbs::CourierUnpack {
@@ -124,23 +168,31 @@ async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
             match unpacked.await {
                 Ok(reply) => {
                     count += 1;
-                    Outcome::known(reply).into_iter().for_each(|it| {
-                        if session.json {
-                            terminal::json_lines([it.to_json()])
-                        } else {
-                            it.print_line(name_width)
-                        }
-                    });
+                    match Outcome::known(reply) {
+                        Some(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
+                        Some(outcome) => outcome.print_line(name_width),
+                        None => {}
+                    }
                     // Only now is the result safe in the history.
-                    drive::remove(dir, Slot { queue: Queue::Commands, ..slot })
-                        .and_then(|()| drive::remove(dir, slot))?;
+                    drive::remove(
+                        dir,
+                        Slot {
+                            queue: Queue::Commands,
+                            ..slot
+                        },
+                    )
+                    .and_then(|()| drive::remove(dir, slot))?;
                 }
-                Err(error) if !matches!(error.downcast_ref(), None | Some(AskError::Declined(_))) => {
+                Err(error)
+                    if !matches!(error.downcast_ref(), None | Some(AskError::Declined(_))) =>
+                {
                     return Err(error);
                 }
                 Err(error) => {
-                    let error = error
-                        .context(format!("{} was rejected", Queue::Results.file(dir, agent, job).display()));
+                    let error = error.context(format!(
+                        "{} was rejected",
+                        Queue::Results.file(dir, agent, job).display()
+                    ));
                     exit = complain(&report::Hinted::hint(
                         error,
                         "the box still has the result: pack again and carry the drive there once more",

@@ -32,19 +32,42 @@ const POLL: Duration = Duration::from_secs(1);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(4);
 
 fn command_line(job: &Job) -> String {
-    let args = job.args.iter().map(|(key, value)| format!(" {key}={}", terminal::shell_word(value)));
-    job.reply.action.iter().map(Name::to_string).chain(args).collect()
+    let args = job
+        .args
+        .iter()
+        .map(|(key, value)| format!(" {key}={}", terminal::shell_word(value)));
+    job.reply
+        .action
+        .iter()
+        .map(Name::to_string)
+        .chain(args)
+        .collect()
 }
 
 pub(crate) async fn list(
     session: &Session,
-    JobFilter { agent, status, since, run, limit }: JobFilter,
+    JobFilter {
+        agent,
+        status,
+        since,
+        run,
+        limit,
+    }: JobFilter,
 ) -> Result<()> {
     let mut caller = session.connect().await?;
-    let mut left = limit.map_or(if session.json { usize::MAX } else { TABLE_ROWS }, Into::into);
+    let mut left = limit.map_or(
+        if session.json { usize::MAX } else { TABLE_ROWS },
+        Into::into,
+    );
     let since_s = since.map(|since| since.0.as_secs_f64().ceil() as u64);
-    let mut request =
-        verbs::Jobs { agent, status, run, since_s, without_output: !session.json, ..Default::default() };
+    let mut request = verbs::Jobs {
+        agent,
+        status,
+        run,
+        since_s,
+        without_output: !session.json,
+        ..Default::default()
+    };
     let mut jobs = Vec::new();
     loop {
         request.limit = Some(left);
@@ -63,7 +86,12 @@ pub(crate) async fn list(
     // A run's steps stand together, where its newest step does.
     let mut newest = HashMap::new();
     jobs.sort_by_cached_key(|job: &Job| {
-        let run = job.reply.id.as_ref().and_then(run::run_of).map(|run| (job.sender.clone(), run));
+        let run = job
+            .reply
+            .id
+            .as_ref()
+            .and_then(run::run_of)
+            .map(|run| (job.sender.clone(), run));
         std::cmp::Reverse(run.map_or(job.number, |run| *newest.entry(run).or_insert(job.number)))
     });
     let row = |job: &Job| {
@@ -83,11 +111,15 @@ pub(crate) async fn list(
         session.json,
         &jobs,
         "no job matches",
-        ["ID", "BOX", "STATUS", "COMMAND", "SENT", "TOOK", "BY", "WHY"],
+        [
+            "ID", "BOX", "STATUS", "COMMAND", "SENT", "TOOK", "BY", "WHY",
+        ],
         row,
     );
     if request.after.is_some() && limit.is_none() {
-        terminal::note(format!("{DIM}older jobs are left out; --limit shows more{DIM:#}"));
+        terminal::note(format!(
+            "{DIM}older jobs are left out; --limit shows more{DIM:#}"
+        ));
     }
     Ok(())
 }
@@ -113,7 +145,9 @@ async fn settled(
         id = jobs
             .first()
             .and_then(|job| job.reply.id.as_deref())
-            .ok_or(anyhow!(AskError::Declined("that job is not for this box".into())))?
+            .ok_or(anyhow!(AskError::Declined(
+                "that job is not for this box".into()
+            )))?
             .into();
         let mut open: Vec<_> = jobs
             .iter()
@@ -128,7 +162,10 @@ async fn settled(
             while !open.is_empty() {
                 if let Event::Message(incoming) = caller.next().await
                     && let Some(Topic::Reply { agent, .. }) = Topic::parse(&incoming.message.topic)
-                    && let Ok(reply) = incoming.message.encoding().decode::<Reply>(&incoming.message.payload)
+                    && let Ok(reply) = incoming
+                        .message
+                        .encoding()
+                        .decode::<Reply>(&incoming.message.payload)
                     && reply.status.is_final()
                     && reply.id.as_deref() == Some(&id)
                 {
@@ -138,17 +175,30 @@ async fn settled(
         };
         _ = timeout(left.min(POLL), last_result).await;
         // Once the patience has run out, a broker that is still away is an error.
-        _ = timeout(patience.saturating_sub(started.elapsed()), caller.client.connected()).await;
+        _ = timeout(
+            patience.saturating_sub(started.elapsed()),
+            caller.client.connected(),
+        )
+        .await;
     }
 }
 
 fn print(session: &Session, jobs: &[Job]) -> Vec<Outcome> {
-    let outcomes: Vec<_> = jobs.iter().filter_map(|job| Outcome::known(job.reply.clone())).collect();
+    let outcomes: Vec<_> = jobs
+        .iter()
+        .filter_map(|job| Outcome::known(job.reply.clone()))
+        .collect();
     if session.json {
         terminal::json_lines(jobs);
     } else {
-        let name_width = outcomes.iter().map(|outcome| outcome.agent.len()).max().unwrap_or(0);
-        outcomes.iter().for_each(|outcome| outcome.print_line(name_width));
+        let name_width = outcomes
+            .iter()
+            .map(|outcome| outcome.agent.len())
+            .max()
+            .unwrap_or(0);
+        for outcome in outcomes.iter() {
+            outcome.print_line(name_width);
+        }
     }
     outcomes
 }
@@ -159,7 +209,9 @@ pub(crate) async fn show(
     agent: Option<Name>,
     wait: Option<Option<Span>>,
 ) -> Result<Exit> {
-    let patience = wait.map_or(Duration::ZERO, |limit| limit.map_or(Duration::MAX, |limit| limit.0));
+    let patience = wait.map_or(Duration::ZERO, |limit| {
+        limit.map_or(Duration::MAX, |limit| limit.0)
+    });
     let jobs = settled(&mut session.connect().await?, id, agent, patience).await?;
     let head = |job: &Job| {
         printable(&format!(
@@ -174,7 +226,8 @@ pub(crate) async fn show(
     match &jobs[..] {
         _ if session.json => _ = print(session, &jobs),
         [job] => {
-            let (reply, style) = (&job.reply, outcome::style_of(job.reply.status));
+            let reply = &job.reply;
+            let style = outcome::style_of(job.reply.status);
             terminal::note(format!(
                 "{} to {}: {style}{}{style:#}",
                 head(job),
@@ -191,13 +244,20 @@ pub(crate) async fn show(
             terminal::note(crate::outcome::summary(&print(session, &jobs)));
         }
     }
-    Ok(Exit::worst(jobs.iter().map(|job| Exit::of_status(job.reply.status))))
+    Ok(Exit::worst(
+        jobs.iter().map(|job| Exit::of_status(job.reply.status)),
+    ))
 }
 
 /// Succeeds if something was cancelled and nothing is left open.
 pub(crate) async fn cancel(session: &Session, id: String, agent: Option<Name>) -> Result<Exit> {
     let mut caller = session.connect().await?;
-    let id = caller.ask(&verbs::Cancel { id, agent: agent.clone() }).await?;
+    let id = caller
+        .ask(&verbs::Cancel {
+            id,
+            agent: agent.clone(),
+        })
+        .await?;
     let jobs = settled(&mut caller, id.to_string(), agent, CANCEL_PATIENCE).await?;
     print(session, &jobs);
     if jobs.iter().any(|job| job.finished.is_none()) {

@@ -28,9 +28,16 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 pub(crate) async fn user(session: &Session, task: UserTask) -> Result<()> {
     match task {
-        UserTask::Add { name, role, password_stdin } => add(session, name, role, password_stdin).await?,
+        UserTask::Add {
+            name,
+            role,
+            password_stdin,
+        } => add(session, name, role, password_stdin).await?,
         UserTask::List => {
-            let users = all_pages(&mut session.connect().await?, |after| verbs::Users { after }).await?;
+            let users = all_pages(&mut session.connect().await?, |after| verbs::Users {
+                after,
+            })
+            .await?;
             table::print(
                 session.json,
                 &users,
@@ -44,33 +51,66 @@ pub(crate) async fn user(session: &Session, task: UserTask) -> Result<()> {
                 .ask(&verbs::UserRemove { name: name.clone() })
                 .await
                 .with_context(|| format!("cannot remove `{name}`"))?;
-            confirm(session, json!({ "name": name, "removed": true }), format!("removed the login `{name}`"));
+            confirm(
+                session,
+                json!({ "name": name, "removed": true }),
+                format!("removed the login `{name}`"),
+            );
         }
     }
     Ok(())
 }
 
 fn confirm(session: &Session, json: serde_json::Value, text: String) {
-    if session.json { terminal::json_lines([json]) } else { terminal::say(text) }
+    if session.json {
+        terminal::json_lines([json])
+    } else {
+        terminal::say(text)
+    }
 }
 
 async fn add(session: &Session, name: Name, role: Name, chosen: bool) -> Result<()> {
     name.check_unreserved()?;
     let password = match chosen {
-        true => Secret(std::io::stdin().lines().next().transpose()?.unwrap_or_default()),
+        true => Secret(
+            std::io::stdin()
+                .lines()
+                .next()
+                .transpose()?
+                .unwrap_or_default(),
+        ),
         false => Secret::generate(),
     };
-    ensure!(!password.0.is_empty(), "the password on standard input is empty");
-    let hash = if chosen { password::hash_chosen(&password.0)? } else { password.hash() };
+    ensure!(
+        !password.0.is_empty(),
+        "the password on standard input is empty"
+    );
+    let hash = if chosen {
+        password::hash_chosen(&password.0)?
+    } else {
+        password.hash()
+    };
     session
-        .ask(&verbs::UserAdd { name: name.clone(), role: role.clone(), hash })
+        .ask(&verbs::UserAdd {
+            name: name.clone(),
+            role: role.clone(),
+            hash,
+        })
         .await
         .with_context(|| format!("cannot add `{name}`"))?;
-    let (mut json, mut text) =
-        (json!({ "name": name, "role": role }), format!("added the login `{name}`, with the role `{role}`"));
+    let mut json = json!({ "name": name, "role": role });
+    let mut text = format!("added the login `{name}`, with the role `{role}`");
     if !chosen {
-        let url = Profile { name, password: password.clone(), ..session.profile()? }.url();
-        text += &format!("\npassword: {}\nurl:      {url}\nThe password is not shown again.", password.0);
+        let url = Profile {
+            name,
+            password: password.clone(),
+            ..session.profile()?
+        }
+        .url();
+        text += &format!(
+            "\npassword: {}\nurl:      {url}\nThe password is not shown again.",
+            password.0
+        );
         json["password"] = password.0.into();
         json["url"] = url.into();
     }
@@ -80,41 +120,98 @@ async fn add(session: &Session, name: Name, role: Name, chosen: bool) -> Result<
 
 pub(crate) async fn enroll(
     session: &Session,
-    Enroll { name, tags, reusable, replace, role, ttl }: Enroll,
+    Enroll {
+        name,
+        tags,
+        reusable,
+        replace,
+        role,
+        ttl,
+    }: Enroll,
 ) -> Result<()> {
-    let (login, secret): (Name, _) =
-        (format!("join-{:.10}", roost_proto::random_id()).parse()?, Secret::generate());
+    let (login, secret): (Name, _) = (
+        format!("join-{:.10}", roost_proto::random_id()).parse()?,
+        Secret::generate(),
+    );
     let ttl = ttl.map_or(if reusable { 7 * DAY } else { DAY }, |ttl| ttl.0);
     let is_person = role != Component::Agent.role() && {
-        let rules: roost_acl::Rules = session.ask(&verbs::Rules { login: None }).await?.text.parse()?;
+        let rules: roost_acl::Rules = session
+            .ask(&verbs::Rules { login: None })
+            .await?
+            .text
+            .parse()?;
         !rules.role(&role).is_ok_and(|role| role.takes_commands())
     };
-    let invitation =
-        Invitation { token: login.clone(), name, role, tags: parse_tags(&tags)?, reusable, replace };
-    let request = verbs::Enroll { invitation, hash: secret.hash(), ttl_s: ttl.as_secs() };
-    let Whereabouts { addresses, pin } = session.ask(&request).await.context("cannot make a token")?;
-    let token = Token { addresses: addresses.clone(), pin, login: login.clone(), secret }.encode();
+    let invitation = Invitation {
+        token: login.clone(),
+        name,
+        role,
+        tags: parse_tags(&tags)?,
+        reusable,
+        replace,
+    };
+    let request = verbs::Enroll {
+        invitation,
+        hash: secret.hash(),
+        ttl_s: ttl.as_secs(),
+    };
+    let Whereabouts { addresses, pin } =
+        session.ask(&request).await.context("cannot make a token")?;
+    let token = Token {
+        addresses: addresses.clone(),
+        pin,
+        login: login.clone(),
+        secret,
+    }
+    .encode();
     if !session.json {
         let place = if is_person {
             "on that machine"
         } else {
             "on the box, or save it as roost-join.txt on its boot partition"
         };
-        terminal::note(format!("Paste this line {place}. It is secret, and expires in {}.", Span(ttl)));
+        terminal::note(format!(
+            "Paste this line {place}. It is secret, and expires in {}.",
+            Span(ttl)
+        ));
     }
-    let line = format!("{} {token}", if is_person { "ctl join" } else { "roost-agent --join" });
-    confirm(session, json!({ "token": token, "id": login, "addresses": addresses }), line);
+    let line = format!(
+        "{} {token}",
+        if is_person {
+            "ctl join"
+        } else {
+            "roost-agent --join"
+        }
+    );
+    confirm(
+        session,
+        json!({ "token": token, "id": login, "addresses": addresses }),
+        line,
+    );
     Ok(())
 }
 
 pub(crate) async fn token(session: &Session, task: TokenTask) -> Result<()> {
     match task {
         TokenTask::List => {
-            let row = |TokenInfo { invitation: it, expires, uses }: &TokenInfo| {
-                let left =
-                    Duration::try_from(expires.duration_since(jiff::Timestamp::now())).unwrap_or_default();
-                let tags = it.tags.iter().map(|tag| &**tag).collect::<Vec<_>>().join(",");
-                let uses = if it.reusable { format!("{uses}, reusable") } else { format!("{uses} of 1") };
+            let row = |TokenInfo {
+                           invitation: it,
+                           expires,
+                           uses,
+                       }: &TokenInfo| {
+                let left = Duration::try_from(expires.duration_since(jiff::Timestamp::now()))
+                    .unwrap_or_default();
+                let tags = it
+                    .tags
+                    .iter()
+                    .map(|tag| &**tag)
+                    .collect::<Vec<_>>()
+                    .join(",");
+                let uses = if it.reusable {
+                    format!("{uses}, reusable")
+                } else {
+                    format!("{uses} of 1")
+                };
                 [
                     Cell::from(&it.token),
                     Cell::or_empty(it.name.as_ref()),
@@ -134,21 +231,34 @@ pub(crate) async fn token(session: &Session, task: TokenTask) -> Result<()> {
             );
         }
         TokenTask::Revoke { token } => {
-            session.ask(&verbs::Revoke { token: token.clone() }).await?;
-            confirm(session, json!({ "token": token, "revoked": true }), format!("revoked {token}"));
+            session
+                .ask(&verbs::Revoke {
+                    token: token.clone(),
+                })
+                .await?;
+            confirm(
+                session,
+                json!({ "token": token, "revoked": true }),
+                format!("revoked {token}"),
+            );
         }
     }
     Ok(())
 }
 
 pub(crate) async fn join(session: &Session, token: &str) -> Result<()> {
-    let (token, file): (Token, _) = (token.parse()?, session.profile.clone().unwrap_or_else(own_profile));
+    let (token, file): (Token, _) = (
+        token.parse()?,
+        session.profile.clone().unwrap_or_else(own_profile),
+    );
     if file.exists() && !roost_client::has_tried(&token, &file) {
         return Err(anyhow!("{} already holds a login", file.display())
             .hint("remove it, or name another file with --profile"));
     }
     file.parent().map(files::create_dir).transpose()?;
-    let name = roost_client::join(&token, &file, None, |_| Ok(())).await?.name;
+    let name = roost_client::join(&token, &file, None, |_| Ok(()))
+        .await?
+        .name;
     confirm(
         session,
         json!({ "name": name, "profile": file }),

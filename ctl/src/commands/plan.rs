@@ -50,9 +50,9 @@ pub(crate) struct Call {
 impl std::fmt::Display for Call {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}", self.action)?;
-        self.args
-            .iter()
-            .try_for_each(|(key, value)| write!(f, " {}", printable(&format!("{key}={}", shell_word(value)))))
+        self.args.iter().try_for_each(|(key, value)| {
+            write!(f, " {}", printable(&format!("{key}={}", shell_word(value))))
+        })
     }
 }
 
@@ -74,9 +74,21 @@ impl Plan {
         let text = files::read_text(path)?;
         let read = || {
             let File { steps } = toml::from_str(&text)?;
-            ensure!((1..=MAX_STEPS).contains(&steps.len()), "a plan has from 1 to {MAX_STEPS} [[steps]]");
-            let step = |Written { target, action, args, undo, batch, ttl, wait }| {
-                let (ttl, wait) = (ttl.map(|ttl| ttl.0), wait.map(|wait| wait.0));
+            ensure!(
+                (1..=MAX_STEPS).contains(&steps.len()),
+                "a plan has from 1 to {MAX_STEPS} [[steps]]"
+            );
+            let step = |Written {
+                            target,
+                            action,
+                            args,
+                            undo,
+                            batch,
+                            ttl,
+                            wait,
+                        }| {
+                let ttl = ttl.map(|ttl| ttl.0);
+                let wait = wait.map(|wait| wait.0);
                 Term::list(&target)?;
                 [&args]
                     .into_iter()
@@ -84,18 +96,23 @@ impl Plan {
                     .try_for_each(|args| send::check(args, ttl))?;
                 anyhow::Ok(Step {
                     target,
-                    call: Call { action, args, boxes: Vec::new() },
+                    call: Call {
+                        action,
+                        args,
+                        boxes: Vec::new(),
+                    },
                     undo,
                     batch: batch.map_or(usize::MAX, Into::into),
                     ttl,
                     wait,
                 })
             };
-            let steps = steps
-                .into_iter()
-                .zip(1..)
-                .map(|(written, number)| step(written).with_context(|| format!("in step {number}")));
-            Ok(Self { steps: steps.collect::<Result<_>>()? })
+            let steps = steps.into_iter().zip(1..).map(|(written, number)| {
+                step(written).with_context(|| format!("in step {number}"))
+            });
+            Ok(Self {
+                steps: steps.collect::<Result<_>>()?,
+            })
         };
         read()
             .with_context(|| format!("cannot use the plan {}", path.display()))
@@ -115,9 +132,14 @@ impl Plan {
                     action: call.action.clone(),
                     check: Some(call.args.clone()),
                 };
-                call.boxes =
-                    caller.ask(&request).await.with_context(|| format!("cannot check {kind} {number}"))?;
-                let first = call.boxes.iter().find_map(|it| Some((&it.name, it.objection.as_ref()?)));
+                call.boxes = caller
+                    .ask(&request)
+                    .await
+                    .with_context(|| format!("cannot check {kind} {number}"))?;
+                let first = call
+                    .boxes
+                    .iter()
+                    .find_map(|it| Some((&it.name, it.objection.as_ref()?)));
                 objections.extend(first.map(|(name, objection)| {
                     format!("{kind} {number}, on {name}: {}", printable(objection))
                 }));
@@ -135,14 +157,23 @@ impl Plan {
         let content = |call: &Call| {
             (
                 Digest::of_command(&call.action, &call.args),
-                call.boxes.iter().map(|it| it.name.clone()).collect::<Vec<_>>(),
+                call.boxes
+                    .iter()
+                    .map(|it| it.name.clone())
+                    .collect::<Vec<_>>(),
             )
         };
         Digest::of(
             &self
                 .steps
                 .iter()
-                .map(|step| (content(&step.call), step.undo.as_ref().map(content), step.batch as u64))
+                .map(|step| {
+                    (
+                        content(&step.call),
+                        step.undo.as_ref().map(content),
+                        step.batch as u64,
+                    )
+                })
                 .collect::<Vec<_>>(),
         )
     }
@@ -155,7 +186,14 @@ impl Step {
         } else {
             String::new()
         };
-        let undo = self.undo.as_ref().map_or("it has no undo".into(), |undo| format!("undo: {undo}"));
-        format!("{} on {}{batches}; {undo}", self.call, listed(self.call.boxes.iter().map(|it| &*it.name)))
+        let undo = self
+            .undo
+            .as_ref()
+            .map_or("it has no undo".into(), |undo| format!("undo: {undo}"));
+        format!(
+            "{} on {}{batches}; {undo}",
+            self.call,
+            listed(self.call.boxes.iter().map(|it| &*it.name))
+        )
     }
 }

@@ -26,7 +26,8 @@ const MAX_ID_LEN: usize = 40;
 /// The run that a command id belongs to: `<run>.<step>[.undo][.retry<n>]`.
 pub(crate) fn run_of(id: &CommandId) -> Option<Name> {
     let mut parts = id.split('.');
-    Name::exact(parts.next()?).filter(|_| parts.next().is_some_and(|step| step.parse::<u16>().is_ok()))
+    Name::exact(parts.next()?)
+        .filter(|_| parts.next().is_some_and(|step| step.parse::<u16>().is_ok()))
 }
 
 struct Runner<'a> {
@@ -49,10 +50,23 @@ struct Standing {
 
 pub(crate) async fn run(
     session: &Session,
-    Run { plan: path, id, dry_run, wait, interrupted, agent }: Run,
+    Run {
+        plan: path,
+        id,
+        dry_run,
+        wait,
+        interrupted,
+        agent,
+    }: Run,
 ) -> Result<Exit> {
-    let id = id.map_or_else(|| format!("run-{:.8}", roost_proto::random_id()).parse(), Ok)?;
-    ensure!(id.len() <= MAX_ID_LEN, "a run's id has at most {MAX_ID_LEN} characters");
+    let id = id.map_or_else(
+        || format!("run-{:.8}", roost_proto::random_id()).parse(),
+        Ok,
+    )?;
+    ensure!(
+        id.len() <= MAX_ID_LEN,
+        "a run's id has at most {MAX_ID_LEN} characters"
+    );
     let mut plan = Plan::load(&path)?;
     let mut caller = session.connect().await?;
     plan.check(&mut caller).await?;
@@ -69,12 +83,22 @@ pub(crate) async fn run(
         return Ok(Exit::Ok);
     }
     let resume = format!("ctl run {} --id {id}", shell_word(&path.to_string_lossy()));
-    let (tracker, verdict) =
-        (Tracker::new(caller, Recall::Possible)?, interrupted.map(|verdict| (verdict, agent)));
-    let mut runner =
-        Runner { session, tracker, id, plan: plan.digest(), wait: wait.map(|wait| wait.0), verdict, resume };
+    let tracker = Tracker::new(caller, Recall::Possible)?;
+    let verdict = interrupted.map(|verdict| (verdict, agent));
+    let mut runner = Runner {
+        session,
+        tracker,
+        id,
+        plan: plan.digest(),
+        wait: wait.map(|wait| wait.0),
+        verdict,
+        resume,
+    };
     runner.notes("1", BTreeMap::new()).await?;
-    terminal::note(format!("run {}; if it stops, `{}` resumes it", runner.id, runner.resume));
+    terminal::note(format!(
+        "run {}; if it stops, `{}` resumes it",
+        runner.id, runner.resume
+    ));
     // From here on steps may have run, so no error may read as "nothing was sent".
     Ok(runner.forward(&plan.steps).await.unwrap_or_else(|error| {
         terminal::note(roost_host::report::render(&error).trim_end());
@@ -88,7 +112,9 @@ impl Runner<'_> {
         let mut succeeded = Vec::new();
         for (step, number) in steps.iter().zip(1..) {
             terminal::note(format!("step {number} of {}: {}", steps.len(), step.call));
-            let standing = self.carry_out(&number.to_string(), step, &step.call, &step.call.boxes).await?;
+            let standing = self
+                .carry_out(&number.to_string(), step, &step.call, &step.call.boxes)
+                .await?;
             succeeded.push(standing.succeeded);
             match standing.exit {
                 Exit::Ok => {}
@@ -104,10 +130,15 @@ impl Runner<'_> {
     async fn back(&mut self, steps: &[Step], succeeded: Vec<Vec<Name>>) -> Result<Exit> {
         let failed = succeeded.len();
         terminal::note(format!("step {failed} has failed"));
-        for (index, (step, names)) in
-            steps.iter().zip(succeeded).enumerate().rev().filter(|(_, (_, names))| !names.is_empty())
+        for (index, (step, names)) in steps
+            .iter()
+            .zip(succeeded)
+            .enumerate()
+            .rev()
+            .filter(|(_, (_, names))| !names.is_empty())
         {
-            let (number, on) = (index + 1, listed(names.iter().map(|name| &**name)));
+            let number = index + 1;
+            let on = listed(names.iter().map(|name| &**name));
             let Some(undo) = &step.undo else {
                 terminal::note(format!(
                     "undoing stops here: step {number} has no undo. It stays in effect on {on}, and so do the steps before it"
@@ -115,9 +146,17 @@ impl Runner<'_> {
                 return Ok(Exit::Failed);
             };
             terminal::note(format!("undoing step {number}: {undo}"));
-            let boxes: Vec<_> =
-                undo.boxes.iter().filter(|it| names.binary_search(&it.name).is_ok()).cloned().collect();
-            match self.carry_out(&format!("{number}.undo"), step, undo, &boxes).await?.exit {
+            let boxes: Vec<_> = undo
+                .boxes
+                .iter()
+                .filter(|it| names.binary_search(&it.name).is_ok())
+                .cloned()
+                .collect();
+            match self
+                .carry_out(&format!("{number}.undo"), step, undo, &boxes)
+                .await?
+                .exit
+            {
                 Exit::Ok => {}
                 Exit::Failed => {
                     terminal::note(format!(
@@ -136,31 +175,50 @@ impl Runner<'_> {
     }
 
     /// Adds notes to a step, and gives all that it has.
-    async fn notes(&mut self, step: &str, notes: BTreeMap<Name, Note>) -> Result<BTreeMap<Name, Note>> {
+    async fn notes(
+        &mut self,
+        step: &str,
+        notes: BTreeMap<Name, Note>,
+    ) -> Result<BTreeMap<Name, Note>> {
         self.tracker
             .caller()
-            .ask(&verbs::Run { id: self.id.clone(), plan: self.plan.clone(), step: step.into(), notes })
+            .ask(&verbs::Run {
+                id: self.id.clone(),
+                plan: self.plan.clone(),
+                step: step.into(),
+                notes,
+            })
             .await
     }
 
     /// A verdict applies to what was interrupted before this invocation, never to what is interrupted during it.
     async fn notes_after_verdict(&mut self, key: &str) -> Result<BTreeMap<Name, Note>> {
         let notes = self.notes(key, BTreeMap::new()).await?;
-        let judged = notes.iter().filter(|(_, note)| note.outcome == Some(Status::Interrupted)).filter_map(
-            |(name, &Note { retries, .. })| {
+        let judged = notes
+            .iter()
+            .filter(|(_, note)| note.outcome == Some(Status::Interrupted))
+            .filter_map(|(name, &Note { retries, .. })| {
                 let note = match self
                     .verdict
                     .as_ref()
                     .filter(|(_, only)| only.as_ref().is_none_or(|only| only == name))?
                     .0
                 {
-                    Verdict::Done => Note { retries, outcome: Some(Status::Ok) },
-                    Verdict::Failed => Note { retries, outcome: Some(Status::Failed) },
-                    Verdict::Retry => Note { retries: retries + 1, outcome: None },
+                    Verdict::Done => Note {
+                        retries,
+                        outcome: Some(Status::Ok),
+                    },
+                    Verdict::Failed => Note {
+                        retries,
+                        outcome: Some(Status::Failed),
+                    },
+                    Verdict::Retry => Note {
+                        retries: retries + 1,
+                        outcome: None,
+                    },
                 };
                 Some((name.clone(), note))
-            },
-        );
+            });
         match judged.collect::<BTreeMap<_, _>>() {
             judged if judged.is_empty() => Ok(notes),
             judged => self.notes(key, judged).await,
@@ -176,36 +234,58 @@ impl Runner<'_> {
     ) -> Result<Standing> {
         let mut notes = self.notes_after_verdict(key).await?;
         let wait = self.wait.or(step.wait).map_or(Wait::WhileUp, Wait::For);
-        let order = Order { action: &call.action, args: &call.args, ttl: step.ttl, wait, past: Past::Resume };
-        let (json, name_width) = (self.session.json, boxes.iter().map(|it| it.name.len()).max().unwrap_or(0));
+        let order = Order {
+            action: &call.action,
+            args: &call.args,
+            ttl: step.ttl,
+            wait,
+            past: Past::Resume,
+        };
+        let json = self.session.json;
+        let name_width = boxes.iter().map(|it| it.name.len()).max().unwrap_or(0);
         let mut show = |update: Update<'_>| match update {
             Update::Settled(outcome) if json => terminal::json_lines([outcome.to_json()]),
             Update::Settled(outcome) => outcome.print_line(name_width),
             Update::Progress(_) => {}
         };
-        let mut standing = Standing { succeeded: Vec::new(), exit: Exit::Ok };
+        let mut standing = Standing {
+            succeeded: Vec::new(),
+            exit: Exit::Ok,
+        };
         for batch in boxes.chunks(step.batch) {
-            let note =
-                |notes: &BTreeMap<Name, Note>, name: &Name| notes.get(name).copied().unwrap_or_default();
+            let note = |notes: &BTreeMap<Name, Note>, name: &Name| {
+                notes.get(name).copied().unwrap_or_default()
+            };
             let mut to_send = Vec::new();
             for addressee in batch {
                 match note(&notes, &addressee.name) {
-                    Note { outcome: Some(status), .. } => {
-                        terminal::note(format!("{:name_width$}  {status} (earlier)", addressee.name))
-                    }
+                    Note {
+                        outcome: Some(status),
+                        ..
+                    } => terminal::note(format!(
+                        "{:name_width$}  {status} (earlier)",
+                        addressee.name
+                    )),
                     Note { retries: 0, .. } => {
                         to_send.push((addressee, format!("{}.{key}", self.id).parse()?))
                     }
-                    Note { retries, .. } => {
-                        to_send.push((addressee, format!("{}.{key}.retry{retries}", self.id).parse()?))
-                    }
+                    Note { retries, .. } => to_send.push((
+                        addressee,
+                        format!("{}.{key}.retry{retries}", self.id).parse()?,
+                    )),
                 }
             }
             let outcomes = self.tracker.follow(&order, &to_send, &mut show).await;
             let finished = outcomes.iter().filter(|outcome| outcome.is_final());
             let finished: BTreeMap<_, _> = finished
                 .map(|it| {
-                    (it.agent.clone(), Note { outcome: Some(it.reply.status), ..note(&notes, &it.agent) })
+                    (
+                        it.agent.clone(),
+                        Note {
+                            outcome: Some(it.reply.status),
+                            ..note(&notes, &it.agent)
+                        },
+                    )
                 })
                 .collect();
             if !finished.is_empty() {
@@ -218,8 +298,14 @@ impl Runner<'_> {
                     .filter(|name| note(&notes, name).outcome == Some(status))
                     .collect::<Vec<_>>()
             };
-            let (succeeded, interrupted) = (having(Status::Ok), having(Status::Interrupted));
-            let open = Exit::worst(outcomes.iter().filter(|outcome| !outcome.is_final()).map(Outcome::exit));
+            let succeeded = having(Status::Ok);
+            let interrupted = having(Status::Interrupted);
+            let open = Exit::worst(
+                outcomes
+                    .iter()
+                    .filter(|outcome| !outcome.is_final())
+                    .map(Outcome::exit),
+            );
             standing.exit = if !interrupted.is_empty() {
                 let on = listed(interrupted.iter().map(|name| &***name));
                 terminal::note(format!(
@@ -229,7 +315,11 @@ impl Runner<'_> {
                 Exit::Interrupted
             } else if open != Exit::Ok {
                 terminal::note(format!("the run is paused; `{}` resumes it", self.resume));
-                if self.tracker.is_interrupted() { Exit::NoResultYet } else { open }
+                if self.tracker.is_interrupted() {
+                    Exit::NoResultYet
+                } else {
+                    open
+                }
             } else if succeeded.len() < batch.len() {
                 Exit::Failed
             } else {

@@ -50,7 +50,11 @@ pub(crate) fn check(args: &Args, ttl: Option<Duration>) -> Result<()> {
         ttl.is_none_or(|ttl| (Duration::from_secs(1)..=MAX_TTL).contains(&ttl)),
         "the ttl must be from 1s to 30d"
     );
-    let longest = Command { id: Some("x".repeat(64).parse()?), args: args.clone(), progress: true };
+    let longest = Command {
+        id: Some("x".repeat(64).parse()?),
+        args: args.clone(),
+        progress: true,
+    };
     Command::decode(Encoding::Cbor, &Encoding::Cbor.encode(&longest))
         .map(drop)
         .context("the command is too large")
@@ -63,8 +67,18 @@ async fn resolve(
     terms: &[Term],
     action: &Name,
 ) -> Result<(Vec<Addressee>, Recall)> {
-    let request = Resolve { target: target.into(), action: action.clone(), check: None };
-    let names = terms.iter().map(|term| if let Term::Name(name) = term { Some(name.clone()) } else { None });
+    let request = Resolve {
+        target: target.into(),
+        action: action.clone(),
+        check: None,
+    };
+    let names = terms.iter().map(|term| {
+        if let Term::Name(name) = term {
+            Some(name.clone())
+        } else {
+            None
+        }
+    });
     let Some(names) = names.collect::<Option<std::collections::BTreeSet<_>>>() else {
         return Ok((caller.ask(&request).await?, Recall::Possible));
     };
@@ -74,7 +88,12 @@ async fn resolve(
             Ok((
                 names
                     .into_iter()
-                    .map(|name| Addressee { name, patience_ms, ttl_s: None, objection: None })
+                    .map(|name| Addressee {
+                        name,
+                        patience_ms,
+                        ttl_s: None,
+                        objection: None,
+                    })
                     .collect(),
                 match AskError::of(&error) {
                     Some(AskError::NoAnswer) => Recall::Failing,
@@ -89,40 +108,81 @@ async fn resolve(
 
 pub(crate) async fn send(
     session: &Session,
-    Send { target, action, args, id, ttl, wait, detach, batch }: Send,
+    Send {
+        target,
+        action,
+        args,
+        id,
+        ttl,
+        wait,
+        detach,
+        batch,
+    }: Send,
 ) -> Result<Exit> {
-    let (args, terms, ttl) = (parse_args(&args)?, Term::list(&target)?, ttl.map(|ttl| ttl.0));
+    let args = parse_args(&args)?;
+    let terms = Term::list(&target)?;
+    let ttl = ttl.map(|ttl| ttl.0);
     check(&args, ttl)?;
-    let (id, past) = id.map_or_else(|| (CommandId::random(), Past::Fresh), |id| (id, Past::Retry));
-    let only = if let [Term::Name(name)] = &terms[..] { Some(name.clone()) } else { None };
+    let (id, past) = id.map_or_else(
+        || (CommandId::random(), Past::Fresh),
+        |id| (id, Past::Retry),
+    );
+    let only = if let [Term::Name(name)] = &terms[..] {
+        Some(name.clone())
+    } else {
+        None
+    };
     let prepare = async {
         let mut caller = session.connect().await?;
-        resolve(&mut caller, &target, &terms, &action).await.map(|resolved| (caller, resolved))
+        resolve(&mut caller, &target, &terms, &action)
+            .await
+            .map(|resolved| (caller, resolved))
     };
-    let (caller, (boxes, recall)) = prepare.await.map_err(|error| match Exit::of_error(&error) {
-        Exit::Unreached => {
-            error.context(format!("`{action}` was not sent; a retry is safe with --id {}", shell_word(&id)))
-        }
-        Exit::NeverRan if session.json => {
-            let reply = Reply {
-                id: Some(id.clone()),
-                action: Some(action.clone()),
-                agent: only.clone(),
-                ..Reply::because(Status::Refused, report::line(&error))
-            };
-            terminal::json_lines([reply]);
-            error
-        }
-        _ => error,
-    })?;
+    let (caller, (boxes, recall)) =
+        prepare
+            .await
+            .map_err(|error| match Exit::of_error(&error) {
+                Exit::Unreached => error.context(format!(
+                    "`{action}` was not sent; a retry is safe with --id {}",
+                    shell_word(&id)
+                )),
+                Exit::NeverRan if session.json => {
+                    let reply = Reply {
+                        id: Some(id.clone()),
+                        action: Some(action.clone()),
+                        agent: only.clone(),
+                        ..Reply::because(Status::Refused, report::line(&error))
+                    };
+                    terminal::json_lines([reply]);
+                    error
+                }
+                _ => error,
+            })?;
 
-    let wait = if detach { Wait::UntilStored } else { wait.map_or(Wait::WhileUp, |wait| Wait::For(wait.0)) };
-    let order = Order { action: &action, args: &args, ttl, wait, past };
-    let (mut relay, name_width) = (Relay::default(), boxes.iter().map(|it| it.name.len()).max().unwrap_or(0));
-    let shortest =
-        boxes.iter().filter_map(|it| it.ttl_s).min().map(|seconds| Duration::from_secs(seconds.into()));
+    let wait = if detach {
+        Wait::UntilStored
+    } else {
+        wait.map_or(Wait::WhileUp, |wait| Wait::For(wait.0))
+    };
+    let order = Order {
+        action: &action,
+        args: &args,
+        ttl,
+        wait,
+        past,
+    };
+    let mut relay = Relay::default();
+    let name_width = boxes.iter().map(|it| it.name.len()).max().unwrap_or(0);
+    let shortest = boxes
+        .iter()
+        .filter_map(|it| it.ttl_s)
+        .min()
+        .map(|seconds| Duration::from_secs(seconds.into()));
     if let Some(shortest) = shortest.filter(|&shortest| ttl.is_some_and(|ttl| ttl > shortest)) {
-        terminal::note(format!("note: --ttl cannot lengthen the action's own `ttl` of {}", Span(shortest)));
+        terminal::note(format!(
+            "note: --ttl cannot lengthen the action's own `ttl` of {}",
+            Span(shortest)
+        ));
     }
     let mut show = |update: Update<'_>| match update {
         Update::Settled(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
@@ -134,10 +194,14 @@ pub(crate) async fn send(
         }
         _ => {}
     };
-    let (mut tracker, mut outcomes) = (Tracker::new(caller, recall)?, Vec::<Outcome>::new());
+    let mut tracker = Tracker::new(caller, recall)?;
+    let mut outcomes = Vec::<Outcome>::new();
     let mut batches = boxes.chunks(batch.map_or(usize::MAX, Into::into));
     for batch in batches.by_ref() {
-        let batch: Vec<_> = batch.iter().map(|addressee| (addressee, id.clone())).collect();
+        let batch: Vec<_> = batch
+            .iter()
+            .map(|addressee| (addressee, id.clone()))
+            .collect();
         let results = tracker.follow(&order, &batch, &mut show).await;
         let all_ok = results.iter().all(|outcome| outcome.exit() == Exit::Ok);
         outcomes.extend(results);
@@ -157,7 +221,9 @@ pub(crate) async fn send(
     outcomes.iter().for_each(Outcome::note_if_earlier);
     conclude(session, &outcomes, only.is_some(), &id);
     let counts = |exit: &Exit| !detach || matches!(exit, Exit::Unreached | Exit::NeverRan);
-    Ok(Exit::worst(outcomes.iter().map(Outcome::exit).filter(counts)))
+    Ok(Exit::worst(
+        outcomes.iter().map(Outcome::exit).filter(counts),
+    ))
 }
 
 fn conclude(session: &Session, outcomes: &[Outcome], single: bool, id: &CommandId) {

@@ -38,13 +38,26 @@ struct Watch {
 
 pub(crate) async fn watch(session: &Session) -> Result<()> {
     let mut caller = session.connect().await?;
-    if let Some((_, reason)) = caller.connected.refused.iter().find(|(filter, _)| filter == topic::HEARTBEATS)
+    if let Some((_, reason)) = caller
+        .connected
+        .refused
+        .iter()
+        .find(|(filter, _)| filter == topic::HEARTBEATS)
     {
         return Err(anyhow!("{reason}").context(AskError::Denied));
     }
     let draws = !session.json && std::io::stdout().is_terminal();
-    let mut watch = Watch { json: session.json, draws, boxes: BTreeMap::new(), trouble: None };
-    let mut refreshed = watch.refresh(&mut caller).await.ok().map(|()| Instant::now());
+    let mut watch = Watch {
+        json: session.json,
+        draws,
+        boxes: BTreeMap::new(),
+        trouble: None,
+    };
+    let mut refreshed = watch
+        .refresh(&mut caller)
+        .await
+        .ok()
+        .map(|()| Instant::now());
     let mut ticks = interval(TICK);
     loop {
         tokio::select! {
@@ -62,7 +75,11 @@ pub(crate) async fn watch(session: &Session) -> Result<()> {
 
 impl Watch {
     async fn refresh(&mut self, caller: &mut Caller) -> Result<()> {
-        let agents = all_pages(caller, |after| verbs::Agents { target: None, after }).await?;
+        let agents = all_pages(caller, |after| verbs::Agents {
+            target: None,
+            after,
+        })
+        .await?;
         self.boxes.clear();
         for agent in agents {
             let mut presence = Presence::default();
@@ -101,7 +118,11 @@ impl Watch {
         if !presence.hear(&beat, Instant::now()) {
             return;
         }
-        let state = if presence.is_lit() { State::Up } else { State::Down };
+        let state = if presence.is_lit() {
+            State::Up
+        } else {
+            State::Down
+        };
         let has_changed = std::mem::replace(&mut agent.state, state) != state;
         if beat.status != Vital::Lost {
             agent.last_heard = Some(Timestamp::now());
@@ -137,7 +158,11 @@ impl Watch {
             None => String::new(),
         };
         terminal::verbatim("\x1b[H\x1b[J");
-        terminal::say(format!("{}\n\n{up} of {} up{trouble}", lines.join("\n"), self.boxes.len()));
+        terminal::say(format!(
+            "{}\n\n{up} of {} up{trouble}",
+            lines.join("\n"),
+            self.boxes.len()
+        ));
     }
 
     /// JSON has every heartbeat. Text has the changes.
@@ -145,7 +170,12 @@ impl Watch {
         if self.json {
             terminal::json_lines([agent]);
         } else if changed && !self.draws {
-            terminal::say(format!("{:.0} {} {}", Timestamp::now(), agent.name, agent.state.as_str()));
+            terminal::say(format!(
+                "{:.0} {} {}",
+                Timestamp::now(),
+                agent.name,
+                agent.state.as_str()
+            ));
         }
     }
 }

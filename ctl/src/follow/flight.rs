@@ -33,7 +33,11 @@ pub(super) struct TrackId(usize);
 #[derive(Debug)]
 pub(super) enum Effect {
     /// The broker's answer goes to [`Flight::on_answer`].
-    Publish { track: TrackId, message: Message, after: Duration },
+    Publish {
+        track: TrackId,
+        message: Message,
+        after: Duration,
+    },
     /// A piece of output, with its offsets.
     Progress(Reply),
     /// Once for each box.
@@ -95,7 +99,9 @@ impl<'a> Flight<'a> {
     ) -> Self {
         let digest = Digest::of_command(order.action, order.args);
         let track = |(addressee, id): &(&Addressee, CommandId)| {
-            let own_ttl = addressee.ttl_s.map(|seconds| Duration::from_secs(seconds.into()));
+            let own_ttl = addressee
+                .ttl_s
+                .map(|seconds| Duration::from_secs(seconds.into()));
             let reply = Reply::new(Status::Queued).about(Some(id), order.action, &digest);
             Track {
                 outcome: Outcome::new(addressee.name.clone(), Reach::Unsent, reply),
@@ -144,25 +150,40 @@ impl<'a> Flight<'a> {
 
     /// Those to ask the history about.
     pub(super) fn open_ids(&self) -> BTreeSet<CommandId> {
-        self.tracks.iter().filter(|track| !track.outcome.is_final()).map(|track| track.id.clone()).collect()
+        self.tracks
+            .iter()
+            .filter(|track| !track.outcome.is_final())
+            .map(|track| track.id.clone())
+            .collect()
     }
 
     /// Takes what the history has of an earlier copy.
     pub(super) fn on_recalled(&mut self, job: Job, past: Past, situation: Situation<'_>) {
-        let found = job.reply.agent.as_ref().and_then(|agent| self.by_agent.get(agent)).copied();
-        let Some(id) = found.filter(|id| self.is_about(&self.tracks[id.0], &job.reply)) else { return };
+        let found = job
+            .reply
+            .agent
+            .as_ref()
+            .and_then(|agent| self.by_agent.get(agent))
+            .copied();
+        let Some(id) = found.filter(|id| self.is_about(&self.tracks[id.0], &job.reply)) else {
+            return;
+        };
         let track = &mut self.tracks[id.0];
         let status = job.reply.status;
         if past == Past::Retry {
             if status == Status::Refused {
                 return;
             }
-            track.outcome.earlier = job.finished.map(|time| Earlier { finished: Some(time) });
+            track.outcome.earlier = job.finished.map(|time| Earlier {
+                finished: Some(time),
+            });
         }
         // A box that is up answers for itself, unless it may have lost the journal that knew the id, or never had it.
         let box_cannot_say = status == Status::Interrupted
             || job.reply.never_started()
-            || !situation.presences.may_be_up(&track.outcome.agent, situation.now);
+            || !situation
+                .presences
+                .may_be_up(&track.outcome.agent, situation.now);
         if status.is_final() && (past == Past::Resume || box_cannot_say) {
             self.settle(id, job.reply, None);
         } else {
@@ -198,7 +219,9 @@ impl<'a> Flight<'a> {
         if track.is_sending || track.outcome.is_final() {
             return;
         }
-        let ttl = track.ttl.after(now + after - *track.first_sent.get_or_insert(now));
+        let ttl = track
+            .ttl
+            .after(now + after - *track.first_sent.get_or_insert(now));
         if ttl.left().is_zero() {
             if track.outcome.reach != Reach::Answered {
                 self.note_trouble("its deadline passed before the broker answered".into(), now);
@@ -208,14 +231,27 @@ impl<'a> Flight<'a> {
         track.is_sending = true;
         track.copies += 1;
         let message = self.message(&self.tracks[id.0]).with_ttl(ttl);
-        self.effects.push(Effect::Publish { track: id, message, after });
+        self.effects.push(Effect::Publish {
+            track: id,
+            message,
+            after,
+        });
     }
 
     fn message(&self, track: &Track) -> Message {
-        let Order { action, args, past, .. } = *self.order;
-        let route =
-            Route { agent: track.outcome.agent.clone(), action: action.clone(), sender: self.sender.clone() };
-        let command = Command { id: Some(track.id.clone()), args: args.clone(), progress: true };
+        let Order {
+            action, args, past, ..
+        } = *self.order;
+        let route = Route {
+            agent: track.outcome.agent.clone(),
+            action: action.clone(),
+            sender: self.sender.clone(),
+        };
+        let command = Command {
+            id: Some(track.id.clone()),
+            args: args.clone(),
+            progress: true,
+        };
         let message = Message {
             response_topic: Some(route.reply_topic().to_string()),
             correlation: Some(self.correlation(track).into()),
@@ -229,7 +265,12 @@ impl<'a> Flight<'a> {
         format!("{} {}", self.digest.0, track.id)
     }
 
-    pub(super) fn on_answer(&mut self, id: TrackId, answer: Result<Accepted, PublishError>, now: Instant) {
+    pub(super) fn on_answer(
+        &mut self,
+        id: TrackId,
+        answer: Result<Accepted, PublishError>,
+        now: Instant,
+    ) {
         let track = &mut self.tracks[id.0];
         track.is_sending = false;
         match answer {
@@ -242,7 +283,9 @@ impl<'a> Flight<'a> {
                     now,
                 );
             }
-            Err(PublishError::Refused { reason, hint, .. }) => self.on_refusal(id, reason, hint, now),
+            Err(PublishError::Refused { reason, hint, .. }) => {
+                self.on_refusal(id, reason, hint, now)
+            }
             Err(unclear) => {
                 if track.outcome.reach == Reach::Unsent && unclear != PublishError::Offline {
                     track.outcome.reach = Reach::Unknown;
@@ -256,10 +299,16 @@ impl<'a> Flight<'a> {
     /// The refusal of a repeat says nothing about the copy before it.
     fn on_refusal(&mut self, id: TrackId, reason: String, hint: Option<String>, now: Instant) {
         let track = &mut self.tracks[id.0];
-        match (track.outcome.reach, track.recalled.clone(), &self.unknown_past) {
+        match (
+            track.outcome.reach,
+            track.recalled.clone(),
+            &self.unknown_past,
+        ) {
             (_, Some(recalled), _) if recalled.status.is_final() => self.settle(id, recalled, None),
             (_, Some(_), _) => track.outcome.reach = Reach::Answered,
-            (Reach::Unsent, None, None) => self.settle(id, Reply::because(Status::Refused, reason), hint),
+            (Reach::Unsent, None, None) => {
+                self.settle(id, Reply::because(Status::Refused, reason), hint)
+            }
             (Reach::Unsent, None, Some(why)) => {
                 track.outcome.reach = Reach::Unknown;
                 let how = format!(
@@ -278,10 +327,18 @@ impl<'a> Flight<'a> {
     }
 
     pub(super) fn on_reply(&mut self, from: Name, message: &Message) {
-        let Ok(reply) = message.encoding().decode::<Reply>(&message.payload) else { return };
+        let Ok(reply) = message.encoding().decode::<Reply>(&message.payload) else {
+            return;
+        };
         // An agent speaks only for itself. The fleet service speaks for the broker, of any box.
-        let agent = reply.agent.clone().filter(|_| from.is_fleet()).unwrap_or(from);
-        let Some(&id) = self.by_agent.get(&agent) else { return };
+        let agent = reply
+            .agent
+            .clone()
+            .filter(|_| from.is_fleet())
+            .unwrap_or(from);
+        let Some(&id) = self.by_agent.get(&agent) else {
+            return;
+        };
         let track = &self.tracks[id.0];
         let is_ours = match &message.correlation {
             Some(correlation) => *correlation == self.correlation(track),
@@ -291,15 +348,21 @@ impl<'a> Flight<'a> {
             return;
         }
         // To a repeat of this same send, a box gives the same mark.
-        let may_be_earlier = self.order.past == Past::Retry && track.copies == 1 && track.recalled.is_none();
+        let may_be_earlier =
+            self.order.past == Past::Retry && track.copies == 1 && track.recalled.is_none();
         let outcome = &mut self.tracks[id.0].outcome;
         if !reply.status.is_final() {
             outcome.reach = Reach::Answered;
             outcome.reply.status = reply.status;
             return self.effects.push(Effect::Progress(reply));
         }
-        if let Some(finished) = message.user_property(property::EARLIER).filter(|_| may_be_earlier) {
-            outcome.earlier = Some(Earlier { finished: finished.parse().ok() });
+        if let Some(finished) = message
+            .user_property(property::EARLIER)
+            .filter(|_| may_be_earlier)
+        {
+            outcome.earlier = Some(Earlier {
+                finished: finished.parse().ok(),
+            });
         }
         self.settle(id, reply, None);
     }
@@ -328,9 +391,12 @@ impl<'a> Flight<'a> {
 
     /// Trouble is over only when the broker has answered for every box: one box's answer says nothing of another's.
     pub(super) fn reason_to_give_up(&mut self, situation: Situation<'_>) -> Option<String> {
-        let is_answered = |track: &Track| track.outcome.reach == Reach::Answered && !track.is_sending;
+        let is_answered =
+            |track: &Track| track.outcome.reach == Reach::Answered && !track.is_sending;
         self.trouble.take_if(|_| {
-            situation.is_connected && self.recall_again.is_none() && self.tracks.iter().all(is_answered)
+            situation.is_connected
+                && self.recall_again.is_none()
+                && self.tracks.iter().all(is_answered)
         });
         let (since, how) = self.trouble.as_ref()?;
         let is_told_to_wait =
@@ -343,7 +409,10 @@ impl<'a> Flight<'a> {
             _ if !situation.can_hear_replies => true,
             Wait::UntilStored => true,
             Wait::WhileUp => {
-                situation.is_connected && !situation.presences.may_be_up(&track.outcome.agent, situation.now)
+                situation.is_connected
+                    && !situation
+                        .presences
+                        .may_be_up(&track.outcome.agent, situation.now)
             }
             Wait::For(wait) => situation.now - self.started >= wait,
         };
@@ -352,7 +421,9 @@ impl<'a> Flight<'a> {
 
     pub(super) fn is_over(&mut self, situation: Situation<'_>) -> bool {
         let rest = self.tracks[self.first_open..].iter();
-        self.first_open += rest.take_while(|track| self.is_done(track, situation)).count();
+        self.first_open += rest
+            .take_while(|track| self.is_done(track, situation))
+            .count();
         self.first_open == self.tracks.len()
     }
 
@@ -365,7 +436,15 @@ impl<'a> Flight<'a> {
 
     /// Gives each box that has no result the reason for that.
     pub(super) fn conclude(&mut self, ending: &Ending, situation: Situation<'_>) {
-        for (index, Track { outcome, is_sending, .. }) in self.tracks.iter_mut().enumerate() {
+        for (
+            index,
+            Track {
+                outcome,
+                is_sending,
+                ..
+            },
+        ) in self.tracks.iter_mut().enumerate()
+        {
             if outcome.is_final() {
                 continue;
             }

@@ -19,12 +19,17 @@ pub(super) struct Presences {
 
 impl Presences {
     pub(super) fn new(resolved: Instant) -> Self {
-        Self { by_name: HashMap::new(), resolved }
+        Self {
+            by_name: HashMap::new(),
+            resolved,
+        }
     }
 
     pub(super) fn expect(&mut self, addressee: &Addressee) {
         let until = self.resolved + Duration::from_millis(addressee.patience_ms);
-        self.by_name.entry(addressee.name.clone()).or_insert(Presence::expected(until));
+        self.by_name
+            .entry(addressee.name.clone())
+            .or_insert(Presence::expected(until));
     }
 
     pub(super) fn hear(&mut self, name: Name, beat: &Heartbeat, now: Instant) {
@@ -33,7 +38,9 @@ impl Presences {
 
     /// Whether it is not known to be down.
     pub(super) fn may_be_up(&self, name: &Name, now: Instant) -> bool {
-        self.by_name.get(name).is_some_and(|presence| !presence.patience(now).is_zero())
+        self.by_name
+            .get(name)
+            .is_some_and(|presence| !presence.patience(now).is_zero())
     }
 
     /// While something large crosses `ctl`'s own link, the heartbeats behind it are not missing.

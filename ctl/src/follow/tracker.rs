@@ -60,7 +60,13 @@ pub(crate) struct Tracker {
 impl Tracker {
     pub(crate) fn new(caller: Caller, recall: Recall) -> Result<Self> {
         let ctrl_c = signal(SignalKind::interrupt())?;
-        Ok(Self { caller, recall, ctrl_c, is_interrupted: false, presences: Presences::new(Instant::now()) })
+        Ok(Self {
+            caller,
+            recall,
+            ctrl_c,
+            is_interrupted: false,
+            presences: Presences::new(Instant::now()),
+        })
     }
 
     pub(crate) fn caller(&mut self) -> &mut Caller {
@@ -97,7 +103,9 @@ impl Tracker {
         // One box's own output is its progress.
         let progress = (flight.outcomes().len() > 1).then(Progress::new);
         let mut show = |update: Update<'_>| match &progress {
-            Some(progress) if matches!(update, Update::Settled(_)) => progress.make_way_for(|| show(update)),
+            Some(progress) if matches!(update, Update::Settled(_)) => {
+                progress.make_way_for(|| show(update))
+            }
             _ => show(update),
         };
         let mut answers = FuturesUnordered::new();
@@ -142,9 +150,11 @@ impl Tracker {
     ) {
         for effect in flight.take_effects() {
             match effect {
-                Effect::Publish { track, message, after } => {
-                    answers.push(self.publish(track, message, after))
-                }
+                Effect::Publish {
+                    track,
+                    message,
+                    after,
+                } => answers.push(self.publish(track, message, after)),
                 Effect::Progress(reply) => show(Update::Progress(&reply)),
                 Effect::Settled(track) => show(Update::Settled(flight.outcome(track))),
             }
@@ -154,7 +164,10 @@ impl Tracker {
     fn publish(&self, track: TrackId, message: Message, after: Duration) -> Answer {
         let client = self.caller.client.clone();
         if after.is_zero() {
-            return client.publish(message).map(move |answer| (track, answer)).boxed_local();
+            return client
+                .publish(message)
+                .map(move |answer| (track, answer))
+                .boxed_local();
         }
         Box::pin(async move {
             sleep(after).await;
@@ -163,11 +176,22 @@ impl Tracker {
     }
 
     /// Gives the reason to give up, if there is one.
-    async fn on_tick(&mut self, flight: &mut Flight<'_>, progress: Option<&Progress>) -> Option<String> {
+    async fn on_tick(
+        &mut self,
+        flight: &mut Flight<'_>,
+        progress: Option<&Progress>,
+    ) -> Option<String> {
         if let Some(progress) = progress {
-            let names: Vec<&str> =
-                flight.awaited(self.situation()).take(NAMES_SHOWN).map(|name| &**name).collect();
-            progress.show(format!("{}; waiting for {}", summary(flight.outcomes()), names.join(" ")));
+            let names: Vec<&str> = flight
+                .awaited(self.situation())
+                .take(NAMES_SHOWN)
+                .map(|name| &**name)
+                .collect();
+            progress.show(format!(
+                "{}; waiting for {}",
+                summary(flight.outcomes()),
+                names.join(" ")
+            ));
         }
         if self.caller.client.is_behind() {
             self.presences.excuse_silence(Instant::now());
@@ -213,8 +237,11 @@ impl Tracker {
             (_, Past::Fresh) | (Recall::Failing | Recall::Impossible, _) => return Ok(()),
             (Recall::Possible, _) => {}
         }
-        let agent =
-            flight.outcomes().next().filter(|_| flight.outcomes().len() == 1).map(|only| only.agent.clone());
+        let agent = flight
+            .outcomes()
+            .next()
+            .filter(|_| flight.outcomes().len() == 1)
+            .map(|only| only.agent.clone());
         for id in flight.open_ids() {
             let request = |after| verbs::Jobs {
                 id: Some(id.to_string()),

@@ -29,10 +29,18 @@ pub(crate) fn took(reply: &Reply) -> Option<Span> {
 
 /// Why a command has the status that it has.
 pub(crate) fn why(reply: &Reply) -> Option<String> {
-    let exit = reply.exit_code.filter(|code| *code != 0).map(|code| format!("exit code {code}"));
+    let exit = reply
+        .exit_code
+        .filter(|code| *code != 0)
+        .map(|code| format!("exit code {code}"));
     let parts: Vec<_> = exit
         .into_iter()
-        .chain(reply.reason.as_deref().map(|reason| printable(reason).into_owned()))
+        .chain(
+            reply
+                .reason
+                .as_deref()
+                .map(|reason| printable(reason).into_owned()),
+        )
         .collect();
     (!parts.is_empty()).then(|| parts.join("; "))
 }
@@ -40,9 +48,12 @@ pub(crate) fn why(reply: &Reply) -> Option<String> {
 impl Outcome {
     /// Says that nothing has run now, if that is so.
     pub(crate) fn note_if_earlier(&self) {
-        let Some(Earlier { finished }) = self.earlier else { return };
-        let when =
-            finished.map(|time| format!(", from {time:.0} ({})", terminal::ago(time))).unwrap_or_default();
+        let Some(Earlier { finished }) = self.earlier else {
+            return;
+        };
+        let when = finished
+            .map(|time| format!(", from {time:.0} ({})", terminal::ago(time)))
+            .unwrap_or_default();
         let id = shell_word(self.reply.id.as_deref().unwrap_or_default());
         terminal::note(format!(
             "note: nothing has run on {} now: this is the earlier result under the id {id}{when}; a new run needs a new id",
@@ -51,8 +62,11 @@ impl Outcome {
     }
 
     pub(crate) fn to_json(&self) -> serde_json::Value {
-        let mut object =
-            serde_json::json!(Reply { agent: Some(self.agent.clone()), offsets: None, ..self.reply.clone() });
+        let mut object = serde_json::json!(Reply {
+            agent: Some(self.agent.clone()),
+            offsets: None,
+            ..self.reply.clone()
+        });
         object["status"] = self.label().into();
         if let Some(Earlier { finished }) = self.earlier {
             object["earlier"] = true.into();
@@ -64,20 +78,30 @@ impl Outcome {
     /// One line, with the output behind it if that is one short line too, and else below it.
     pub(crate) fn print_line(&self, name_width: usize) {
         let reply = &self.reply;
-        let style = if self.exit() == Exit::Unreached { BAD } else { style_of(reply.status) };
+        let style = if self.exit() == Exit::Unreached {
+            BAD
+        } else {
+            style_of(reply.status)
+        };
         let outputs = [&reply.stdout.0, &reply.stderr.0].map(|output| terminal::harmless(output));
         let mut lines: Vec<_> = outputs.iter().flat_map(|output| output.lines()).collect();
         let took = took(reply).map(|span| span.to_string()).unwrap_or_default();
         let label = self.label();
         let padding = Status::Interrupted.as_str().len() - label.len();
         let head = |style: Style| {
-            format!("{:name_width$}  {style}{label}{style:#}{:padding$}  {took:>5}  ", self.agent, "")
+            format!(
+                "{:name_width$}  {style}{label}{style:#}{:padding$}  {took:>5}  ",
+                self.agent, ""
+            )
         };
-        let room =
-            terminal::width().map_or(100, |width| width.saturating_sub(head(Style::new()).len()).min(100));
+        let room = terminal::width().map_or(100, |width| {
+            width.saturating_sub(head(Style::new()).len()).min(100)
+        });
         let fits = matches!(lines[..], [only] if measure_text_width(only) <= room);
-        let head =
-            head(style) + &why(reply).or_else(|| fits.then(|| lines.remove(0).into())).unwrap_or_default();
+        let head = head(style)
+            + &why(reply)
+                .or_else(|| fits.then(|| lines.remove(0).into()))
+                .unwrap_or_default();
         let below: String = lines.iter().map(|line| format!("\n    {line}")).collect();
         terminal::say(head.trim_end().to_owned() + &below);
     }

@@ -7,8 +7,13 @@ pub(crate) struct Progress(ProgressBar);
 
 impl Progress {
     pub(crate) fn new() -> Self {
-        let style = ProgressStyle::with_template("{elapsed}  {wide_msg}").expect("a valid template");
-        Self(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
+        let style =
+            ProgressStyle::with_template("{elapsed}  {wide_msg}").expect("a valid template");
+        Self(
+            ProgressBar::no_length()
+                .with_style(style)
+                .with_finish(ProgressFinish::AndClear),
+        )
     }
 
     pub(crate) fn show(&self, text: String) {

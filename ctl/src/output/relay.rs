@@ -22,14 +22,24 @@ impl Printed {
     /// What of the piece is new. After a piece that went missing, that is nothing until the final reply.
     fn take_news<'a>(&mut self, piece: &'a [u8], offset: usize) -> &'a [u8] {
         let known = self.0.len().checked_sub(offset);
-        let news = known.and_then(|known| piece.get(known..)).unwrap_or_default();
+        let news = known
+            .and_then(|known| piece.get(known..))
+            .unwrap_or_default();
         self.0.extend(news);
         news
     }
 }
 
 impl Relay {
-    pub(crate) fn print(&mut self, Reply { stdout, stderr, offsets, .. }: &Reply) {
+    pub(crate) fn print(
+        &mut self,
+        Reply {
+            stdout,
+            stderr,
+            offsets,
+            ..
+        }: &Reply,
+    ) {
         let [stdout_at, stderr_at] = offsets.unwrap_or_default();
         if self.stdout.is_contradicted_by(&stdout.0, stdout_at)
             || self.stderr.is_contradicted_by(&stderr.0, stderr_at)

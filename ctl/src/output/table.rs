@@ -25,7 +25,10 @@ struct Column {
 
 impl Cell {
     pub(crate) fn styled(text: impl ToString, style: Style) -> Self {
-        Self { text: printable(&text.to_string()).into_owned(), style }
+        Self {
+            text: printable(&text.to_string()).into_owned(),
+            style,
+        }
     }
 
     pub(crate) fn or_empty(text: Option<impl ToString>) -> Self {
@@ -44,13 +47,19 @@ pub(crate) fn render<const N: usize>(
     heads: [&str; N],
     rows: impl IntoIterator<Item = [Cell; N]>,
 ) -> Vec<String> {
-    let rows: Vec<_> = [heads.map(|head| Cell::styled(head, DIM))].into_iter().chain(rows).collect();
+    let rows: Vec<_> = [heads.map(|head| Cell::styled(head, DIM))]
+        .into_iter()
+        .chain(rows)
+        .collect();
     let room = terminal::width();
     let has_content = |index: &usize| rows[1..].iter().any(|row| !row[*index].text.is_empty());
     let natural = |index: usize| {
         let widths = rows.iter().map(|row| measure_text_width(&row[index].text));
         let aligned = widths.filter(|&width| room.is_some() || width <= WIDEST_ALIGNED);
-        Column { index, width: aligned.max().unwrap_or(0) }
+        Column {
+            index,
+            width: aligned.max().unwrap_or(0),
+        }
     };
     let mut columns: Vec<_> = (0..N).filter(has_content).map(natural).collect();
     if let Some(room) = room {
@@ -59,8 +68,16 @@ pub(crate) fn render<const N: usize>(
     let line = |row: &[Cell; N]| {
         let cells = columns.iter().map(|&Column { index, width }| {
             let Cell { text, style } = &row[index];
-            let text = if room.is_some() { truncate_str(text, width, "…") } else { text.into() };
-            let styled = if text.is_empty() { String::new() } else { format!("{style}{text}{style:#}") };
+            let text = if room.is_some() {
+                truncate_str(text, width, "…")
+            } else {
+                text.into()
+            };
+            let styled = if text.is_empty() {
+                String::new()
+            } else {
+                format!("{style}{text}{style:#}")
+            };
             pad_str(&styled, width, Alignment::Left, None).into_owned()
         });
         cells.collect::<Vec<_>>().join(GAP).trim_end().to_owned()
@@ -69,7 +86,12 @@ pub(crate) fn render<const N: usize>(
 }
 
 fn squeeze(columns: &mut Vec<Column>, room: usize) {
-    while columns.iter().map(|column| column.width + GAP.len()).sum::<usize>() > room + GAP.len() {
+    while columns
+        .iter()
+        .map(|column| column.width + GAP.len())
+        .sum::<usize>()
+        > room + GAP.len()
+    {
         let has_several = columns.len() > 1;
         // The first column names the row, and is what one types next.
         let widths = columns.iter_mut().skip(1).map(|column| &mut column.width);

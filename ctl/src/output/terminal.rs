@@ -26,7 +26,10 @@ fn write(mut stream: impl Write, bytes: &[u8]) {
         if error.kind() == std::io::ErrorKind::BrokenPipe {
             std::process::exit(BROKEN_PIPE_EXIT);
         }
-        _ = writeln!(std::io::stderr(), "error: cannot write the output\ncause: {error}");
+        _ = writeln!(
+            std::io::stderr(),
+            "error: cannot write the output\ncause: {error}"
+        );
         std::process::exit(crate::exit::Exit::Failed as i32);
     }
 }
@@ -47,19 +50,30 @@ pub(crate) fn verbatim(text: &str) {
 }
 
 pub(crate) fn json_lines(values: impl IntoIterator<Item = impl Serialize>) {
-    let lines = values.into_iter().flat_map(|value| [Encoding::Json.encode(&value), b"\n".into()]);
+    let lines = values
+        .into_iter()
+        .flat_map(|value| [Encoding::Json.encode(&value), b"\n".into()]);
     write(std::io::stdout(), &lines.collect::<Vec<_>>().concat());
 }
 
 /// An action's output as text that cannot act on a terminal.
 pub(crate) fn harmless(output: &[u8]) -> String {
-    printable_lines(&String::from_utf8_lossy(output).replace("\r\n", "\n").replace('\r', "\n")).into_owned()
+    printable_lines(
+        &String::from_utf8_lossy(output)
+            .replace("\r\n", "\n")
+            .replace('\r', "\n"),
+    )
+    .into_owned()
 }
 
 /// An action's stdout and stderr: byte for byte into a pipe, and made harmless for a terminal.
 pub(crate) fn relay(stdout: &[u8], stderr: &[u8]) {
     fn relay(stream: impl Write + IsTerminal, output: &[u8]) {
-        if stream.is_terminal() { write(stream, harmless(output).as_bytes()) } else { write(stream, output) }
+        if stream.is_terminal() {
+            write(stream, harmless(output).as_bytes())
+        } else {
+            write(stream, output)
+        }
     }
     relay(std::io::stdout(), stdout);
     relay(std::io::stderr(), stderr);
@@ -67,8 +81,14 @@ pub(crate) fn relay(stdout: &[u8], stderr: &[u8]) {
 
 /// Of the terminal on stdout. `COLUMNS` sets a width for a pipe too.
 pub(crate) fn width() -> Option<usize> {
-    let asked = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
-    asked.or_else(|| Term::stdout().size_checked().map(|(_, columns)| columns.into()))
+    let asked = std::env::var("COLUMNS")
+        .ok()
+        .and_then(|columns| columns.parse().ok());
+    asked.or_else(|| {
+        Term::stdout()
+            .size_checked()
+            .map(|(_, columns)| columns.into())
+    })
 }
 
 pub(crate) fn height() -> Option<usize> {
@@ -85,5 +105,7 @@ pub(crate) fn ago(time: Timestamp) -> String {
 /// A word as it must be typed in a shell.
 pub(crate) fn shell_word(word: &str) -> String {
     // No shell can be given a NUL.
-    shlex::try_quote(&word.replace('\0', r"\0")).expect("no NUL").into_owned()
+    shlex::try_quote(&word.replace('\0', r"\0"))
+        .expect("no NUL")
+        .into_owned()
 }

@@ -18,20 +18,34 @@ use crate::{
 
 const MAX_TAGS: usize = 64;
 
-pub(super) async fn agents(parts: &Parts, _sender: &Name, asked: verbs::Agents) -> Result<Page<Agent, Name>> {
+pub(super) async fn agents(
+    parts: &Parts,
+    _sender: &Name,
+    asked: verbs::Agents,
+) -> Result<Page<Agent, Name>> {
     let answer = describe(parts, asked);
     when_saved(parts, answer).await
 }
 
-fn describe(parts: &Parts, verbs::Agents { target, after }: verbs::Agents) -> Result<Page<Agent, Name>> {
+fn describe(
+    parts: &Parts,
+    verbs::Agents { target, after }: verbs::Agents,
+) -> Result<Page<Agent, Name>> {
     let roster = parts.boxes.roster();
     let now = Instant::now();
     let time = parts.store.now();
-    let chosen = target.map(|target| boxes::resolve(&roster, &target, Among::AllBoxes)).transpose()?;
-    let members = roster
-        .after(after)
-        .filter(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains_key(*name)));
-    Ok(page(members.map(|(name, member)| member.describe(name, now, &time)), |agent| agent.name.clone()))
+    let chosen = target
+        .map(|target| boxes::resolve(&roster, &target, Among::AllBoxes))
+        .transpose()?;
+    let members = roster.after(after).filter(|(name, _)| {
+        chosen
+            .as_ref()
+            .is_none_or(|chosen| chosen.contains_key(*name))
+    });
+    Ok(page(
+        members.map(|(name, member)| member.describe(name, now, &time)),
+        |agent| agent.name.clone(),
+    ))
 }
 
 pub(super) async fn actions(
@@ -39,7 +53,9 @@ pub(super) async fn actions(
     _sender: &Name,
     verbs::Actions { agent }: verbs::Actions,
 ) -> Result<Info> {
-    let info = boxes::resolve(&parts.boxes.roster(), &agent, Among::Agents)?[&agent].info().cloned();
+    let info = boxes::resolve(&parts.boxes.roster(), &agent, Among::Agents)?[&agent]
+        .info()
+        .cloned();
     let answer = info
         .with_context(|| format!("`{agent}` has not told its actions yet"))
         .hint("it does so when it first connects");
@@ -52,26 +68,46 @@ async fn when_saved<T>(parts: &Parts, answer: T) -> T {
     answer
 }
 
-pub(super) async fn resolve(parts: &Parts, sender: &Name, asked: verbs::Resolve) -> Result<Vec<Addressee>> {
-    let verbs::Resolve { target, action, check } = asked;
+pub(super) async fn resolve(
+    parts: &Parts,
+    sender: &Name,
+    asked: verbs::Resolve,
+) -> Result<Vec<Addressee>> {
+    let verbs::Resolve {
+        target,
+        action,
+        check,
+    } = asked;
     let roster = parts.boxes.roster();
     let now = Instant::now();
     let addressee = |(name, member): (Name, &Member)| {
         // Another broker would acknowledge the command, for this service's sake, and keep it for nobody.
         if parts.link.own_broker().is_none() && member.state(now) == State::Never {
-            let error =
-                anyhow!("`{name}` has never connected, and only Roost's own broker can queue for such a box");
+            let error = anyhow!(
+                "`{name}` has never connected, and only Roost's own broker can queue for such a box"
+            );
             return Err(error.hint("start its agent once"));
         }
-        let route = Route { agent: name.clone(), action: action.clone(), sender: sender.clone() };
+        let route = Route {
+            agent: name.clone(),
+            action: action.clone(),
+            sender: sender.clone(),
+        };
         Ok(Addressee {
             name,
             patience_ms: member.presence().patience(now).as_millis() as u64,
-            ttl_s: member.info().and_then(|info| info.actions.get(&action)?.ttl_s),
-            objection: check.as_ref().and_then(|args| judge(parts, route, args, member.info()).err()),
+            ttl_s: member
+                .info()
+                .and_then(|info| info.actions.get(&action)?.ttl_s),
+            objection: check
+                .as_ref()
+                .and_then(|args| judge(parts, route, args, member.info()).err()),
         })
     };
-    boxes::resolve(&roster, &target, Among::Agents)?.into_iter().map(addressee).collect()
+    boxes::resolve(&roster, &target, Among::Agents)?
+        .into_iter()
+        .map(addressee)
+        .collect()
 }
 
 /// Judges a command as the broker and the box would, as far as the rules and the box's actions are known.
@@ -95,7 +131,14 @@ pub(super) async fn tag(parts: &Parts, _sender: &Name, asked: verbs::Tag) -> Res
     Ok(names)
 }
 
-fn edit_tags(parts: &Parts, verbs::Tag { target, add, remove }: verbs::Tag) -> Result<Vec<Name>> {
+fn edit_tags(
+    parts: &Parts,
+    verbs::Tag {
+        target,
+        add,
+        remove,
+    }: verbs::Tag,
+) -> Result<Vec<Name>> {
     add.iter().try_for_each(Name::check_unreserved)?;
     let mut roster = parts.boxes.roster();
     let chosen = boxes::resolve(&roster, &target, Among::AllBoxes)?;
@@ -103,7 +146,10 @@ fn edit_tags(parts: &Parts, verbs::Tag { target, add, remove }: verbs::Tag) -> R
         let others = member.record().tags.iter().filter(|tag| !add.contains(tag));
         others.count() + add.len() <= MAX_TAGS
     };
-    ensure!(add.is_empty() || chosen.values().all(has_room), "a box has at most {MAX_TAGS} tags");
+    ensure!(
+        add.is_empty() || chosen.values().all(has_room),
+        "a box has at most {MAX_TAGS} tags"
+    );
     let names: Vec<_> = chosen.into_keys().collect();
     for name in &names {
         roster.edit_record(name, |record| {

@@ -31,58 +31,138 @@ pub(super) async fn pack(
     let mut parcels = Vec::new();
     let mut to_seal = Vec::new();
     for job in items {
-        let Some(agent) = job.reply.agent.clone().filter(|agent| is_down(parts, agent)) else { continue };
+        let Some(agent) = job
+            .reply
+            .agent
+            .clone()
+            .filter(|agent| is_down(parts, agent))
+        else {
+            continue;
+        };
         let number = job.number;
         match packable(parts, &agent, job, date) {
             Ok((key, command)) => to_seal.push((number, agent, key, command)),
-            Err(why) => parcels.push(Parcel { agent, job: number, file: Err(why.to_string()) }),
+            Err(why) => parcels.push(Parcel {
+                agent,
+                job: number,
+                file: Err(why.to_string()),
+            }),
         }
     }
-    let marks = parts.jobs.mark_packed(to_seal.iter().map(|(number, ..)| *number).collect()).await?;
+    let marks = parts
+        .jobs
+        .mark_packed(to_seal.iter().map(|(number, ..)| *number).collect())
+        .await?;
     for ((job, agent, key, command), marked) in to_seal.into_iter().zip(marks) {
         // One that the broker has dropped meanwhile has been reported as never run, and so must not leave.
         let Some(marked) = marked else { continue };
-        let command =
-            PackedCommand { cancelled: marked.is_cancel_asked, incarnation: marked.incarnation, ..command };
-        let file = key.seal(Slot { agent: &agent, queue: Queue::Commands, job }, &command)?;
-        parcels.push(Parcel { agent, job, file: Ok(Blob(file)) });
+        let command = PackedCommand {
+            cancelled: marked.is_cancel_asked,
+            incarnation: marked.incarnation,
+            ..command
+        };
+        let file = key.seal(
+            Slot {
+                agent: &agent,
+                queue: Queue::Commands,
+                job,
+            },
+            &command,
+        )?;
+        parcels.push(Parcel {
+            agent,
+            job,
+            file: Ok(Blob(file)),
+        });
     }
     parcels.sort_by_key(|parcel| parcel.job);
-    Ok(Page { items: parcels, next })
+    Ok(Page {
+        items: parcels,
+        next,
+    })
 }
 
-pub(super) async fn unpack(parts: &Parts, _sender: &Name, asked: verbs::CourierUnpack) -> Result<Reply> {
+pub(super) async fn unpack(
+    parts: &Parts,
+    _sender: &Name,
+    asked: verbs::CourierUnpack,
+) -> Result<Reply> {
     let verbs::CourierUnpack { agent, job, file } = asked;
-    let slot = Slot { agent: &agent, queue: Queue::Results, job };
-    let PackedResult { sender, reply, incarnation } = key_of(parts, &agent)?.open(slot, &file.0)?;
+    let slot = Slot {
+        agent: &agent,
+        queue: Queue::Results,
+        job,
+    };
+    let PackedResult {
+        sender,
+        reply,
+        incarnation,
+    } = key_of(parts, &agent)?.open(slot, &file.0)?;
     parts
         .jobs
-        .record_carried(Report { sender, incarnation, agent: agent.clone(), reply: reply.clone() })
+        .record_carried(Report {
+            sender,
+            incarnation,
+            agent: agent.clone(),
+            reply: reply.clone(),
+        })
         .await?;
-    Ok(Reply { agent: Some(agent), ..reply })
+    Ok(Reply {
+        agent: Some(agent),
+        ..reply
+    })
 }
 
 fn is_down(parts: &Parts, agent: &Name) -> bool {
-    parts.boxes.roster().get(agent).is_some_and(|member| member.state(Instant::now()) != State::Up)
+    parts
+        .boxes
+        .roster()
+        .get(agent)
+        .is_some_and(|member| member.state(Instant::now()) != State::Up)
 }
 
 fn key_of(parts: &Parts, agent: &Name) -> Result<Key> {
     let roster = parts.boxes.roster();
-    let courier = roster.get(agent).and_then(|member| member.record().courier.as_ref());
+    let courier = roster
+        .get(agent)
+        .and_then(|member| member.record().courier.as_ref());
     let courier = courier.with_context(|| {
         format!("`{agent}` has no courier key: a box gets one when it joins with a token")
     })?;
     Ok(courier.key.clone())
 }
 
-fn packable(parts: &Parts, agent: &Name, job: Job, packed: Timestamp) -> Result<(Key, PackedCommand)> {
-    let Job { sender, args, sent, deadline, reply, .. } = job;
-    let (id, action) = reply.id.zip(reply.action).context("it has no id, so it could run twice")?;
-    ensure!(reply.digest == Some(Digest::of_command(&action, &args)), "its payload is not a valid command");
-    let topic =
-        Topic::Command(Route { agent: agent.clone(), action: action.clone(), sender: sender.clone() });
+fn packable(
+    parts: &Parts,
+    agent: &Name,
+    job: Job,
+    packed: Timestamp,
+) -> Result<(Key, PackedCommand)> {
+    let Job {
+        sender,
+        args,
+        sent,
+        deadline,
+        reply,
+        ..
+    } = job;
+    let (id, action) = reply
+        .id
+        .zip(reply.action)
+        .context("it has no id, so it could run twice")?;
     ensure!(
-        parts.link.allows(&sender, Operation::Publish, &topic.to_string()),
+        reply.digest == Some(Digest::of_command(&action, &args)),
+        "its payload is not a valid command"
+    );
+    let topic = Topic::Command(Route {
+        agent: agent.clone(),
+        action: action.clone(),
+        sender: sender.clone(),
+    });
+    ensure!(
+        parts
+            .link
+            .allows(&sender, Operation::Publish, &topic.to_string()),
         "`{sender}` may no longer send it"
     );
     let command = PackedCommand {

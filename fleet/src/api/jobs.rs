@@ -16,13 +16,25 @@ use crate::{
     parts::Parts,
 };
 
-pub(super) async fn list(parts: &Parts, login: &Name, filter: verbs::Jobs) -> Result<Page<Job, u64>> {
-    let caught_up = if filter.after.is_none() { parts.jobs.catch_up().await } else { Ok(()) };
+pub(super) async fn list(
+    parts: &Parts,
+    login: &Name,
+    filter: verbs::Jobs,
+) -> Result<Page<Job, u64>> {
+    let caught_up = if filter.after.is_none() {
+        parts.jobs.catch_up().await
+    } else {
+        Ok(())
+    };
     // A list may lag. An answer on which a sender decides may not, nor may "there is no such job".
     if filter.own {
         caught_up?;
     }
-    let sender = if filter.own { Some(login.clone()) } else { parts.link.view_of(login) };
+    let sender = if filter.own {
+        Some(login.clone())
+    } else {
+        parts.link.view_of(login)
+    };
     let found = parts.jobs.search(Search { sender, filter }).await;
     if found.is_err() {
         caught_up?;
@@ -38,14 +50,22 @@ pub(super) async fn list(parts: &Parts, login: &Name, filter: verbs::Jobs) -> Re
 
 fn why_withheld(parts: &Parts, Job { sender, reply, .. }: &Job) -> Option<String> {
     parts.link.own_broker()?;
-    let route = Route { agent: reply.agent.clone()?, action: reply.action.clone()?, sender: sender.clone() };
+    let route = Route {
+        agent: reply.agent.clone()?,
+        action: reply.action.clone()?,
+        sender: sender.clone(),
+    };
     let topic = Topic::Command(route.clone()).to_string();
     let is_lacking = |(login, operation): &(&Name, Operation)| {
         let exists = parts.link.directory().logins.contains_key(*login);
         exists && !parts.link.allows(login, *operation, &topic)
     };
-    let (login, operation) =
-        [(sender, Operation::Publish), (&route.agent, Operation::Subscribe)].into_iter().find(is_lacking)?;
+    let (login, operation) = [
+        (sender, Operation::Publish),
+        (&route.agent, Operation::Subscribe),
+    ]
+    .into_iter()
+    .find(is_lacking)?;
     Some(format!(
         "unless it has reached its box, it waits on {topic} until the rules allow `{login}` to {operation} there"
     ))
@@ -58,19 +78,34 @@ pub(super) async fn cancel(
 ) -> Result<CommandId> {
     parts.jobs.catch_up().await?;
     let id = parts.jobs.resolve_id(parts.link.view_of(login), id).await?;
-    let filter = verbs::Jobs { id: Some(id.to_string()), agent, without_output: true, ..Default::default() };
-    let search = Search { sender: parts.link.view_of(login), filter };
+    let filter = verbs::Jobs {
+        id: Some(id.to_string()),
+        agent,
+        without_output: true,
+        ..Default::default()
+    };
+    let search = Search {
+        sender: parts.link.view_of(login),
+        filter,
+    };
     for job in open_jobs(parts, search.clone()).await? {
         parts.jobs.withdraw(&job).await;
     }
     // What is still open may have reached its agent, and only that can say what became of it.
     parts.jobs.catch_up().await?;
     let open = open_jobs(parts, search).await?;
-    let marks = parts.jobs.mark_cancel_asked(open.iter().map(|job| job.number).collect()).await?;
+    let marks = parts
+        .jobs
+        .mark_cancel_asked(open.iter().map(|job| job.number).collect())
+        .await?;
     let ask = |(job, marked): (_, Option<Marked>)| {
         let incarnation = marked?.incarnation;
         let journal = journal_that_knows(parts, job).map(|journal| (cancel_arg::JOURNAL, journal));
-        Some(parts.jobs.send_cancel(CommandId::random(), job, incarnation, journal))
+        Some(
+            parts
+                .jobs
+                .send_cancel(CommandId::random(), job, incarnation, journal),
+        )
     };
     try_join_all(open.iter().zip(marks).filter_map(ask)).await?;
     Ok(id)
@@ -98,7 +133,14 @@ async fn open_jobs(parts: &Parts, mut search: Search) -> Result<Vec<Job>> {
     }
 }
 
-pub(super) async fn run(parts: &Parts, sender: &Name, run: verbs::Run) -> Result<BTreeMap<Name, Note>> {
+pub(super) async fn run(
+    parts: &Parts,
+    sender: &Name,
+    run: verbs::Run,
+) -> Result<BTreeMap<Name, Note>> {
     let sender = sender.clone();
-    parts.store.commit(move |tx| runs::update(tx, &sender, run)).await
+    parts
+        .store
+        .commit(move |tx| runs::update(tx, &sender, run))
+        .await
 }

@@ -30,11 +30,22 @@ pub(super) async fn rules(
             .hint(LIST_HINT)?;
         role = Some(login.role.clone());
     }
-    Ok(RulesInForce { text: directory.rules.text().into(), role })
+    Ok(RulesInForce {
+        text: directory.rules.text().into(),
+        role,
+    })
 }
 
-pub(super) async fn denials(parts: &Parts, _sender: &Name, _: verbs::Denials) -> Result<Vec<Denial>> {
-    parts.link.own_broker_for("the list of denials")?.denials().await
+pub(super) async fn denials(
+    parts: &Parts,
+    _sender: &Name,
+    _: verbs::Denials,
+) -> Result<Vec<Denial>> {
+    parts
+        .link
+        .own_broker_for("the list of denials")?
+        .denials()
+        .await
 }
 
 pub(super) async fn users(
@@ -44,9 +55,15 @@ pub(super) async fn users(
 ) -> Result<Page<User, Name>> {
     parts.link.own_broker_for("the list of logins")?;
     let directory = parts.link.directory();
-    let logins = directory.logins.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+    let logins = directory.logins.range((
+        after.map_or(Bound::Unbounded, Bound::Excluded),
+        Bound::Unbounded,
+    ));
     let listed = logins.filter(|(name, login)| !name.is_fleet() && !is_token(login));
-    let users = listed.map(|(name, login)| User { name: name.clone(), role: login.role.clone() });
+    let users = listed.map(|(name, login)| User {
+        name: name.clone(),
+        role: login.role.clone(),
+    });
     Ok(page(users, |user| user.name.clone()))
 }
 
@@ -55,7 +72,15 @@ pub(super) async fn add_user(
     _sender: &Name,
     verbs::UserAdd { name, role, hash }: verbs::UserAdd,
 ) -> Result<()> {
-    parts.enrolment.add_login(NewLogin { name, role, hash, replace: false }).await
+    parts
+        .enrolment
+        .add_login(NewLogin {
+            name,
+            role,
+            hash,
+            replace: false,
+        })
+        .await
 }
 
 pub(super) async fn remove_user(
@@ -70,11 +95,19 @@ pub(super) async fn remove_user(
     parts.enrolment.remove_login(name).await.hint(LIST_HINT)
 }
 
-pub(super) async fn enroll(parts: &Parts, _sender: &Name, asked: verbs::Enroll) -> Result<Whereabouts> {
+pub(super) async fn enroll(
+    parts: &Parts,
+    _sender: &Name,
+    asked: verbs::Enroll,
+) -> Result<Whereabouts> {
     parts.enrolment.enroll(asked).await
 }
 
-pub(super) async fn tokens(parts: &Parts, _sender: &Name, _: verbs::Tokens) -> Result<Vec<TokenInfo>> {
+pub(super) async fn tokens(
+    parts: &Parts,
+    _sender: &Name,
+    _: verbs::Tokens,
+) -> Result<Vec<TokenInfo>> {
     parts.enrolment.tokens().await
 }
 

@@ -6,7 +6,10 @@ use roost_proto::{Name, verbs::Page};
 const PAGE_ITEMS: usize = 1_500;
 
 /// The first page of what is sorted by name.
-pub(super) fn page<T>(mut items: impl Iterator<Item = T>, name: impl Fn(&T) -> Name) -> Page<T, Name> {
+pub(super) fn page<T>(
+    mut items: impl Iterator<Item = T>,
+    name: impl Fn(&T) -> Name,
+) -> Page<T, Name> {
     let first: Vec<T> = items.by_ref().take(PAGE_ITEMS).collect();
     let next = items.next().and(first.last()).map(name);
     Page { items: first, next }

@@ -25,19 +25,30 @@ pub(crate) async fn keep_time(link: Link, store: Store, boxes: Arc<Boxes>) {
         // Also without a connection, or the status page would stay lit.
         boxes.roster().expire(now);
         let time = store.now();
-        let clock = Clock { time: time.show(time.stamp()), unsure: time.date().is_none() };
+        let clock = Clock {
+            time: time.show(time.stamp()),
+            unsure: time.date().is_none(),
+        };
         let is_wanted = boxes.roster().is_time_wanted();
         if link.client().is_connected() && is_due(clock, last_sent, is_wanted, now) {
             last_sent = Some((now, clock));
             boxes.roster().note_time_sent();
             let message = Message::encoded(Topic::Clock, Encoding::Json, &clock);
-            link.client().announce(Message { expiry: Some(SHORTEST_PAUSE), ..message });
+            link.client().announce(Message {
+                expiry: Some(SHORTEST_PAUSE),
+                ..message
+            });
         }
         tokio::time::sleep(TICK).await;
     }
 }
 
-fn is_due(clock: Clock, last_sent: Option<(Instant, Clock)>, is_wanted: bool, now: Instant) -> bool {
+fn is_due(
+    clock: Clock,
+    last_sent: Option<(Instant, Clock)>,
+    is_wanted: bool,
+    now: Instant,
+) -> bool {
     if clock.time.as_millisecond() < EARLIEST_DATE_MS {
         return false;
     }

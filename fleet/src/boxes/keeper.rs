@@ -30,7 +30,9 @@ pub(crate) struct Boxes {
 impl Boxes {
     pub(crate) async fn load(link: Link, store: Store) -> Result<Self> {
         let read = |tx: Tx<'_>| {
-            Ok(tx.db.rows("SELECT name, record FROM box", [], |row| Ok((row.parsed(0)?, row.cbor(1)?)))?)
+            Ok(tx.db.rows("SELECT name, record FROM box", [], |row| {
+                Ok((row.parsed(0)?, row.cbor(1)?))
+            })?)
         };
         let roster = Roster::restored(store.read(read).await?, Instant::now());
         if let Some(broker) = link.own_broker() {
@@ -40,7 +42,12 @@ impl Boxes {
         }
         let mut logins = link.watch_directory();
         logins.mark_changed();
-        Ok(Self { link, store, roster: Mutex::new(roster), logins: Mutex::new(logins) })
+        Ok(Self {
+            link,
+            store,
+            roster: Mutex::new(roster),
+            logins: Mutex::new(logins),
+        })
     }
 
     /// The boxes, brought up to date with the logins.
@@ -49,13 +56,18 @@ impl Boxes {
         let mut logins = self.logins.lock().expect("not poisoned");
         if logins.has_changed().unwrap_or(false) {
             let has_all_logins = self.link.own_broker().is_some();
-            roster.follow_logins(&logins.borrow_and_update(), has_all_logins, self.store.now().stamp());
+            roster.follow_logins(
+                &logins.borrow_and_update(),
+                has_all_logins,
+                self.store.now().stamp(),
+            );
         }
         roster
     }
 
     pub(crate) fn hear(&self, name: &Name, beat: Heartbeat) -> Option<Heard> {
-        self.roster().hear(name, beat, Instant::now(), &self.store.now())
+        self.roster()
+            .hear(name, beat, Instant::now(), &self.store.now())
     }
 
     /// The journal that a box last told of.
@@ -82,15 +94,19 @@ impl Boxes {
         let write = move |Tx { db, .. }: Tx<'_>| {
             for (name, record) in &records {
                 match record {
-                    Some(record) => {
-                        db.run("REPLACE INTO box VALUES (?1, ?2)", (&**name, db::cbor(record)))?
-                    }
+                    Some(record) => db.run(
+                        "REPLACE INTO box VALUES (?1, ?2)",
+                        (&**name, db::cbor(record)),
+                    )?,
                     None => db.run("DELETE FROM box WHERE name = ?1", [&**name])?,
                 };
             }
             Ok(())
         };
-        self.store.commit(write).await.inspect_err(|_| self.roster().note_unsaved(names))
+        self.store
+            .commit(write)
+            .await
+            .inspect_err(|_| self.roster().note_unsaved(names))
     }
 
     /// In a task of its own, so that a slow disk delays no announcement.

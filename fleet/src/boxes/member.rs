@@ -55,14 +55,25 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) fn new(record: Record, takes_commands: bool) -> Self {
-        Self { record, takes_commands, ..Self::default() }
+        Self {
+            record,
+            takes_commands,
+            ..Self::default()
+        }
     }
 
     /// One that was up when this service stopped is given time to reconnect, before anybody is told that it is down.
     pub(super) fn restored(record: Record, now: Instant) -> Self {
         let grace = RECONNECT_GRACE.max(Duration::from_secs(record.patience_s.unwrap_or(0)));
-        let presence = if record.was_up { Presence::expected(now + grace) } else { Presence::default() };
-        Self { presence, ..Self::new(record, true) }
+        let presence = if record.was_up {
+            Presence::expected(now + grace)
+        } else {
+            Presence::default()
+        };
+        Self {
+            presence,
+            ..Self::new(record, true)
+        }
     }
 
     pub(crate) fn record(&self) -> &Record {
@@ -113,7 +124,9 @@ impl Member {
     /// The `ttl` of each action that has one.
     pub(super) fn deadlines(&self) -> BTreeMap<Name, Duration> {
         let actions = self.info().into_iter().flat_map(|info| &info.actions);
-        actions.filter_map(|(name, action)| Some((name.clone(), action.ttl()?))).collect()
+        actions
+            .filter_map(|(name, action)| Some((name.clone(), action.ttl()?)))
+            .collect()
     }
 
     pub(crate) fn describe(&self, name: &Name, now: Instant, time: &Now) -> Agent {
@@ -122,7 +135,10 @@ impl Member {
             name: name.clone(),
             state,
             takes_commands: self.takes_commands,
-            last_heard: self.heard.or(self.record.last_heard).map(|heard| time.show(heard)),
+            last_heard: self
+                .heard
+                .or(self.record.last_heard)
+                .map(|heard| time.show(heard)),
             skew_s: self.skew_s,
             tags: self.record.tags.clone(),
             queued: self.open_jobs,
@@ -155,12 +171,21 @@ impl Member {
     }
 
     /// Notes that one of its jobs has changed its status.
-    pub(super) fn count_job(&mut self, before: Option<Status>, after: Status, finished: Option<Job>) {
-        let change =
-            |counts: fn(Status) -> bool| i64::from(counts(after)) - i64::from(before.is_some_and(counts));
-        self.open_jobs = self.open_jobs.saturating_add_signed(change(|status| !status.is_final()));
-        self.running_jobs =
-            self.running_jobs.saturating_add_signed(change(|status| status == Status::Running));
+    pub(super) fn count_job(
+        &mut self,
+        before: Option<Status>,
+        after: Status,
+        finished: Option<Job>,
+    ) {
+        let change = |counts: fn(Status) -> bool| {
+            i64::from(counts(after)) - i64::from(before.is_some_and(counts))
+        };
+        self.open_jobs = self
+            .open_jobs
+            .saturating_add_signed(change(|status| !status.is_final()));
+        self.running_jobs = self
+            .running_jobs
+            .saturating_add_signed(change(|status| status == Status::Running));
         if let Some(job) = finished {
             self.last_job = Some(Box::new(job));
         }
@@ -190,7 +215,8 @@ impl Member {
             self.compare_clocks(&beat, date.as_millisecond());
         }
         self.loads.extend(beat.load1.map(|load| load as f32));
-        self.loads.drain(..self.loads.len().saturating_sub(LOADS_KEPT));
+        self.loads
+            .drain(..self.loads.len().saturating_sub(LOADS_KEPT));
         self.beat = Some(beat);
         Some(!was_lit || is_new_instance)
     }
@@ -215,7 +241,11 @@ impl Member {
         record.was_up = true;
         record.last_heard = None;
         record.patience_s = Some(beat.patience().as_secs_f64().ceil() as u64);
-        record.measures.extend(Measure::ALL.into_iter().filter(|measure| measure.of(beat).is_some()));
+        record.measures.extend(
+            Measure::ALL
+                .into_iter()
+                .filter(|measure| measure.of(beat).is_some()),
+        );
         if let Some(courier) = &mut record.courier {
             courier.settled = true;
         }
@@ -235,28 +265,46 @@ impl Member {
     }
 
     fn compare_clocks(&mut self, beat: &Heartbeat, date_ms: i64) {
-        self.skew_s = beat.time.map(|time| (time.as_millisecond() - date_ms) / 1_000);
-        let Some(uptime_s) = beat.uptime_s else { return };
+        self.skew_s = beat
+            .time
+            .map(|time| (time.as_millisecond() - date_ms) / 1_000);
+        let Some(uptime_s) = beat.uptime_s else {
+            return;
+        };
         let uptime_ms = i64::try_from(uptime_s).unwrap_or(0).saturating_mul(1_000);
         let boot = date_ms.saturating_sub(uptime_ms).max(0);
-        if self.record.boot.is_none_or(|known| known.abs_diff(boot) > BOOT_JITTER_MS) {
+        if self
+            .record
+            .boot
+            .is_none_or(|known| known.abs_diff(boot) > BOOT_JITTER_MS)
+        {
             self.record.boot = Some(boot);
         }
     }
 
     /// Whether its last heartbeat shows that its `info` is out of date, and it has not just been asked.
     pub(super) fn take_info_query(&mut self, now: Instant) -> Option<InfoQuery> {
-        let Heartbeat { journal, actions, version, problem, .. } = self.beat.as_ref()?;
+        let Heartbeat {
+            journal,
+            actions,
+            version,
+            problem,
+            ..
+        } = self.beat.as_ref()?;
         let journal = journal.as_ref()?;
         // A box that cannot read its config does not know its actions, and those that it told last are kept.
         let has_no_config = actions.is_none() && problem.is_some();
-        let was_just_asked = self.asked_for_info.is_some_and(|asked| now <= asked + INFO_PATIENCE);
+        let was_just_asked = self
+            .asked_for_info
+            .is_some_and(|asked| now <= asked + INFO_PATIENCE);
         if has_no_config || was_just_asked || !self.takes_commands {
             return None;
         }
         let query = match self.info() {
             Some(info) if info.journal != *journal => InfoQuery::NewJournal,
-            info if self.record.actions != *actions || info.map(|info| &info.version) != version.as_ref() => {
+            info if self.record.actions != *actions
+                || info.map(|info| &info.version) != version.as_ref() =>
+            {
                 InfoQuery::Changed
             }
             _ => return None,
@@ -279,8 +327,20 @@ mod tests {
     use super::*;
 
     fn hear(member: &mut Member, status: Vital, instance: &str, now: Instant) -> Option<bool> {
-        let clock = Clock::resume(Vec::new(), "boot", Reading { uptime: 0, wall: 0, is_set: false });
-        let beat = Heartbeat { status, instance: Some(instance.into()), ..Heartbeat::default() };
+        let clock = Clock::resume(
+            Vec::new(),
+            "boot",
+            Reading {
+                uptime: 0,
+                wall: 0,
+                is_set: false,
+            },
+        );
+        let beat = Heartbeat {
+            status,
+            instance: Some(instance.into()),
+            ..Heartbeat::default()
+        };
         member.hear(beat, now, clock.now())
     }
 
@@ -291,15 +351,22 @@ mod tests {
         assert_eq!(member.state(now), State::Never);
         hear(&mut member, Vital::Up, "a", now);
         let restored = Member::restored(member.record.clone(), now);
-        assert_eq!((restored.state(now), restored.presence.patience(now)), (State::Down, RECONNECT_GRACE));
+        assert_eq!(
+            (restored.state(now), restored.presence.patience(now)),
+            (State::Down, RECONNECT_GRACE)
+        );
     }
 
     #[test]
     fn a_restart_is_an_arrival_and_only_two_agents_that_take_turns_are_a_warning() {
         let now = Instant::now();
         let mut member = Member::default();
-        let arrivals = ["a", "a", "b", "c"].map(|instance| hear(&mut member, Vital::Up, instance, now));
-        assert_eq!((arrivals, member.warning(now)), ([true, false, true, true].map(Some), None));
+        let arrivals =
+            ["a", "a", "b", "c"].map(|instance| hear(&mut member, Vital::Up, instance, now));
+        assert_eq!(
+            (arrivals, member.warning(now)),
+            ([true, false, true, true].map(Some), None)
+        );
         hear(&mut member, Vital::Up, "b", now);
         assert!(member.warning(now).unwrap().contains("used twice"));
         assert_eq!(member.warning(now + USED_TWICE_FOR), None);

@@ -46,7 +46,12 @@ pub(crate) enum Measure {
 }
 
 impl Measure {
-    pub(crate) const ALL: [Self; 4] = [Self::Load1, Self::MemUsedPct, Self::DiskUsedPct, Self::TempC];
+    pub(crate) const ALL: [Self; 4] = [
+        Self::Load1,
+        Self::MemUsedPct,
+        Self::DiskUsedPct,
+        Self::TempC,
+    ];
 
     /// Its key in a heartbeat.
     pub(crate) fn key(self) -> &'static str {
@@ -82,7 +87,10 @@ impl CourierLink {
     /// Agrees on a key, and gives this side's half. The same offer gets the same answer.
     pub(crate) fn agree(known: &mut Option<Self>, theirs: &Blob) -> Result<Option<Blob>> {
         match known {
-            Some(Self { offers: (offered, ours), .. }) if offered == theirs => Ok(Some(ours.clone())),
+            Some(Self {
+                offers: (offered, ours),
+                ..
+            }) if offered == theirs => Ok(Some(ours.clone())),
             Some(Self { settled: true, .. }) => Ok(None),
             _ => {
                 let offer = KeyOffer::generate();

@@ -68,7 +68,10 @@ pub(crate) struct Roster {
 
 impl Roster {
     pub(super) fn restored(records: Vec<(Name, Record)>, now: Instant) -> Self {
-        let mut roster = Self { is_time_wanted: true, ..Self::default() };
+        let mut roster = Self {
+            is_time_wanted: true,
+            ..Self::default()
+        };
         for (name, record) in records {
             if record.removed.is_some() {
                 roster.removed.insert(name, record);
@@ -82,7 +85,13 @@ impl Roster {
     fn insert(&mut self, name: Name, member: Member) {
         self.version.0 += 1;
         self.membership_changed = self.version;
-        self.entries.insert(name, Entry { member, changed: self.version });
+        self.entries.insert(
+            name,
+            Entry {
+                member,
+                changed: self.version,
+            },
+        );
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Member> {
@@ -96,7 +105,9 @@ impl Roster {
 
     pub(crate) fn after(&self, cursor: Option<Name>) -> impl Iterator<Item = (&Name, &Member)> {
         let start = cursor.map_or(Bound::Unbounded, Bound::Excluded);
-        self.entries.range((start, Bound::Unbounded)).map(|(name, entry)| (name, &entry.member))
+        self.entries
+            .range((start, Bound::Unbounded))
+            .map(|(name, entry)| (name, &entry.member))
     }
 
     pub(crate) fn version(&self) -> Version {
@@ -104,9 +115,16 @@ impl Roster {
     }
 
     /// `None` if boxes have also come or gone.
-    pub(crate) fn changed_since(&self, seen: Version) -> Option<impl Iterator<Item = (&Name, &Member)>> {
-        let changed = self.entries.iter().filter(move |(_, entry)| entry.changed > seen);
-        (seen >= self.membership_changed).then(|| changed.map(|(name, entry)| (name, &entry.member)))
+    pub(crate) fn changed_since(
+        &self,
+        seen: Version,
+    ) -> Option<impl Iterator<Item = (&Name, &Member)>> {
+        let changed = self
+            .entries
+            .iter()
+            .filter(move |(_, entry)| entry.changed > seen);
+        (seen >= self.membership_changed)
+            .then(|| changed.map(|(name, entry)| (name, &entry.member)))
     }
 
     pub(crate) fn removed(&self, name: &Name) -> Option<&Record> {
@@ -118,9 +136,17 @@ impl Roster {
     }
 
     /// Makes a box of each login that may beat or take commands, and removes those whose login is gone.
-    pub(super) fn follow_logins(&mut self, directory: &Directory, has_all_logins: bool, now: Stamp) {
+    pub(super) fn follow_logins(
+        &mut self,
+        directory: &Directory,
+        has_all_logins: bool,
+        now: Stamp,
+    ) {
         self.is_open = !has_all_logins && directory.logins.len() <= 1;
-        let gone = self.entries.keys().filter(|name| !self.is_open && !directory.logins.contains_key(*name));
+        let gone = self
+            .entries
+            .keys()
+            .filter(|name| !self.is_open && !directory.logins.contains_key(*name));
         for name in gone.cloned().collect::<Vec<_>>() {
             self.remove(&name, now);
         }
@@ -131,18 +157,25 @@ impl Roster {
             let role = directory.role_of(name);
             let beats = || {
                 role.is_some_and(|role| {
-                    role.allows(Operation::Publish, name, &Topic::Heartbeat(name.clone()).to_string())
+                    role.allows(
+                        Operation::Publish,
+                        name,
+                        &Topic::Heartbeat(name.clone()).to_string(),
+                    )
                 })
             };
             match self.entries.get_mut(name) {
-                Some(entry) => {
-                    entry.member.set_role(takes_commands, role.is_none().then(|| login.role.clone()))
-                }
+                Some(entry) => entry
+                    .member
+                    .set_role(takes_commands, role.is_none().then(|| login.role.clone())),
                 None if takes_commands || beats() => self.admit(name, takes_commands),
                 None => {}
             }
         }
-        let home_assistant = directory.logins.iter().find(|(_, login)| &*login.role == HOME_ASSISTANT_ROLE);
+        let home_assistant = directory
+            .logins
+            .iter()
+            .find(|(_, login)| &*login.role == HOME_ASSISTANT_ROLE);
         self.home_assistant = home_assistant.map(|(name, _)| name.clone());
         let digest = Some(Digest::of(&(directory.rules.text(), &self.home_assistant)));
         if self.rules_digest != digest {
@@ -155,15 +188,37 @@ impl Roster {
 
     fn admit(&mut self, name: &Name, takes_commands: bool) {
         // A new box under an old name inherits only the duty to remove the old one's entities.
-        let retired = self.removed.remove(name).map(|old| old.retired).unwrap_or_default();
-        self.insert(name.clone(), Member::new(Record { retired, ..Record::default() }, takes_commands));
+        let retired = self
+            .removed
+            .remove(name)
+            .map(|old| old.retired)
+            .unwrap_or_default();
+        self.insert(
+            name.clone(),
+            Member::new(
+                Record {
+                    retired,
+                    ..Record::default()
+                },
+                takes_commands,
+            ),
+        );
         self.note_new_record(name);
     }
 
     pub(crate) fn remove(&mut self, name: &Name, now: Stamp) {
-        let Some(Entry { member, .. }) = self.entries.remove(name) else { return };
+        let Some(Entry { member, .. }) = self.entries.remove(name) else {
+            return;
+        };
         let retired = &member.record().entities | &member.record().retired;
-        self.removed.insert(name.clone(), Record { retired, removed: Some(now), ..Record::default() });
+        self.removed.insert(
+            name.clone(),
+            Record {
+                retired,
+                removed: Some(now),
+                ..Record::default()
+            },
+        );
         self.note_new_record(name);
     }
 
@@ -191,7 +246,11 @@ impl Roster {
         Some(value)
     }
 
-    pub(crate) fn edit_record<T>(&mut self, name: &Name, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
+    pub(crate) fn edit_record<T>(
+        &mut self,
+        name: &Name,
+        change: impl FnOnce(&mut Record) -> T,
+    ) -> Option<T> {
         self.edit(name, |member| change(member.record_mut()))
     }
 
@@ -214,13 +273,21 @@ impl Roster {
         after: Status,
         finished: Option<Job>,
     ) {
-        let Some(member) = self.touch(name) else { return };
+        let Some(member) = self.touch(name) else {
+            return;
+        };
         member.count_job(before, after, finished);
         make_due(&mut self.due, name, Due::Jobs);
     }
 
     /// `None` if the heartbeat or will counts for nothing.
-    pub(super) fn hear(&mut self, name: &Name, beat: Heartbeat, now: Instant, time: &Now) -> Option<Heard> {
+    pub(super) fn hear(
+        &mut self,
+        name: &Name,
+        beat: Heartbeat,
+        now: Instant,
+        time: &Now,
+    ) -> Option<Heard> {
         if self.is_open && !self.entries.contains_key(name) && self.entries.len() < MAX_UNLISTED {
             self.admit(name, beat.journal.is_some());
         }
@@ -228,8 +295,19 @@ impl Roster {
             let was_up = member.presence().is_lit();
             let has_arrived = member.hear(beat, now, time)?;
             let is_up = member.presence().is_lit();
-            let info_query = if is_up { member.take_info_query(now) } else { None };
-            Some((has_arrived, Heard { was_up, is_up, info_query }))
+            let info_query = if is_up {
+                member.take_info_query(now)
+            } else {
+                None
+            };
+            Some((
+                has_arrived,
+                Heard {
+                    was_up,
+                    is_up,
+                    info_query,
+                },
+            ))
         })??;
         self.is_time_wanted |= has_arrived;
         Some(heard)
@@ -237,8 +315,10 @@ impl Roster {
 
     /// Marks the boxes that have been silent for too long.
     pub(super) fn expire(&mut self, now: Instant) {
-        let silent =
-            self.entries.iter_mut().filter_map(|(name, entry)| entry.member.lapse(now).then(|| name.clone()));
+        let silent = self
+            .entries
+            .iter_mut()
+            .filter_map(|(name, entry)| entry.member.lapse(now).then(|| name.clone()));
         for name in silent.collect::<Vec<_>>() {
             self.edit(&name, Member::record_down);
         }
@@ -260,8 +340,14 @@ impl Roster {
 
     /// For a Home Assistant that has just started.
     pub(crate) fn announce_retirements(&mut self) {
-        let with_retired = self.entries.iter().filter(|(_, entry)| !entry.member.record().retired.is_empty());
-        for name in with_retired.map(|(name, _)| name).chain(self.removed.keys()) {
+        let with_retired = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| !entry.member.record().retired.is_empty());
+        for name in with_retired
+            .map(|(name, _)| name)
+            .chain(self.removed.keys())
+        {
             make_due(&mut self.due, name, Due::Retirements);
         }
     }
@@ -281,7 +367,9 @@ impl Roster {
         entities: BTreeSet<String>,
         retired: BTreeSet<String>,
     ) {
-        let Some(entry) = self.entries.get_mut(name) else { return };
+        let Some(entry) = self.entries.get_mut(name) else {
+            return;
+        };
         let record = entry.member.record_mut();
         if record.entities != entities || record.retired != retired {
             record.entities = entities;
@@ -305,7 +393,11 @@ impl Roster {
 
     /// For a clean stop: the time is otherwise not stored while a box is up.
     pub(crate) fn note_last_heard(&mut self) {
-        for (name, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.member.presence().is_lit()) {
+        for (name, entry) in self
+            .entries
+            .iter_mut()
+            .filter(|(_, entry)| entry.member.presence().is_lit())
+        {
             entry.member.record_last_heard();
             self.unsaved.insert(name.clone());
         }
@@ -315,7 +407,11 @@ impl Roster {
     pub(super) fn take_unsaved(&mut self) -> Vec<(Name, Option<Record>)> {
         let names = std::mem::take(&mut self.unsaved);
         let with_record = |name: Name| {
-            let record = self.get(&name).map(Member::record).or(self.removed.get(&name)).cloned();
+            let record = self
+                .get(&name)
+                .map(Member::record)
+                .or(self.removed.get(&name))
+                .cloned();
             (name, record)
         };
         names.into_iter().map(with_record).collect()

@@ -23,7 +23,9 @@ impl Among {
     }
 
     fn of(self, roster: &Roster) -> impl Iterator<Item = (&Name, &Member)> {
-        roster.iter().filter(move |(_, member)| self.includes(member))
+        roster
+            .iter()
+            .filter(move |(_, member)| self.includes(member))
     }
 }
 
@@ -51,12 +53,18 @@ fn find<'a>(roster: &'a Roster, term: &Term, among: Among) -> Vec<(Name, &'a Mem
             let member = roster.get(name).filter(|member| among.includes(member));
             Vec::from_iter(member.map(|member| (name.clone(), member)))
         }
-        Term::Tag(tag) => {
-            among.of(roster).filter(|(_, member)| member.record().tags.contains(tag)).map(owned).collect()
-        }
+        Term::Tag(tag) => among
+            .of(roster)
+            .filter(|(_, member)| member.record().tags.contains(tag))
+            .map(owned)
+            .collect(),
         Term::Glob(glob) => {
             let pattern = WildMatch::new(glob);
-            among.of(roster).filter(|(name, _)| pattern.matches(name)).map(owned).collect()
+            among
+                .of(roster)
+                .filter(|(name, _)| pattern.matches(name))
+                .map(owned)
+                .collect()
         }
     }
 }
@@ -70,11 +78,20 @@ fn explain_miss(roster: &Roster, term: &Term, among: Among) -> anyhow::Error {
                 ),
                 None => anyhow!("no such agent: `{name}`"),
             };
-            (error, closest(name, among.of(roster).map(|(name, _)| &**name)).map(String::from))
+            (
+                error,
+                closest(name, among.of(roster).map(|(name, _)| &**name)).map(String::from),
+            )
         }
         Term::Tag(tag) => {
-            let tags = among.of(roster).flat_map(|(_, member)| &member.record().tags).map(|tag| &**tag);
-            (anyhow!("no agent has the tag `{tag}`"), closest(tag, tags).map(|tag| format!("@{tag}")))
+            let tags = among
+                .of(roster)
+                .flat_map(|(_, member)| &member.record().tags)
+                .map(|tag| &**tag);
+            (
+                anyhow!("no agent has the tag `{tag}`"),
+                closest(tag, tags).map(|tag| format!("@{tag}")),
+            )
         }
         Term::Glob(glob) => (anyhow!("no agent matches `{glob}`"), None),
     };

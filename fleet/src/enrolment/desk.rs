@@ -34,7 +34,13 @@ pub(crate) struct Enrolment {
 
 impl Enrolment {
     pub(crate) fn new(link: Link, store: Store, boxes: Arc<Boxes>, jobs: Arc<Jobs>) -> Self {
-        Self { link, store, boxes, jobs, turn: Mutex::default() }
+        Self {
+            link,
+            store,
+            boxes,
+            jobs,
+            turn: Mutex::default(),
+        }
     }
 
     pub(crate) async fn add_login(&self, login: NewLogin) -> Result<()> {
@@ -51,20 +57,32 @@ impl Enrolment {
 
     pub(crate) async fn enroll(
         &self,
-        verbs::Enroll { invitation, hash, ttl_s }: verbs::Enroll,
+        verbs::Enroll {
+            invitation,
+            hash,
+            ttl_s,
+        }: verbs::Enroll,
     ) -> Result<Whereabouts> {
         let broker = self.link.own_broker_for("enrolment")?;
         let whereabouts = broker
             .whereabouts()
             .context("boxes join over TLS, and the broker's TLS listener is off")
             .hint("start the broker with --listen-tls 0.0.0.0:8883, or make a login with `ctl user add`")?;
-        ensure!((1..=MAX_TOKEN_TTL_S).contains(&ttl_s), "a token lasts from a second to a year");
-        invitation.tags.iter().try_for_each(Name::check_unreserved)?;
+        ensure!(
+            (1..=MAX_TOKEN_TTL_S).contains(&ttl_s),
+            "a token lasts from a second to a year"
+        );
+        invitation
+            .tags
+            .iter()
+            .try_for_each(Name::check_unreserved)?;
         names::check_invitation(&self.link.directory(), &invitation)?;
         let _turn = self.turn.lock().await;
         // The row goes first: a login without one would never expire.
         let row = invitation.clone();
-        self.store.commit(move |tx| tokens::insert(tx, row, Duration::from_secs(ttl_s))).await?;
+        self.store
+            .commit(move |tx| tokens::insert(tx, row, Duration::from_secs(ttl_s)))
+            .await?;
         self.keep_place(&invitation).await?;
         broker
             .add_login(NewLogin {
@@ -104,7 +122,10 @@ impl Enrolment {
     }
 
     async fn end_login(&self, name: Name) -> Result<()> {
-        self.link.own_broker_for("removing a login")?.remove_login(name.clone()).await?;
+        self.link
+            .own_broker_for("removing a login")?
+            .remove_login(name.clone())
+            .await?;
         self.boxes.roster().remove(&name, self.store.now().stamp());
         self.jobs.forget_login(name).await?;
         self.boxes.save().await
@@ -112,18 +133,36 @@ impl Enrolment {
 
     async fn end_token(&self, token: Name) -> Result<()> {
         let broker = self.link.own_broker_for("enrolment")?;
-        if self.link.directory().logins.get(&token).is_some_and(is_token) {
+        if self
+            .link
+            .directory()
+            .logins
+            .get(&token)
+            .is_some_and(is_token)
+        {
             broker.remove_login(token.clone()).await?;
         }
-        self.store.commit(move |tx| tokens::delete(tx, &token)).await.hint("`ctl token list` shows them")
+        self.store
+            .commit(move |tx| tokens::delete(tx, &token))
+            .await
+            .hint("`ctl token list` shows them")
     }
 
     async fn keep_place(&self, invitation: &Invitation) -> Result<()> {
-        let Some(name) = names::promised_by(invitation) else { return Ok(()) };
+        let Some(name) = names::promised_by(invitation) else {
+            return Ok(());
+        };
         let role = &invitation.role;
         self.make_way(name, role).await?;
         let takes_commands = self.link.directory().rules.role(role)?.takes_commands();
-        if !takes_commands || !self.link.directory().logins.get(name).is_none_or(Login::is_unclaimed) {
+        if !takes_commands
+            || !self
+                .link
+                .directory()
+                .logins
+                .get(name)
+                .is_none_or(Login::is_unclaimed)
+        {
             return Ok(());
         }
         let place = NewLogin {
@@ -132,15 +171,24 @@ impl Enrolment {
             hash: SecretHash::unclaimed(),
             replace: false,
         };
-        self.link.own_broker_for("enrolment")?.add_login(place).await?;
-        self.boxes.roster().edit_record(name, |record| record.tags.clone_from(&invitation.tags));
+        self.link
+            .own_broker_for("enrolment")?
+            .add_login(place)
+            .await?;
+        self.boxes
+            .roster()
+            .edit_record(name, |record| record.tags.clone_from(&invitation.tags));
         self.boxes.save().await
     }
 
     /// Frees a name for a login of another role, if it is only a place where nothing is queued.
     async fn make_way(&self, name: &Name, role: &Name) -> Result<()> {
-        let is_in_way =
-            self.link.directory().logins.get(name).is_some_and(|it| it.is_unclaimed() && it.role != *role);
+        let is_in_way = self
+            .link
+            .directory()
+            .logins
+            .get(name)
+            .is_some_and(|it| it.is_unclaimed() && it.role != *role);
         if is_in_way {
             self.give_up_place(name).await?;
         }
@@ -154,7 +202,10 @@ impl Enrolment {
             return Ok(());
         }
         let tokens = self.tokens().await?;
-        for name in places.iter().filter(|name| !names::is_promised(name, &tokens)) {
+        for name in places
+            .iter()
+            .filter(|name| !names::is_promised(name, &tokens))
+        {
             self.give_up_place(name).await?;
         }
         Ok(())
@@ -162,13 +213,20 @@ impl Enrolment {
 
     fn places(&self) -> Vec<Name> {
         let directory = self.link.directory();
-        let unclaimed = directory.logins.iter().filter(|(_, login)| login.is_unclaimed());
+        let unclaimed = directory
+            .logins
+            .iter()
+            .filter(|(_, login)| login.is_unclaimed());
         unclaimed.map(|(name, _)| name.clone()).collect()
     }
 
     async fn give_up_place(&self, name: &Name) -> Result<()> {
         self.jobs.catch_up().await?;
-        let is_awaited = self.boxes.roster().get(name).is_some_and(|member| member.open_jobs() > 0);
+        let is_awaited = self
+            .boxes
+            .roster()
+            .get(name)
+            .is_some_and(|member| member.open_jobs() > 0);
         if is_awaited {
             return Ok(());
         }

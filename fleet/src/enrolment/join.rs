@@ -27,20 +27,29 @@ pub(super) async fn join(
     request: verbs::Join,
 ) -> Result<Joined> {
     let broker = link.own_broker_for("enrolment")?;
-    ensure!(!request.hash.is_chosen(), "a box joins with a generated secret");
+    ensure!(
+        !request.hash.is_chosen(),
+        "a box joins with a generated secret"
+    );
     let valid = store.read(tokens::all).await?.valid;
     let own = valid.iter().find(|info| info.invitation.token == *token);
-    let own =
-        own.context("the token has expired or been revoked").hint("make a new one with `ctl enroll`")?;
+    let own = own
+        .context("the token has expired or been revoked")
+        .hint("make a new one with `ctl enroll`")?;
     let invitation = &own.invitation;
 
-    let this_use = Use { token: token.clone(), hash: request.hash.clone() };
+    let this_use = Use {
+        token: token.clone(),
+        hash: request.hash.clone(),
+    };
     let lookup = this_use.clone();
     let earlier = store.read(move |tx| tokens::progress(tx, &lookup)).await?;
     let progress = choose_name(&link.directory(), own, &valid, &request, earlier)?;
     let note = async |progress: Progress| {
         let this_use = this_use.clone();
-        store.commit(move |tx| tokens::note_progress(tx, &this_use, &progress)).await
+        store
+            .commit(move |tx| tokens::note_progress(tx, &this_use, &progress))
+            .await
     };
     let name = progress.name.clone();
     if !progress.is_complete {
@@ -53,32 +62,54 @@ pub(super) async fn join(
         };
         broker.add_login(login).await?;
     }
-    let welcome =
-        |record: &mut Record| welcome(record, invitation, progress.is_complete, request.courier.as_ref());
+    let welcome = |record: &mut Record| {
+        welcome(
+            record,
+            invitation,
+            progress.is_complete,
+            request.courier.as_ref(),
+        )
+    };
     // A person's login has no record.
-    let courier = boxes.roster().edit_record(&name, welcome).unwrap_or(Ok(None));
+    let courier = boxes
+        .roster()
+        .edit_record(&name, welcome)
+        .unwrap_or(Ok(None));
     boxes.save().await?;
-    note(Progress { is_complete: true, ..progress }).await?;
+    note(Progress {
+        is_complete: true,
+        ..progress
+    })
+    .await?;
     tracing::info!("`{name}` has joined with the token {token}");
-    Ok(Joined { name, courier: courier? })
+    Ok(Joined {
+        name,
+        courier: courier?,
+    })
 }
 
 fn choose_name(
     directory: &Directory,
-    TokenInfo { invitation, uses, .. }: &TokenInfo,
+    TokenInfo {
+        invitation, uses, ..
+    }: &TokenInfo,
     all: &[TokenInfo],
     request: &verbs::Join,
     earlier: Option<Progress>,
 ) -> Result<Progress> {
     // Only an agent offers a courier key.
     if request.courier.is_some() && !directory.rules.role(&invitation.role)?.takes_commands() {
-        let error = anyhow!("this token is for the role `{}`, which takes no commands", invitation.role);
+        let error = anyhow!(
+            "this token is for the role `{}`, which takes no commands",
+            invitation.role
+        );
         return Err(error.hint("use it with `ctl join`, or make one without --role"));
     }
     let hash_of = |name: &Name| directory.credentials(name).map(|(_, hash)| hash);
     let is_anothers = |name: &Name| {
         !invitation.replace
-            && hash_of(name).is_some_and(|hash| hash != request.hash && hash != SecretHash::unclaimed())
+            && hash_of(name)
+                .is_some_and(|hash| hash != request.hash && hash != SecretHash::unclaimed())
     };
     match earlier {
         None if *uses > 0 && !invitation.reusable => {
@@ -98,7 +129,10 @@ fn choose_name(
         Some(begun) if !is_anothers(&begun.name) => Ok(begun),
         _ => {
             let name = names::free_name(directory, invitation, &request.host_name, all)?;
-            Ok(Progress { name, is_complete: false })
+            Ok(Progress {
+                name,
+                is_complete: false,
+            })
         }
     }
 }

@@ -19,13 +19,27 @@ pub(super) fn promised_by(invitation: &Invitation) -> Option<&Name> {
 }
 
 pub(super) fn is_promised(name: &Name, tokens: &[TokenInfo]) -> bool {
-    tokens.iter().any(|token| promised_by(&token.invitation) == Some(name))
+    tokens
+        .iter()
+        .any(|token| promised_by(&token.invitation) == Some(name))
 }
 
 pub(super) fn check_invitation(directory: &Directory, invitation: &Invitation) -> Result<()> {
-    let Invitation { token, role, replace, .. } = invitation;
-    Directory::check_new(&directory.rules, invitation.name.as_ref().unwrap_or(token), role)?;
-    ensure!(directory.logins.get(token).is_none_or(is_token), "`{token}` is a login");
+    let Invitation {
+        token,
+        role,
+        replace,
+        ..
+    } = invitation;
+    Directory::check_new(
+        &directory.rules,
+        invitation.name.as_ref().unwrap_or(token),
+        role,
+    )?;
+    ensure!(
+        directory.logins.get(token).is_none_or(is_token),
+        "`{token}` is a login"
+    );
     let Some(name) = promised_by(invitation) else {
         ensure!(!replace, "only a token for one name can replace a login");
         return Ok(());
@@ -57,7 +71,12 @@ pub(super) fn free_name(
     let stem = invitation.name.as_ref().unwrap_or(host_name);
     let numbered = (2..).filter_map(|number| Name::exact(&format!("{stem:.55}-{number}")));
     let is_free = |name: &Name| {
-        name.check_unreserved().is_ok() && !directory.logins.contains_key(name) && !is_promised(name, tokens)
+        name.check_unreserved().is_ok()
+            && !directory.logins.contains_key(name)
+            && !is_promised(name, tokens)
     };
-    std::iter::once(stem.clone()).chain(numbered).find(is_free).context("no name is free")
+    std::iter::once(stem.clone())
+        .chain(numbered)
+        .find(is_free)
+        .context("no name is free")
 }

@@ -25,14 +25,46 @@ struct StoredInvitation {
 }
 
 impl From<Invitation> for StoredInvitation {
-    fn from(Invitation { token, name, role, tags, reusable, replace }: Invitation) -> Self {
-        Self { token, name, role, tags, reusable, replace }
+    fn from(
+        Invitation {
+            token,
+            name,
+            role,
+            tags,
+            reusable,
+            replace,
+        }: Invitation,
+    ) -> Self {
+        Self {
+            token,
+            name,
+            role,
+            tags,
+            reusable,
+            replace,
+        }
     }
 }
 
 impl From<StoredInvitation> for Invitation {
-    fn from(StoredInvitation { token, name, role, tags, reusable, replace }: StoredInvitation) -> Self {
-        Self { token, name, role, tags, reusable, replace }
+    fn from(
+        StoredInvitation {
+            token,
+            name,
+            role,
+            tags,
+            reusable,
+            replace,
+        }: StoredInvitation,
+    ) -> Self {
+        Self {
+            token,
+            name,
+            role,
+            tags,
+            reusable,
+            replace,
+        }
     }
 }
 
@@ -71,7 +103,11 @@ pub(super) fn all(Tx { db, now }: Tx<'_>) -> Result<Tokens> {
     let mut tokens = Tokens::default();
     for (stored, expires, uses) in db.rows(sql, [], read)? {
         if now.until(expires) > 0 {
-            tokens.valid.push(TokenInfo { invitation: stored.into(), expires: now.show(expires), uses });
+            tokens.valid.push(TokenInfo {
+                invitation: stored.into(),
+                expires: now.show(expires),
+                uses,
+            });
         } else {
             tokens.expired.push(stored.token);
         }
@@ -86,9 +122,17 @@ pub(super) fn delete(Tx { db, .. }: Tx<'_>, token: &Name) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn progress(Tx { db, .. }: Tx<'_>, Use { token, hash }: &Use) -> Result<Option<Progress>> {
+pub(super) fn progress(
+    Tx { db, .. }: Tx<'_>,
+    Use { token, hash }: &Use,
+) -> Result<Option<Progress>> {
     let sql = "SELECT name, complete FROM joined WHERE token = ?1 AND hash = ?2";
-    let read = |row: &Row<'_>| Ok(Progress { name: row.parsed(0)?, is_complete: row.get(1)? });
+    let read = |row: &Row<'_>| {
+        Ok(Progress {
+            name: row.parsed(0)?,
+            is_complete: row.get(1)?,
+        })
+    };
     Ok(db.first(sql, [&**token, &**hash], read)?)
 }
 

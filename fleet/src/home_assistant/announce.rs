@@ -55,7 +55,9 @@ impl Announcer {
             self.retain(name, Fact::Online, if is_up { "" } else { "OFF" });
         }
         if is_up {
-            self.link.client().announce(Message::new(Fact::Online.topic(name), "ON"));
+            self.link
+                .client()
+                .announce(Message::new(Fact::Online.topic(name), "ON"));
         }
     }
 
@@ -70,7 +72,9 @@ impl Announcer {
 
     fn announce_some(&self, roster: &mut Roster) {
         for _ in 0..BOXES_PER_TICK {
-            let Some((name, due)) = roster.take_due() else { return };
+            let Some((name, due)) = roster.take_due() else {
+                return;
+            };
             if due >= Due::Everything {
                 self.announce_removal(roster, &name, due);
                 self.announce_box(roster, &name, due);
@@ -80,12 +84,17 @@ impl Announcer {
     }
 
     fn announce_box(&self, roster: &mut Roster, name: &Name, due: Due) {
-        let Some(member) = roster.get(name) else { return };
+        let Some(member) = roster.get(name) else {
+            return;
+        };
         let presser = roster
             .home_assistant()
             .and_then(|login| Some((login, self.link.directory().role_of(login)?.clone())));
-        let entities =
-            discovery::entities(name, member, presser.as_ref().map(|(login, role)| (*login, &**role)));
+        let entities = discovery::entities(
+            name,
+            member,
+            presser.as_ref().map(|(login, role)| (*login, &**role)),
+        );
         let record = member.record();
         let keys = entities.keys().cloned().collect();
         let mut retired = &(&record.retired | &record.entities) - &keys;
@@ -93,7 +102,9 @@ impl Announcer {
             self.show_retired(name, entities.clone(), &retired);
         }
         let config = discovery::config(name, entities, &retired);
-        self.link.client().announce(retained(Topic::Discovery(name.clone()), config));
+        self.link
+            .client()
+            .announce(retained(Topic::Discovery(name.clone()), config));
         if let Some(boot) = record.boot {
             self.retain(name, Fact::Boot, from_ms(boot / 1_000 * 1_000).to_string());
         }
@@ -112,14 +123,22 @@ impl Announcer {
             self.retain(name, Fact::Queued, member.open_jobs().to_string());
         }
         if let Some(job) = roster.take_last_job(name) {
-            let Reply { id, action, status, reason, .. } = job.reply;
+            let Reply {
+                id,
+                action,
+                status,
+                reason,
+                ..
+            } = job.reply;
             let last = json!({ "id": id, "action": action, "status": status, "reason": reason, "finished": job.finished });
             self.retain(name, Fact::Last, last.to_string());
         }
     }
 
     fn announce_removal(&self, roster: &mut Roster, name: &Name, due: Due) {
-        let Some(record) = roster.removed(name) else { return };
+        let Some(record) = roster.removed(name) else {
+            return;
+        };
         if !record.cleared {
             self.clear(name);
         }
@@ -127,10 +146,13 @@ impl Announcer {
             // Not an empty config, which misses the entities whose platform Home Assistant is still loading.
             self.show_retired(name, Entities::new(), &record.retired);
             let config = discovery::config(name, Entities::new(), &record.retired);
-            self.link.client().announce(Message::new(Topic::Discovery(name.clone()), config));
+            self.link
+                .client()
+                .announce(Message::new(Topic::Discovery(name.clone()), config));
         }
-        let is_too_old =
-            record.removed.is_some_and(|removed| removed < self.store.now().certainly_ago(REMOVED_KEPT));
+        let is_too_old = record
+            .removed
+            .is_some_and(|removed| removed < self.store.now().certainly_ago(REMOVED_KEPT));
         if record.cleared && (due == Due::Retirements || is_too_old) {
             roster.forget_removed(name);
         }
@@ -140,17 +162,24 @@ impl Announcer {
     fn show_retired(&self, name: &Name, mut entities: Entities, retired: &BTreeSet<String>) {
         entities.extend(discovery::stand_ins(name, retired));
         let config = discovery::config(name, entities, &BTreeSet::new());
-        self.link.client().announce(Message::new(Topic::Discovery(name.clone()), config));
+        self.link
+            .client()
+            .announce(Message::new(Topic::Discovery(name.clone()), config));
     }
 
     /// Home Assistant warns of an empty config for a device that it does not have, so this is not repeated once the
     /// broker has acknowledged the last of these messages.
     fn clear(&self, name: &Name) {
-        self.link.client().announce(retained(Topic::Discovery(name.clone()), ""));
+        self.link
+            .client()
+            .announce(retained(Topic::Discovery(name.clone()), ""));
         for fact in [Fact::Online, Fact::Boot, Fact::Queued] {
             self.retain(name, fact, "");
         }
-        let stored = self.link.client().publish(retained(Fact::Last.topic(name), ""));
+        let stored = self
+            .link
+            .client()
+            .publish(retained(Fact::Last.topic(name), ""));
         let boxes = self.boxes.clone();
         let name = name.clone();
         tokio::spawn(async move {
@@ -161,10 +190,15 @@ impl Announcer {
     }
 
     fn retain(&self, name: &Name, fact: Fact, payload: impl Into<Bytes>) {
-        self.link.client().announce(retained(fact.topic(name), payload));
+        self.link
+            .client()
+            .announce(retained(fact.topic(name), payload));
     }
 }
 
 fn retained(topic: impl ToString, payload: impl Into<Bytes>) -> Message {
-    Message { retain: true, ..Message::new(topic, payload) }
+    Message {
+        retain: true,
+        ..Message::new(topic, payload)
+    }
 }

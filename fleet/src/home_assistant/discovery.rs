@@ -16,7 +16,8 @@ const BUTTON: &str = "run_";
 const IS_OBJECT: &str = "value_json is defined and value_json is mapping";
 
 /// Home Assistant sends a press again after a lost PUBACK. With an id of its own, that runs once.
-const PRESS: &str = r#"{"id":"ha-{{ utcnow().strftime('%Y%m%d%H%M%S%f') }}-{{ range(10000) | random }}"}"#;
+const PRESS: &str =
+    r#"{"id":"ha-{{ utcnow().strftime('%Y%m%d%H%M%S%f') }}-{{ range(10000) | random }}"}"#;
 
 /// The configs of a box's entities, by key.
 pub(crate) type Entities = BTreeMap<String, Value>;
@@ -24,7 +25,9 @@ pub(crate) type Entities = BTreeMap<String, Value>;
 /// `presser` is Home Assistant's login and its role.
 pub(crate) fn entities(name: &Name, member: &Member, presser: Option<(&Name, &Role)>) -> Entities {
     let record = member.record();
-    let patience_s = record.patience_s.unwrap_or(roost_proto::patience(None).as_secs());
+    let patience_s = record
+        .patience_s
+        .unwrap_or(roost_proto::patience(None).as_secs());
     // `off_delay`, not `expire_after`: with that, a dead box comes back lit when Home Assistant restarts.
     let online = json!({
         "name": "Online",
@@ -43,7 +46,11 @@ pub(crate) fn entities(name: &Name, member: &Member, presser: Option<(&Name, &Ro
         entities.insert(fact.key().into(), config);
     };
     if record.boot.is_some() {
-        status(Fact::Boot, json!({ "name": "Boot time", "device_class": "timestamp" }), "value or none");
+        status(
+            Fact::Boot,
+            json!({ "name": "Boot time", "device_class": "timestamp" }),
+            "value or none",
+        );
     }
     if member.takes_commands() {
         let queued = json!({ "name": "Queued commands", "state_class": "measurement" });
@@ -75,9 +82,11 @@ fn sensor(name: &Name, measure: Measure, patience_s: u64) -> Value {
     let key = measure.key();
     let heartbeat = Topic::Heartbeat(name.clone()).to_string();
     // `float`, because a template counts `true` as a number and a sensor does not.
-    let value =
-        format!("value_json.{key} | float if {IS_OBJECT} and value_json.get('{key}') is number else none");
-    let available = format!("'online' if {IS_OBJECT} and value_json.get('status') == 'up' else 'offline'");
+    let value = format!(
+        "value_json.{key} | float if {IS_OBJECT} and value_json.get('{key}') is number else none"
+    );
+    let available =
+        format!("'online' if {IS_OBJECT} and value_json.get('status') == 'up' else 'offline'");
     let mut config = json!({
         "name": title,
         "state_topic": heartbeat,
@@ -98,11 +107,20 @@ fn sensor(name: &Name, measure: Measure, patience_s: u64) -> Value {
 
 /// One for each action that needs no arguments and that Home Assistant's login is granted.
 fn buttons(name: &Name, member: &Member, (presser, role): (&Name, &Role)) -> Entities {
-    let Some(info) = member.info() else { return Entities::new() };
-    let plain = info.actions.iter().filter(|(_, action)| !action.needs_arguments());
+    let Some(info) = member.info() else {
+        return Entities::new();
+    };
+    let plain = info
+        .actions
+        .iter()
+        .filter(|(_, action)| !action.needs_arguments());
     let built_in = [builtin::PING, builtin::INFO].map(|action| (Name::known(action), None));
     let button = |(action, ttl): (Name, Option<std::time::Duration>)| {
-        let route = Route { agent: name.clone(), action: action.clone(), sender: presser.clone() };
+        let route = Route {
+            agent: name.clone(),
+            action: action.clone(),
+            sender: presser.clone(),
+        };
         let topic = Topic::Command(route).to_string();
         // It has no availability, or a press could not queue for a box that is away.
         let config = json!({
@@ -112,16 +130,25 @@ fn buttons(name: &Name, member: &Member, (presser, role): (&Name, &Role)) -> Ent
             "qos": 1,
             "message_expiry_interval": Ttl::asked(None).under(ttl).left().as_secs(),
         });
-        role.allows(Operation::Publish, presser, &topic).then(|| (format!("{BUTTON}{action}"), config))
+        role.allows(Operation::Publish, presser, &topic)
+            .then(|| (format!("{BUTTON}{action}"), config))
     };
-    plain.map(|(action, info)| (action.clone(), info.ttl())).chain(built_in).filter_map(button).collect()
+    plain
+        .map(|(action, info)| (action.clone(), info.ttl()))
+        .chain(built_in)
+        .filter_map(button)
+        .collect()
 }
 
 /// Stand-ins for entities that are gone. Home Assistant removes only what it has discovered since it started.
 pub(crate) fn stand_ins(name: &Name, retired: &BTreeSet<String>) -> Entities {
     let nowhere = Fact::Gone.topic(name);
     let stand_in = |key: &String| {
-        let topic = if key.starts_with(BUTTON) { "command_topic" } else { "state_topic" };
+        let topic = if key.starts_with(BUTTON) {
+            "command_topic"
+        } else {
+            "state_topic"
+        };
         (key.clone(), json!({ "name": key, topic: nowhere }))
     };
     retired.iter().map(stand_in).collect()
@@ -143,6 +170,7 @@ pub(crate) fn config(name: &Name, mut entities: Entities, retired: &BTreeSet<Str
         };
         config["platform"] = platform.into();
     }
-    let device = json!({ "identifiers": [format!("roost:{name}")], "name": name, "manufacturer": "Roost" });
+    let device =
+        json!({ "identifiers": [format!("roost:{name}")], "name": name, "manufacturer": "Roost" });
     json!({ "device": device, "origin": { "name": "Roost" }, "components": entities }).to_string()
 }

@@ -25,6 +25,10 @@ impl Fact {
     }
 
     pub(crate) fn topic(self, name: &Name) -> String {
-        Topic::Status { name: name.clone(), fact: Name::known(self.key()) }.to_string()
+        Topic::Status {
+            name: name.clone(),
+            fact: Name::known(self.key()),
+        }
+        .to_string()
     }
 }

@@ -14,6 +14,7 @@ use crate::link::{Link, Unavailable, WINDOW};
 /// After this, the history counts as behind.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are messages")]
 pub(crate) enum Work {
     Message(Incoming),
     /// To be answered once all before it has been recorded.
@@ -65,7 +66,9 @@ impl CatchUp {
     /// Returns once the history has all that the broker had accepted before the call.
     pub(super) async fn wait(&self) -> Result<(), Unavailable> {
         let wait = async {
-            let Some(broker) = self.link.own_broker() else { return self.send_marker().await };
+            let Some(broker) = self.link.own_broker() else {
+                return self.send_marker().await;
+            };
             broker.delivered().await.ok()?;
             // A reply at QoS 0 is in no queue of the broker's.
             self.recorder.flush().await
@@ -80,15 +83,29 @@ impl CatchUp {
     async fn send_marker(&self) -> Option<()> {
         let marker = self.markers_sent.fetch_add(1, Ordering::Relaxed) + 1;
         let message = Message::new(needs::sync_topic(), format!("{} {marker}", self.instance));
-        self.link.client().publish(Message { expiry: Some(PATIENCE), ..message }).await.ok()?;
-        self.markers_seen.subscribe().wait_for(|seen| *seen >= marker).await.ok()?;
+        self.link
+            .client()
+            .publish(Message {
+                expiry: Some(PATIENCE),
+                ..message
+            })
+            .await
+            .ok()?;
+        self.markers_seen
+            .subscribe()
+            .wait_for(|seen| *seen >= marker)
+            .await
+            .ok()?;
         Some(())
     }
 
     pub(super) fn on_marker(&self, payload: &[u8]) {
-        let own = str::from_utf8(payload).ok().and_then(|text| text.strip_prefix(&self.instance));
+        let own = str::from_utf8(payload)
+            .ok()
+            .and_then(|text| text.strip_prefix(&self.instance));
         if let Some(marker) = own.and_then(|number| number.trim().parse::<u64>().ok()) {
-            self.markers_seen.send_modify(|seen| *seen = marker.max(*seen));
+            self.markers_seen
+                .send_modify(|seen| *seen = marker.max(*seen));
         }
     }
 }

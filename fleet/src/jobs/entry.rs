@@ -1,7 +1,9 @@
 //! What a message that has passed the broker tells the history. No I/O.
 
 use roost_client::Message;
-use roost_proto::{Blob, Dropped, Encoding, Incarnation, Name, Reply, Request, Route, Topic, property};
+use roost_proto::{
+    Blob, Dropped, Encoding, Incarnation, Name, Reply, Request, Route, Topic, property,
+};
 use roost_store::clock::{Now, Stamp};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +23,11 @@ pub(super) struct ReplyFormat {
 impl ReplyFormat {
     /// A reply under the fleet service's own name.
     pub(super) fn message(self, sender: &Name, reply: &Reply) -> Message {
-        let encoding = if self.cbor { Encoding::Cbor } else { Encoding::Json };
+        let encoding = if self.cbor {
+            Encoding::Cbor
+        } else {
+            Encoding::Json
+        };
         Message {
             correlation: self.correlation.map(|data| data.0.into()),
             ..Message::encoded(Topic::reply(sender, &Name::fleet()), encoding, reply)
@@ -63,7 +69,12 @@ pub(super) enum Entry {
 
 impl Entry {
     /// The notices under `roost/dropped/` count only if they can be the broker's own.
-    pub(super) fn read(topic: Topic, message: &Message, trusts_notices: bool, now: &Now) -> Option<Self> {
+    pub(super) fn read(
+        topic: Topic,
+        message: &Message,
+        trusts_notices: bool,
+        now: &Now,
+    ) -> Option<Self> {
         match topic {
             Topic::Command(route) if !route.sender.is_fleet() => {
                 Some(Self::Command(sighting(route, message, now)))
@@ -88,8 +99,14 @@ impl Entry {
 }
 
 fn sighting(route: Route, message: &Message, now: &Now) -> Sighting {
-    let key = message.user_property(property::COPY).and_then(|key| key.parse().ok()).map(CopyKey);
-    let correlation = message.correlation.as_ref().filter(|data| data.len() <= MAX_CORRELATION_BYTES);
+    let key = message
+        .user_property(property::COPY)
+        .and_then(|key| key.parse().ok())
+        .map(CopyKey);
+    let correlation = message
+        .correlation
+        .as_ref()
+        .filter(|data| data.len() <= MAX_CORRELATION_BYTES);
     Sighting {
         request: Request::read(&route.action, message.encoding(), &message.payload),
         route,
@@ -107,10 +124,24 @@ fn sighting(route: Route, message: &Message, now: &Now) -> Sighting {
 fn report(recipient: Name, agent: Name, message: &Message) -> Option<Report> {
     let reply = message.encoding().decode(&message.payload).ok()?;
     // A box tells the fleet service itself that a command runs, where its sender has not asked.
-    let named = message.user_property(property::SENDER).filter(|_| recipient.is_fleet());
+    let named = message
+        .user_property(property::SENDER)
+        .filter(|_| recipient.is_fleet());
     let Some(sender) = named.and_then(Name::exact) else {
-        return Some(Report { sender: recipient, incarnation: message.incarnation(), agent, reply });
+        return Some(Report {
+            sender: recipient,
+            incarnation: message.incarnation(),
+            agent,
+            reply,
+        });
     };
-    let incarnation = message.user_property(property::SENDERS_LOGIN).and_then(|text| text.parse().ok());
-    Some(Report { sender, incarnation, agent, reply })
+    let incarnation = message
+        .user_property(property::SENDERS_LOGIN)
+        .and_then(|text| text.parse().ok());
+    Some(Report {
+        sender,
+        incarnation,
+        agent,
+        reply,
+    })
 }

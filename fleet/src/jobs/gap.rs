@@ -29,10 +29,24 @@ impl Origin {
     pub(crate) fn of(config: &Config) -> Result<Self> {
         let path = config.data.join(FILE);
         let directory = config.directory.borrow();
-        let may_be_box = |login| directory.role_of(login).is_none_or(|role| role.takes_commands());
-        let has_boxes = directory.logins.keys().any(|login| !login.is_fleet() && may_be_box(login));
-        let may_lack_jobs = if path.try_exists()? { config.was_copied } else { has_boxes };
-        Ok(Self { path, is_suspect: config.broker.is_some() && may_lack_jobs })
+        let may_be_box = |login| {
+            directory
+                .role_of(login)
+                .is_none_or(|role| role.takes_commands())
+        };
+        let has_boxes = directory
+            .logins
+            .keys()
+            .any(|login| !login.is_fleet() && may_be_box(login));
+        let may_lack_jobs = if path.try_exists()? {
+            config.was_copied
+        } else {
+            has_boxes
+        };
+        Ok(Self {
+            path,
+            is_suspect: config.broker.is_some() && may_lack_jobs,
+        })
     }
 
     /// At the start.
@@ -42,7 +56,8 @@ impl Origin {
             let file = self.path.metadata()?;
             let identity = format!("{} {:?}", file.ino(), file.created().ok());
             let known: Option<String> =
-                tx.db.query_row("SELECT identity FROM store", [], |row| row.get(0))?;
+                tx.db
+                    .query_row("SELECT identity FROM store", [], |row| row.get(0))?;
             if known.as_ref() == Some(&identity) {
                 return Ok(());
             }
@@ -78,6 +93,8 @@ pub(super) fn begin(Tx { db, now }: Tx<'_>) -> Result<()> {
 }
 
 pub(super) fn is_open(Tx { db, now }: Tx<'_>) -> Result<bool> {
-    let began: Option<Stamp> = db.prepare_cached("SELECT gap FROM store")?.query_row([], |row| row.get(0))?;
+    let began: Option<Stamp> = db
+        .prepare_cached("SELECT gap FROM store")?
+        .query_row([], |row| row.get(0))?;
     Ok(began.is_some_and(|began| began >= now.certainly_ago(ID_MEMORY)))
 }

@@ -16,7 +16,9 @@ use crate::{
 
 /// An id for one of this service's own commands, which carries a job's number to the answer.
 pub(super) fn numbered_id(number: u64) -> CommandId {
-    format!("{number}-{}", roost_proto::random_id()).parse().expect("short and printable")
+    format!("{number}-{}", roost_proto::random_id())
+        .parse()
+        .expect("short and printable")
 }
 
 pub(super) fn number_in(answer: &Reply) -> Option<u64> {
@@ -24,7 +26,12 @@ pub(super) fn number_in(answer: &Reply) -> Option<u64> {
     number.parse().ok()
 }
 
-pub(crate) async fn ask_for_info(link: Link, jobs: Arc<Jobs>, agent: Name, query: InfoQuery) -> Result<()> {
+pub(crate) async fn ask_for_info(
+    link: Link,
+    jobs: Arc<Jobs>,
+    agent: Name,
+    query: InfoQuery,
+) -> Result<()> {
     let mut args = Args::default();
     let mut last_job = 0;
     if query == InfoQuery::NewJournal {
@@ -33,7 +40,13 @@ pub(crate) async fn ask_for_info(link: Link, jobs: Arc<Jobs>, agent: Name, query
         args.0.insert(builtin::INFO_OPEN.into(), "true".into());
     }
     link.client()
-        .publish(own_command(agent, builtin::INFO, numbered_id(last_job), args, INFO_PATIENCE))
+        .publish(own_command(
+            agent,
+            builtin::INFO,
+            numbered_id(last_job),
+            args,
+            INFO_PATIENCE,
+        ))
         .await?;
     Ok(())
 }
@@ -46,9 +59,14 @@ pub(super) async fn on_info(
     answer: &Reply,
 ) -> Result<()> {
     let mut info: Info = Encoding::Json.decode(&answer.stdout.0)?;
-    if boxes.journal_of(agent).is_some_and(|old| old != info.journal) {
+    if boxes
+        .journal_of(agent)
+        .is_some_and(|old| old != info.journal)
+    {
         // Without the list, the box is asked again with a later heartbeat.
-        let Some(held) = info.open.take() else { return Ok(()) };
+        let Some(held) = info.open.take() else {
+            return Ok(());
+        };
         let last_job = number_in(answer).unwrap_or(0);
         // What the rules hold back in the broker has not reached any journal.
         let mut unsent = BTreeSet::new();
@@ -56,13 +74,16 @@ pub(super) async fn on_info(
             unsent.extend(broker.unsent_copies(agent.clone()).await?);
         }
         let is_lost = move |job: &Found| {
-            let is_held = held.iter().any(|(sender, id)| *sender == job.sender && *id == job.id);
+            let is_held = held
+                .iter()
+                .any(|(sender, id)| *sender == job.sender && *id == job.id);
             let is_unsent = |copy: &Copy| matches!(copy, Copy::Queued(key) if unsent.contains(key));
             job.number <= last_job && !is_held && !job.standing.copies().iter().all(is_unsent)
         };
         let agent = agent.clone();
         let reason = "the box took it and then lost its journal; was its card flashed anew?";
-        jobs.change(move |tx| record::interrupt(tx, &agent, reason, is_lost)).await?;
+        jobs.change(move |tx| record::interrupt(tx, &agent, reason, is_lost))
+            .await?;
     }
     boxes.set_info(agent, info);
     Ok(())

@@ -61,8 +61,14 @@ impl Jobs {
             boxes.roster().set_job_counts(&agent, open, running);
         }
         let catch_up = CatchUp::new(link.clone(), recorder);
-        let jobs =
-            Self { link, store, boxes, catch_up, version: AtomicU64::new(0), is_failing: Mutex::new(false) };
+        let jobs = Self {
+            link,
+            store,
+            boxes,
+            catch_up,
+            version: AtomicU64::new(0),
+            is_failing: Mutex::new(false),
+        };
         for (job, age) in jobs.store.read(query::closed_and_untold).await? {
             jobs.bar(&job, MAX_TTL.saturating_sub(age));
         }
@@ -79,7 +85,10 @@ impl Jobs {
 
     /// Gives whether it was failing before.
     pub(super) fn set_failing(&self, is_failing: bool) -> bool {
-        std::mem::replace(&mut self.is_failing.lock().expect("not poisoned"), is_failing)
+        std::mem::replace(
+            &mut self.is_failing.lock().expect("not poisoned"),
+            is_failing,
+        )
     }
 
     /// Returns once the history has all that the broker had accepted before the call.
@@ -97,13 +106,21 @@ impl Jobs {
     }
 
     /// The one id that is, or starts with, what was typed: among one sender's jobs, or all.
-    pub(crate) async fn resolve_id(&self, sender: Option<Name>, typed: String) -> Result<CommandId> {
-        self.store.read(move |tx| query::resolve_id(tx.db, sender.as_ref(), &typed)).await
+    pub(crate) async fn resolve_id(
+        &self,
+        sender: Option<Name>,
+        typed: String,
+    ) -> Result<CommandId> {
+        self.store
+            .read(move |tx| query::resolve_id(tx.db, sender.as_ref(), &typed))
+            .await
     }
 
     /// Oldest first.
     pub(crate) async fn queued_after(&self, number: u64) -> Result<Page<Job, u64>> {
-        self.store.read(move |tx| query::queued_after(tx, number)).await
+        self.store
+            .read(move |tx| query::queued_after(tx, number))
+            .await
     }
 
     pub(super) async fn last_number(&self) -> Result<u64> {
@@ -122,23 +139,30 @@ impl Jobs {
 
     async fn mark(&self, numbers: Vec<u64>, event: Event) -> Result<Vec<Option<Marked>>> {
         let mark = move |tx: Tx<'_>, number| {
-            let Some(standing) = record::mark(tx, number, event)? else { return Ok(None) };
+            let Some(standing) = record::mark(tx, number, event)? else {
+                return Ok(None);
+            };
             let (_, incarnation) = rows::sender_of(tx.db, number)?;
-            Ok(Some(Marked { is_cancel_asked: standing.is_cancel_asked(), incarnation }))
+            Ok(Some(Marked {
+                is_cancel_asked: standing.is_cancel_asked(),
+                incarnation,
+            }))
         };
-        self.store.commit(move |tx| numbers.into_iter().map(|number| mark(tx, number)).collect()).await
+        self.store
+            .commit(move |tx| numbers.into_iter().map(|number| mark(tx, number)).collect())
+            .await
     }
 
     pub(crate) async fn record_carried(&self, report: Report) -> Result<()> {
-        self.change(move |tx| Ok(Vec::from_iter(record::record_carried(tx, &report)?))).await
+        self.change(move |tx| Ok(Vec::from_iter(record::record_carried(tx, &report)?)))
+            .await
     }
 
     /// Closes what a removed login's box has left open, and keeps its jobs from a successor.
     pub(crate) async fn forget_login(&self, name: Name) -> Result<()> {
         // The notices of its unsent commands come first. What is open after them, or without them, may have reached the box.
         _ = self.catch_up().await;
-        let reason =
-            "its box was removed before it reported; a box that is out of reach does not learn of that";
+        let reason = "its box was removed before it reported; a box that is out of reach does not learn of that";
         let login = name.clone();
         let forgotten = self.change(move |tx| {
             let changes = record::interrupt(tx, &login, reason, |_| true)?;
@@ -156,7 +180,10 @@ impl Jobs {
     pub(crate) async fn prune(&self, pruner: &mut Pruner) -> Result<()> {
         loop {
             let mut next = *pruner;
-            let (has_pruned, next) = self.store.commit(move |tx| Ok((next.pass(tx)?, next))).await?;
+            let (has_pruned, next) = self
+                .store
+                .commit(move |tx| Ok((next.pass(tx)?, next)))
+                .await?;
             *pruner = next;
             if !has_pruned {
                 return Ok(());
@@ -174,7 +201,11 @@ impl Jobs {
         more: impl IntoIterator<Item = (&'static str, String)>,
     ) -> Result<()> {
         let Reply {
-            agent: Some(agent), id: Some(job_id), action: Some(action), digest: Some(digest), ..
+            agent: Some(agent),
+            id: Some(job_id),
+            action: Some(action),
+            digest: Some(digest),
+            ..
         } = reply
         else {
             return Ok(());
@@ -185,11 +216,21 @@ impl Jobs {
             (cancel_arg::ACTION, action.to_string()),
             (cancel_arg::DIGEST, digest.0.clone()),
         ];
-        let args = Args(named.into_iter().chain(more).map(|(key, value)| (key.into(), value)).collect());
+        let args = Args(
+            named
+                .into_iter()
+                .chain(more)
+                .map(|(key, value)| (key.into(), value))
+                .collect(),
+        );
         let cancel = own_command(agent.clone(), builtin::CANCEL, id, args, MAX_TTL);
-        let sent =
-            self.link.client().publish(cancel.with_property(property::SENDERS_LOGIN, incarnation)).await;
-        sent.map_err(|error| error.explain()).context(Unavailable("the box cannot be asked"))?;
+        let sent = self
+            .link
+            .client()
+            .publish(cancel.with_property(property::SENDERS_LOGIN, incarnation))
+            .await;
+        sent.map_err(|error| error.explain())
+            .context(Unavailable("the box cannot be asked"))?;
         Ok(())
     }
 
@@ -206,16 +247,29 @@ impl Jobs {
         Ok(())
     }
 
-    async fn pass_on(&self, Change { agent, before, after, news, tell }: Change) {
+    async fn pass_on(
+        &self,
+        Change {
+            agent,
+            before,
+            after,
+            news,
+            tell,
+        }: Change,
+    ) {
         match &news {
             News::Closed(job) => self.bar(job, MAX_TTL),
             News::LateCopy(job) => self.withdraw(job).await,
             // A box that has given its own word needs nobody to keep a repeat from it.
-            News::Reported(job) if before.is_some_and(Status::is_final) => self.bar(job, Duration::ZERO),
+            News::Reported(job) if before.is_some_and(Status::is_final) => {
+                self.bar(job, Duration::ZERO)
+            }
             News::Reported(_) | News::StillOpen => {}
         }
         if let Some((job, (format, incarnation))) = news.job().zip(tell) {
-            let message = format.message(&job.sender, &job.reply).with_property(property::LOGIN, incarnation);
+            let message = format
+                .message(&job.sender, &job.reply)
+                .with_property(property::LOGIN, incarnation);
             // A sender that misses this finds the same in the history.
             drop(self.link.client().publish(message));
         }
@@ -223,16 +277,34 @@ impl Jobs {
             News::Reported(job) | News::Closed(job) => Some(job),
             News::LateCopy(_) | News::StillOpen => None,
         };
-        self.boxes.roster().count_job(&agent, before, after, finished);
+        self.boxes
+            .roster()
+            .count_job(&agent, before, after, finished);
     }
 
     /// Has the broker keep repeats of a closed job from its box, until that box knows better itself.
     pub(super) fn bar(&self, Job { sender, reply, .. }: &Job, lasts: Duration) {
         // A refusal by the broker leaves the id free.
-        if let Some(broker) = self.link.own_broker().filter(|_| reply.status != Status::Refused)
-            && let Reply { agent: Some(agent), id: Some(id), digest: Some(digest), .. } = reply.clone()
+        if let Some(broker) = self
+            .link
+            .own_broker()
+            .filter(|_| reply.status != Status::Refused)
+            && let Reply {
+                agent: Some(agent),
+                id: Some(id),
+                digest: Some(digest),
+                ..
+            } = reply.clone()
         {
-            broker.bar(ClosedCommand { agent, sender: sender.clone(), id, digest }, lasts);
+            broker.bar(
+                ClosedCommand {
+                    agent,
+                    sender: sender.clone(),
+                    id,
+                    digest,
+                },
+                lasts,
+            );
         }
     }
 

@@ -30,7 +30,11 @@ pub(crate) struct Pruner {
 
 impl Pruner {
     pub(crate) fn new(retention: Retention) -> Self {
-        Self { retention, passed: 0, passes: 0 }
+        Self {
+            retention,
+            passed: 0,
+            passes: 0,
+        }
     }
 
     /// Does some of what is due. False if no job was.
@@ -42,7 +46,9 @@ impl Pruner {
         if self.passes.is_multiple_of(PASSES_PER_ROUND) {
             self.passed = 0;
         }
-        let pruned: u64 = db.query_row("SELECT count(*) FROM job WHERE pruned", [], |row| row.get(0))?;
+        let pruned: u64 = db.query_row("SELECT count(*) FROM job WHERE pruned", [], |row| {
+            row.get(0)
+        })?;
         let forgotten_before = if pruned > MAX_PRUNED {
             gap::begin(tx)?;
             Stamp(i64::MAX)
@@ -54,7 +60,8 @@ impl Pruner {
         if db.run(sql, (forgotten_before, AT_ONCE))? > 0 {
             return Ok(true);
         }
-        let excess = db::used_bytes(db)?.saturating_sub(max_bytes.saturating_add(pruned * JOB_BYTES as u64));
+        let excess =
+            db::used_bytes(db)?.saturating_sub(max_bytes.saturating_add(pruned * JOB_BYTES as u64));
         let due = self.due(tx, now.certainly_ago(max_age.0), excess)?;
         for number in &due {
             let sql = "UPDATE job SET pruned = 1, args = ?2, stdout = NULL, stderr = NULL WHERE number = ?1";
@@ -75,7 +82,8 @@ impl Pruner {
         while due.len() < AT_ONCE
             && let Some(row) = rows.next()?
         {
-            let (number, sent, finished, bytes): (u64, Stamp, Option<Stamp>, u64) = row.try_into()?;
+            let (number, sent, finished, bytes): (u64, Stamp, Option<Stamp>, u64) =
+                row.try_into()?;
             if excess == 0 && sent >= oldest_kept {
                 break;
             }

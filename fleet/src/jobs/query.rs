@@ -21,8 +21,7 @@ use crate::store::Tx;
 const PAGE_BYTES: usize = 768 * 1024;
 /// About what a job takes beside its arguments and output.
 pub(super) const JOB_BYTES: usize = 400;
-const COLUMNS: &str =
-    "number, id, sender, agent, action, digest, sent, deadline, status, finished, args, outcome, pruned";
+const COLUMNS: &str = "number, id, sender, agent, action, digest, sent, deadline, status, finished, args, outcome, pruned";
 /// The broker's notice of an expiry has come by then.
 const OVERDUE_AFTER: Duration = Duration::from_secs(2);
 /// A command without an id cannot be asked about. It is given up this long after its deadline.
@@ -36,9 +35,13 @@ const UNTOLD: &str =
 /// Reads [`COLUMNS`], and the output if that follows.
 fn read(row: &Row<'_>, now: &Now) -> rusqlite::Result<Job> {
     let outcome: Option<StoredOutcome> = row.cbor(11)?;
-    let StoredOutcome(exit_code, truncated, duration_ms, reason, started) = outcome.unwrap_or_default();
+    let StoredOutcome(exit_code, truncated, duration_ms, reason, started) =
+        outcome.unwrap_or_default();
     let output = |index: usize| {
-        let bytes = row.get_ref(index).ok().and_then(|value| value.as_blob().ok());
+        let bytes = row
+            .get_ref(index)
+            .ok()
+            .and_then(|value| value.as_blob().ok());
         Blob(bytes.unwrap_or_default().into())
     };
     let mut reply = Reply {
@@ -60,7 +63,11 @@ fn read(row: &Row<'_>, now: &Now) -> rusqlite::Result<Job> {
     } else if is_pruned && !reply.never_started() {
         let gone = "the history no longer has its arguments and output";
         reply.truncated = true;
-        reply.reason = Some(reply.reason.map_or(gone.into(), |reason| format!("{reason}; {gone}")));
+        reply.reason = Some(
+            reply
+                .reason
+                .map_or(gone.into(), |reason| format!("{reason}; {gone}")),
+        );
     }
     Ok(Job {
         number: row.get(0)?,
@@ -69,7 +76,11 @@ fn read(row: &Row<'_>, now: &Now) -> rusqlite::Result<Job> {
         sent: now.show(row.get(6)?),
         deadline: now.show(deadline),
         finished: finished.map(|finished| now.show(finished)),
-        reply: reply.about(row.parsed_or_null(1)?.as_ref(), &row.parsed(4)?, &Digest(row.get(5)?)),
+        reply: reply.about(
+            row.parsed_or_null(1)?.as_ref(),
+            &row.parsed(4)?,
+            &Digest(row.get(5)?),
+        ),
     })
 }
 
@@ -77,7 +88,9 @@ fn why_overdue(deadline: Stamp, now: &Now) -> Option<&'static str> {
     if now.until(deadline) < 0 {
         Some("its deadline has passed, but it may have reached the box before that")
     } else if now.is_unsure_of(deadline) {
-        Some("it waits until the broker's clock is set, which tells whether its deadline has passed")
+        Some(
+            "it waits until the broker's clock is set, which tells whether its deadline has passed",
+        )
     } else {
         None
     }
@@ -85,13 +98,20 @@ fn why_overdue(deadline: Stamp, now: &Now) -> Option<&'static str> {
 
 /// A job without its output.
 pub(super) fn by_number(Tx { db, now }: Tx<'_>, number: u64) -> Result<Job> {
-    let job =
-        db.first(&format!("SELECT {COLUMNS} FROM job WHERE number = ?1"), [number], |row| read(row, now))?;
+    let job = db.first(
+        &format!("SELECT {COLUMNS} FROM job WHERE number = ?1"),
+        [number],
+        |row| read(row, now),
+    )?;
     job.with_context(|| format!("the history has no job number {number}"))
 }
 
 pub(super) fn last_number(tx: Tx<'_>) -> Result<u64> {
-    Ok(tx.db.query_row("SELECT ifnull(max(number), 0) FROM job", [], |row| row.get(0))?)
+    Ok(tx
+        .db
+        .query_row("SELECT ifnull(max(number), 0) FROM job", [], |row| {
+            row.get(0)
+        })?)
 }
 
 /// How many jobs each box has that are open, and that are running.
@@ -99,7 +119,9 @@ pub(super) fn open_counts(tx: Tx<'_>) -> Result<Vec<(Name, u64, u64)>> {
     let sql = format!(
         "SELECT agent, count(*), sum(status = 'running') FROM job INDEXED BY job_not_ok WHERE {OPEN} GROUP BY agent"
     );
-    Ok(tx.db.rows(&sql, [], |row| Ok((row.parsed(0)?, row.get(1)?, row.get(2)?)))?)
+    Ok(tx.db.rows(&sql, [], |row| {
+        Ok((row.parsed(0)?, row.get(1)?, row.get(2)?))
+    })?)
 }
 
 /// Each with how long ago it was closed.
@@ -107,8 +129,15 @@ pub(super) fn closed_and_untold(Tx { db, now }: Tx<'_>) -> Result<Vec<(Job, Dura
     let sql = format!(
         "SELECT {COLUMNS} FROM job INDEXED BY job_not_ok WHERE {UNTOLD} AND finished IS NOT NULL AND orphaned = 0"
     );
-    let with_age =
-        |row: &Row<'_>| Ok((Job { args: Default::default(), ..read(row, now)? }, now.since(row.get(9)?)));
+    let with_age = |row: &Row<'_>| {
+        Ok((
+            Job {
+                args: Default::default(),
+                ..read(row, now)?
+            },
+            now.since(row.get(9)?),
+        ))
+    };
     Ok(db.rows(&sql, [], with_age)?)
 }
 
@@ -137,12 +166,20 @@ pub(super) fn untold(
     {
         let number = row.get(0)?;
         let is_closed: bool = row.get(4)?;
-        let patience = if row.get(5)? { NAMELESS_PATIENCE } else { OVERDUE_AFTER };
+        let patience = if row.get(5)? {
+            NAMELESS_PATIENCE
+        } else {
+            OVERDUE_AFTER
+        };
         let is_due = is_closed || tx.now.since(row.get(3)?) > patience;
         if is_due && is_wanted(row.get_ref(1)?.as_str()?, number) {
             let (_, incarnation) = rows::sender_of(tx.db, number)?;
             let is_ancient = tx.now.since(row.get(2)?) > ID_MEMORY;
-            untold.push(Untold { job: by_number(tx, number)?, incarnation, is_ancient });
+            untold.push(Untold {
+                job: by_number(tx, number)?,
+                incarnation,
+                is_ancient,
+            });
         }
     }
     Ok(untold)
@@ -172,11 +209,17 @@ fn end_of(prefix: &str) -> String {
 pub(crate) fn resolve_id(db: &Connection, sender: Option<&Name>, typed: &str) -> Result<CommandId> {
     let sql = "SELECT DISTINCT id FROM job INDEXED BY job_by_id
                WHERE id >= ?1 AND id < ?2 AND (?3 IS NULL OR sender = ?3 AND orphaned & 1 = 0) ORDER BY id LIMIT 4";
-    let ids: Vec<CommandId> =
-        db.rows(sql, (typed, end_of(typed), sender.map(|sender| &**sender)), |row| row.parsed(0))?;
+    let ids: Vec<CommandId> = db.rows(
+        sql,
+        (typed, end_of(typed), sender.map(|sender| &**sender)),
+        |row| row.parsed(0),
+    )?;
     match &ids[..] {
-        [] => Err(anyhow!("no job that this login can see has an id that starts with {}", quoted(typed))
-            .hint("`ctl jobs` lists them")),
+        [] => Err(anyhow!(
+            "no job that this login can see has an id that starts with {}",
+            quoted(typed)
+        )
+        .hint("`ctl jobs` lists them")),
         [first, ..] if ids.len() == 1 || &**first == typed => Ok(first.clone()),
         _ => bail!(
             "{} is the start of several ids, such as {}",
@@ -188,38 +231,81 @@ pub(crate) fn resolve_id(db: &Connection, sender: Option<&Name>, typed: &str) ->
 
 /// Newest first.
 pub(crate) fn search(tx: Tx<'_>, Search { sender, filter }: &Search) -> Result<Page<Job, u64>> {
-    let id = filter.id.as_deref().map(|typed| resolve_id(tx.db, sender.as_ref(), typed)).transpose()?;
+    let id = filter
+        .id
+        .as_deref()
+        .map(|typed| resolve_id(tx.db, sender.as_ref(), typed))
+        .transpose()?;
     let run = filter.run.as_ref().map(|run| format!("{run}."));
     let run_end = run.as_deref().map(end_of);
-    let trouble = filter.status.filter(|status| *status != Status::Ok).map(Status::as_str);
-    let ok = filter.status.filter(|_| trouble.is_none()).map(Status::as_str);
+    let trouble = filter
+        .status
+        .filter(|status| *status != Status::Ok)
+        .map(Status::as_str);
+    let ok = filter
+        .status
+        .filter(|_| trouble.is_none())
+        .map(Status::as_str);
     // From the narrowest to the widest: the first that applies names the index.
     let conditions = [
         (id.as_deref(), "id = ?", "INDEXED BY job_by_id"),
         (run.as_deref(), "id >= ?", "INDEXED BY job_by_id"),
         (run_end.as_deref(), "id < ?", ""),
-        (filter.agent.as_deref(), "agent = ?", "INDEXED BY job_by_agent"),
-        (trouble, "status != 'ok' AND status = ?", "INDEXED BY job_not_ok"),
-        (sender.as_deref(), "orphaned & 1 = 0 AND sender = ?", "INDEXED BY job_by_sender"),
+        (
+            filter.agent.as_deref(),
+            "agent = ?",
+            "INDEXED BY job_by_agent",
+        ),
+        (
+            trouble,
+            "status != 'ok' AND status = ?",
+            "INDEXED BY job_not_ok",
+        ),
+        (
+            sender.as_deref(),
+            "orphaned & 1 = 0 AND sender = ?",
+            "INDEXED BY job_by_sender",
+        ),
         (ok, "status = ?", "NOT INDEXED"),
     ];
-    let applying: Vec<_> = conditions.iter().filter(|(value, ..)| value.is_some()).collect();
+    let applying: Vec<_> = conditions
+        .iter()
+        .filter(|(value, ..)| value.is_some())
+        .collect();
     let before = filter.after.map_or(i64::MAX, |after| after as i64);
-    let params: Vec<&dyn ToSql> =
-        applying.iter().map(|(value, ..)| value as &dyn ToSql).chain([&before as &dyn ToSql]).collect();
-    let tests = applying.iter().map(|(_, test, _)| *test).chain(filter.own.then_some("orphaned = 0"));
+    let params: Vec<&dyn ToSql> = applying
+        .iter()
+        .map(|(value, ..)| value as &dyn ToSql)
+        .chain([&before as &dyn ToSql])
+        .collect();
+    let tests = applying
+        .iter()
+        .map(|(_, test, _)| *test)
+        .chain(filter.own.then_some("orphaned = 0"));
     let tests = tests.chain(id.is_none().then_some("NOT pruned"));
     let tests: String = tests.map(|test| format!("{test} AND ")).collect();
     let index = applying.first().map_or("", |(.., index)| index);
-    let output = if filter.without_output { "" } else { ", stdout, stderr" };
+    let output = if filter.without_output {
+        ""
+    } else {
+        ", stdout, stderr"
+    };
     // The inner query sorts numbers only, never outputs.
     let numbers = format!(
         "SELECT number FROM job {index} WHERE {tests} number < ? ORDER BY number DESC LIMIT {}",
         PAGE_BYTES / JOB_BYTES + 2
     );
-    let sql = format!("SELECT {COLUMNS}{output} FROM job WHERE number IN ({numbers}) ORDER BY number DESC");
+    let sql = format!(
+        "SELECT {COLUMNS}{output} FROM job WHERE number IN ({numbers}) ORDER BY number DESC"
+    );
     let max_age = filter.since_s.map_or(Duration::MAX, Duration::from_secs);
-    page(tx, &sql, &params, filter.limit.unwrap_or(usize::MAX), max_age)
+    page(
+        tx,
+        &sql,
+        &params,
+        filter.limit.unwrap_or(usize::MAX),
+        max_age,
+    )
 }
 
 fn page(
@@ -229,10 +315,14 @@ fn page(
     limit: usize,
     max_age: Duration,
 ) -> Result<Page<Job, u64>> {
-    let mut page = Page { items: Vec::<Job>::new(), next: None };
+    let mut page = Page {
+        items: Vec::<Job>::new(),
+        next: None,
+    };
     let mut bytes = 0;
-    for job in
-        db.prepare_cached(sql)?.query_map(params, |row| Ok((read(row, now)?, now.since(row.get(6)?))))?
+    for job in db
+        .prepare_cached(sql)?
+        .query_map(params, |row| Ok((read(row, now)?, now.since(row.get(6)?))))?
     {
         let (job, age) = job?;
         if age > max_age {
@@ -241,7 +331,11 @@ fn page(
             page.next = page.items.last().map(|job| job.number);
             break;
         }
-        let args: usize = job.args.iter().map(|(key, value)| key.len() + value.len()).sum();
+        let args: usize = job
+            .args
+            .iter()
+            .map(|(key, value)| key.len() + value.len())
+            .sum();
         bytes += JOB_BYTES + args + job.reply.stdout.0.len() + job.reply.stderr.0.len();
         page.items.push(job);
     }

@@ -50,7 +50,12 @@ pub(crate) struct Reconciler {
 
 impl Reconciler {
     pub(crate) fn new(store: Store, boxes: Arc<Boxes>, jobs: Arc<Jobs>) -> Self {
-        Self { store, boxes, jobs, listeners: BTreeMap::new() }
+        Self {
+            store,
+            boxes,
+            jobs,
+            listeners: BTreeMap::new(),
+        }
     }
 
     pub(crate) async fn run(mut self) {
@@ -70,15 +75,27 @@ impl Reconciler {
     fn update_listeners(&mut self, now: Instant) {
         let mut old = std::mem::take(&mut self.listeners);
         for (name, member) in self.boxes.roster().iter() {
-            let Some((journal, instance)) = member.live_journal(now) else { continue };
+            let Some((journal, instance)) = member.live_journal(now) else {
+                continue;
+            };
             let same = old.remove(name).filter(|known| known.instance == instance);
-            self.listeners.insert(name.clone(), Listener { journal, instance, ..same.unwrap_or_default() });
+            self.listeners.insert(
+                name.clone(),
+                Listener {
+                    journal,
+                    instance,
+                    ..same.unwrap_or_default()
+                },
+            );
         }
     }
 
     async fn find_untold(&mut self) -> Result<Vec<Untold>> {
-        let old: BTreeMap<_, _> =
-            self.listeners.iter().map(|(name, it)| (name.clone(), it.asked.clone())).collect();
+        let old: BTreeMap<_, _> = self
+            .listeners
+            .iter()
+            .map(|(name, it)| (name.clone(), it.asked.clone()))
+            .collect();
         let search = move |tx: Tx<'_>| {
             let mut still_asked = BTreeSet::new();
             let is_to_ask = |agent: &str, number| match old.get(agent) {
@@ -104,19 +121,32 @@ impl Reconciler {
     async fn ask_boxes(&mut self, untold: Vec<Untold>) {
         let asked = join_all(untold.into_iter().map(|untold| self.ask_box(untold))).await;
         for (agent, number) in asked.into_iter().flatten() {
-            self.listeners.entry(agent).or_default().asked.insert(number);
+            self.listeners
+                .entry(agent)
+                .or_default()
+                .asked
+                .insert(number);
         }
     }
 
     /// Gives the box and the job's number, if the broker has taken the question.
-    async fn ask_box(&self, Untold { job, incarnation, is_ancient }: Untold) -> Option<(Name, u64)> {
+    async fn ask_box(
+        &self,
+        Untold {
+            job,
+            incarnation,
+            is_ancient,
+        }: Untold,
+    ) -> Option<(Name, u64)> {
         let agent = job.reply.agent.clone()?;
         let number = job.number;
         if job.reply.id.is_none() {
             let reason = "its box has not reported on it, and without an id it cannot be asked";
             _ = self
                 .jobs
-                .change(move |tx| record::interrupt(tx, &agent, reason, |open| open.number == number))
+                .change(move |tx| {
+                    record::interrupt(tx, &agent, reason, |open| open.number == number)
+                })
                 .await;
             return None;
         }
@@ -127,25 +157,36 @@ impl Reconciler {
         };
         let args = [
             (question, status.to_string()),
-            (cancel_arg::JOURNAL, self.listeners.get(&agent)?.journal.clone()),
+            (
+                cancel_arg::JOURNAL,
+                self.listeners.get(&agent)?.journal.clone(),
+            ),
         ];
-        self.jobs.send_cancel(numbered_id(number), &job, incarnation, args).await.ok()?;
+        self.jobs
+            .send_cancel(numbered_id(number), &job, incarnation, args)
+            .await
+            .ok()?;
         Some((agent, number))
     }
 }
 
 /// Notes the jobs whose boxes have understood the question.
 pub(super) async fn on_answers(store: &Store, jobs: &Jobs, answers: Vec<Report>) -> Result<()> {
-    let understood =
-        answers.into_iter().filter(|answer| matches!(answer.reply.status, Status::Ok | Status::Failed));
-    let told: Vec<_> = understood.filter_map(|answer| Some((number_in(&answer.reply)?, answer))).collect();
+    let understood = answers
+        .into_iter()
+        .filter(|answer| matches!(answer.reply.status, Status::Ok | Status::Failed));
+    let told: Vec<_> = understood
+        .filter_map(|answer| Some((number_in(&answer.reply)?, answer)))
+        .collect();
     if told.is_empty() {
         return Ok(());
     }
     let note = move |tx: Tx<'_>| {
         let mut now_known = Vec::new();
         for (number, answer) in told {
-            if rows::note_box_told(tx.db, number, &answer.agent)? && answer.reply.status == Status::Ok {
+            if rows::note_box_told(tx.db, number, &answer.agent)?
+                && answer.reply.status == Status::Ok
+            {
                 now_known.push(query::by_number(tx, number)?);
             }
         }

@@ -45,7 +45,13 @@ impl News {
 
 impl Change {
     fn of_open(agent: &Name, before: Option<Status>, after: Status) -> Self {
-        Self { agent: agent.clone(), before, after, news: News::StillOpen, tell: None }
+        Self {
+            agent: agent.clone(),
+            before,
+            after,
+            news: News::StillOpen,
+            tell: None,
+        }
     }
 }
 
@@ -59,7 +65,13 @@ pub(super) fn record(tx: Tx<'_>, entry: &Entry) -> Result<Option<Change>> {
 }
 
 fn find_sighted(tx: Tx<'_>, sighting: &Sighting) -> Result<Option<Found>> {
-    let Sighting { route, incarnation, request, copy, .. } = sighting;
+    let Sighting {
+        route,
+        incarnation,
+        request,
+        copy,
+        ..
+    } = sighting;
     if request.id.is_none() && *copy == Copy::Untracked {
         return Ok(None);
     }
@@ -102,9 +114,18 @@ fn on_refusal(tx: Tx<'_>, sighting: &Sighting, reason: &str) -> Result<Option<Ch
     }
     let job = rows::insert(tx, sighting, Standing::new())?;
     let refused = Event::Dropped(sighting.copy, Status::Refused);
-    let change =
-        advance(tx, &sighting.route.agent, job, refused, Some(&Reply::because(Status::Refused, reason)))?;
-    Ok(change.map(|change| Change { before: None, tell: None, ..change }))
+    let change = advance(
+        tx,
+        &sighting.route.agent,
+        job,
+        refused,
+        Some(&Reply::because(Status::Refused, reason)),
+    )?;
+    Ok(change.map(|change| Change {
+        before: None,
+        tell: None,
+        ..change
+    }))
 }
 
 fn on_dropped(tx: Tx<'_>, sighting: &Sighting, why: Dropped) -> Result<Option<Change>> {
@@ -115,23 +136,43 @@ fn on_dropped(tx: Tx<'_>, sighting: &Sighting, why: Dropped) -> Result<Option<Ch
     };
     let Some(job) = job else { return Ok(None) };
     let reply = match why {
-        Dropped::Expired => {
-            Reply::because(Status::Expired, "its deadline passed while it waited in the broker's queue")
+        Dropped::Expired => Reply::because(
+            Status::Expired,
+            "its deadline passed while it waited in the broker's queue",
+        ),
+        Dropped::Withdrawn => {
+            Reply::withdrawn("it was withdrawn from the broker's queue before it started")
         }
-        Dropped::Withdrawn => Reply::withdrawn("it was withdrawn from the broker's queue before it started"),
         Dropped::Revoked => {
             Reply::withdrawn("its box's session or its sender was removed before it was sent")
         }
-        Dropped::Refused => Reply::because(Status::Refused, "it did not fit the box's queue or packet size"),
+        Dropped::Refused => Reply::because(
+            Status::Refused,
+            "it did not fit the box's queue or packet size",
+        ),
         Dropped::Damaged => Reply::because(
             Status::Refused,
             "it was damaged on the broker's disk; check that, and send it again",
         ),
     };
-    advance(tx, agent, job, Event::Dropped(sighting.copy, reply.status), Some(&reply))
+    advance(
+        tx,
+        agent,
+        job,
+        Event::Dropped(sighting.copy, reply.status),
+        Some(&reply),
+    )
 }
 
-fn on_reply(tx: Tx<'_>, Report { sender, incarnation, agent, reply }: &Report) -> Result<Option<Change>> {
+fn on_reply(
+    tx: Tx<'_>,
+    Report {
+        sender,
+        incarnation,
+        agent,
+        reply,
+    }: &Report,
+) -> Result<Option<Change>> {
     let key = Key {
         sender,
         incarnation: incarnation.as_ref(),
@@ -140,16 +181,26 @@ fn on_reply(tx: Tx<'_>, Report { sender, incarnation, agent, reply }: &Report) -
         digest: reply.digest.as_ref(),
         copy: None,
     };
-    let Some(job) = rows::find(tx.db, key)? else { return Ok(None) };
-    let said = Event::Said { status: reply.status, never_started: reply.never_started() };
+    let Some(job) = rows::find(tx.db, key)? else {
+        return Ok(None);
+    };
+    let said = Event::Said {
+        status: reply.status,
+        never_started: reply.never_started(),
+    };
     advance(tx, agent, job, said, Some(reply))
 }
 
 /// A result that came by drive. Its sender is told, since the agent could not.
 pub(super) fn record_carried(tx: Tx<'_>, report: &Report) -> Result<Option<Change>> {
-    let Some(mut change) = on_reply(tx, report)? else { return Ok(None) };
+    let Some(mut change) = on_reply(tx, report)? else {
+        return Ok(None);
+    };
     if let News::Reported(job) = &mut change.news {
-        job.reply = Reply { agent: Some(report.agent.clone()), ..report.reply.clone() };
+        job.reply = Reply {
+            agent: Some(report.agent.clone()),
+            ..report.reply.clone()
+        };
         change.tell = Some(rows::sender_of(tx.db, job.number)?);
     }
     Ok(Some(change))
@@ -158,7 +209,9 @@ pub(super) fn record_carried(tx: Tx<'_>, report: &Report) -> Result<Option<Chang
 /// Notes a way to its box that leaves an open job's outcome to that box alone. `None` if the job is not open.
 pub(super) fn mark(tx: Tx<'_>, number: u64, event: Event) -> Result<Option<Standing>> {
     let open = rows::find_by_number(tx.db, number)?.filter(|job| !job.standing.status().is_final());
-    let Some(Found { mut standing, .. }) = open else { return Ok(None) };
+    let Some(Found { mut standing, .. }) = open else {
+        return Ok(None);
+    };
     standing.apply(event);
     rows::save_open(tx.db, number, &standing)?;
     Ok(Some(standing))
@@ -187,15 +240,21 @@ fn advance(
     event: Event,
     account: Option<&Reply>,
 ) -> Result<Option<Change>> {
-    let Found { number, standing: before, .. } = job;
+    let Found {
+        number,
+        standing: before,
+        ..
+    } = job;
     let mut standing = before.clone();
     let effect = standing.apply(event);
     let mut change = Change::of_open(agent, Some(before.status()), standing.status());
     match (effect, account) {
         (Effect::Finished, Some(reply)) => rows::save_finished(tx, number, &standing, reply)?,
         (Effect::Contradicted, _) => {
-            let unknown =
-                Reply::because(standing.status(), "it had started, and the box no longer knows of that");
+            let unknown = Reply::because(
+                standing.status(),
+                "it had started, and the box no longer knows of that",
+            );
             rows::save_finished(tx, number, &standing, &unknown)?;
         }
         (Effect::TooLate, _) => {}
@@ -209,7 +268,11 @@ fn advance(
     if standing.is_from_agent() {
         change.news = News::Reported(job);
     } else {
-        change.news = if effect == Effect::TooLate { News::LateCopy(job) } else { News::Closed(job) };
+        change.news = if effect == Effect::TooLate {
+            News::LateCopy(job)
+        } else {
+            News::Closed(job)
+        };
         change.tell = Some(rows::sender_of(tx.db, number)?);
     }
     Ok(Some(change))

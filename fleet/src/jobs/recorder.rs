@@ -31,7 +31,12 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn new(link: Link, store: Store, boxes: Arc<Boxes>, jobs: Arc<Jobs>) -> Self {
-        Self { link, store, boxes, jobs }
+        Self {
+            link,
+            store,
+            boxes,
+            jobs,
+        }
     }
 
     pub(crate) async fn run(self, mut inbox: mpsc::Receiver<Work>) {
@@ -59,9 +64,13 @@ impl Recorder {
         let mut markers = Vec::new();
         for message in messages {
             match Topic::parse(&message.topic) {
-                Some(Topic::Request { sender, .. }) if sender.is_fleet() => markers.push(&message.payload),
+                Some(Topic::Request { sender, .. }) if sender.is_fleet() => {
+                    markers.push(&message.payload)
+                }
                 Some(topic) => match Entry::read(topic, message, trusts_notices, &now) {
-                    Some(Entry::Reply(report)) if report.sender.is_fleet() => own_answers.push(report),
+                    Some(Entry::Reply(report)) if report.sender.is_fleet() => {
+                        own_answers.push(report)
+                    }
                     entry => entries.extend(entry),
                 },
                 None => {}
@@ -81,14 +90,20 @@ impl Recorder {
         loop {
             let entries = entries.clone();
             let record_all = move |tx: Tx<'_>| {
-                entries.iter().filter_map(|entry| record::record(tx, entry).transpose()).collect()
+                entries
+                    .iter()
+                    .filter_map(|entry| record::record(tx, entry).transpose())
+                    .collect()
             };
             let outcome = self.jobs.change(record_all).await;
             let was_failing = self.jobs.set_failing(outcome.is_err());
             match outcome {
                 Ok(()) => return,
                 Err(error) if !was_failing => {
-                    tracing::error!("the job history is falling behind: {}", report::line(&error))
+                    tracing::error!(
+                        "the job history is falling behind: {}",
+                        report::line(&error)
+                    )
                 }
                 Err(_) => {}
             }
@@ -101,7 +116,9 @@ impl Recorder {
         let is_info = |answer: &Report| answer.reply.action.as_deref() == Some(builtin::INFO);
         let (infos, others): (Vec<_>, Vec<_>) = answers.into_iter().partition(is_info);
         for Report { agent, reply, .. } in infos {
-            if let Err(error) = journals::on_info(&self.link, &self.boxes, &self.jobs, &agent, &reply).await {
+            if let Err(error) =
+                journals::on_info(&self.link, &self.boxes, &self.jobs, &agent, &reply).await
+            {
                 tracing::debug!("no info from {agent}: {error:#}");
             }
         }

@@ -40,7 +40,12 @@ pub(super) struct Found {
 
 fn found(row: &Row<'_>) -> rusqlite::Result<Found> {
     let standing = Standing::restored(row.parsed(1)?, row.get(2)?, row.cbor(3)?);
-    Ok(Found { number: row.get(0)?, standing, sender: row.parsed(4)?, id: row.parsed_or_null(5)? })
+    Ok(Found {
+        number: row.get(0)?,
+        standing,
+        sender: row.parsed(4)?,
+        id: row.parsed_or_null(5)?,
+    })
 }
 
 /// What a message tells of the job that it is about.
@@ -73,7 +78,9 @@ pub(super) fn find(db: &Connection, key: Key<'_>) -> Result<Option<Found>> {
             found,
         )?);
     }
-    let sql = format!("{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND id IS ?1 AND {SAME} ORDER BY number");
+    let sql = format!(
+        "{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND id IS ?1 AND {SAME} ORDER BY number"
+    );
     first_with(db, key.copy, &sql, params)
 }
 
@@ -94,7 +101,12 @@ fn open_of_box() -> String {
     format!("{SELECT} INDEXED BY job_not_ok WHERE {OPEN} AND agent = ?1")
 }
 
-fn first_with(db: &Connection, copy: Option<&Copy>, sql: &str, params: impl Params) -> Result<Option<Found>> {
+fn first_with(
+    db: &Connection,
+    copy: Option<&Copy>,
+    sql: &str,
+    params: impl Params,
+) -> Result<Option<Found>> {
     for job in db.prepare_cached(sql)?.query_map(params, found)? {
         let job = job?;
         if copy.is_none_or(|copy| job.standing.copies().contains(copy)) {
@@ -104,9 +116,24 @@ fn first_with(db: &Connection, copy: Option<&Copy>, sql: &str, params: impl Para
     Ok(None)
 }
 
-pub(super) fn insert(Tx { db, now }: Tx<'_>, sighting: &Sighting, standing: Standing) -> Result<Found> {
-    let Sighting { route, incarnation, request, deadline, format, .. } = sighting;
-    let Route { agent, action, sender } = route;
+pub(super) fn insert(
+    Tx { db, now }: Tx<'_>,
+    sighting: &Sighting,
+    standing: Standing,
+) -> Result<Found> {
+    let Sighting {
+        route,
+        incarnation,
+        request,
+        deadline,
+        format,
+        ..
+    } = sighting;
+    let Route {
+        agent,
+        action,
+        sender,
+    } = route;
     db.run(
         "INSERT INTO job (id, sender, incarnation, agent, action, digest, sent, deadline, status, copies, caller, args)
          VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'queued', ?9, ?10, ?11)",
@@ -141,13 +168,28 @@ fn stored_args(sighting: &Sighting) -> Vec<u8> {
 pub(super) fn note_repeat(db: &Connection, number: u64, sighting: &Sighting) -> Result<()> {
     let sql = "UPDATE job SET caller = ?2, deadline = max(deadline, ?3), box_told = box_told AND finished IS NOT NULL,
                args = iif(pruned AND status = 'refused', ?4, args) WHERE number = ?1";
-    db.run(sql, params![number, db::cbor(&sighting.format), sighting.deadline, stored_args(sighting)])?;
+    db.run(
+        sql,
+        params![
+            number,
+            db::cbor(&sighting.format),
+            sighting.deadline,
+            stored_args(sighting)
+        ],
+    )?;
     Ok(())
 }
 
 pub(super) fn save_open(db: &Connection, number: u64, standing: &Standing) -> Result<()> {
     let sql = "UPDATE job SET status = ?2, copies = ?3, finished = NULL, outcome = NULL, pruned = 0 WHERE number = ?1";
-    db.run(sql, params![number, standing.status().as_str(), db::cbor(&standing.copies())])?;
+    db.run(
+        sql,
+        params![
+            number,
+            standing.status().as_str(),
+            db::cbor(&standing.copies())
+        ],
+    )?;
     Ok(())
 }
 
@@ -160,8 +202,17 @@ pub(super) fn save_finished(
     let outputs = [&reply.stdout.0, &reply.stderr.0];
     let is_cut = reply.truncated || outputs.iter().any(|output| output.len() > MAX_OUTPUT_BYTES);
     let [stdout, stderr] = outputs.map(|output| &output[..output.len().min(MAX_OUTPUT_BYTES)]);
-    let reason = reply.reason.as_deref().map(|reason| roost_text::clipped(reason, MAX_REASON_CHARS).into());
-    let outcome = StoredOutcome(reply.exit_code, is_cut, reply.duration_ms, reason, reply.started);
+    let reason = reply
+        .reason
+        .as_deref()
+        .map(|reason| roost_text::clipped(reason, MAX_REASON_CHARS).into());
+    let outcome = StoredOutcome(
+        reply.exit_code,
+        is_cut,
+        reply.duration_ms,
+        reason,
+        reply.started,
+    );
     db.run(
         "UPDATE job SET status = ?2, from_agent = ?3, copies = ?4, finished = ?5, outcome = ?6, stdout = ?7, stderr = ?8,
          box_told = 0, pruned = 0 WHERE number = ?1",
@@ -180,19 +231,32 @@ pub(super) fn save_finished(
 }
 
 /// How a job's sender is answered, and the incarnation of its login.
-pub(super) fn sender_of(db: &Connection, number: u64) -> Result<(ReplyFormat, Option<Incarnation>)> {
-    let mut statement = db.prepare_cached("SELECT caller, incarnation FROM job WHERE number = ?1")?;
+pub(super) fn sender_of(
+    db: &Connection,
+    number: u64,
+) -> Result<(ReplyFormat, Option<Incarnation>)> {
+    let mut statement =
+        db.prepare_cached("SELECT caller, incarnation FROM job WHERE number = ?1")?;
     Ok(statement.query_row([number], |row| Ok((row.cbor(0)?, row.parsed_or_null(1)?)))?)
 }
 
 /// False if the job is not that box's.
 pub(super) fn note_box_told(db: &Connection, number: u64, agent: &Name) -> Result<bool> {
-    Ok(db.run("UPDATE job SET box_told = 1 WHERE number = ?1 AND agent = ?2", (number, &**agent))? > 0)
+    Ok(db.run(
+        "UPDATE job SET box_told = 1 WHERE number = ?1 AND agent = ?2",
+        (number, &**agent),
+    )? > 0)
 }
 
 /// Keeps a removed login's jobs from a later login of the same name.
 pub(super) fn orphan(db: &Connection, login: &Name) -> Result<()> {
-    db.run("UPDATE job SET orphaned = orphaned | 1 WHERE sender = ?1", [&**login])?;
-    db.run("UPDATE job SET orphaned = orphaned | 2 WHERE agent = ?1", [&**login])?;
+    db.run(
+        "UPDATE job SET orphaned = orphaned | 1 WHERE sender = ?1",
+        [&**login],
+    )?;
+    db.run(
+        "UPDATE job SET orphaned = orphaned | 2 WHERE agent = ?1",
+        [&**login],
+    )?;
     Ok(())
 }

@@ -21,33 +21,68 @@ const RESUMABLE: Duration = MAX_TTL;
 
 /// Starts or resumes a run, adds notes to one of its steps, and gives all notes of that step.
 pub(crate) fn update(tx: Tx<'_>, sender: &Name, run: verbs::Run) -> Result<BTreeMap<Name, Note>> {
-    let verbs::Run { id, plan, step, notes } = run;
-    ensure!(step.len() <= 32 && plan.0.len() <= 64, "the step's name or the plan's digest is too long");
+    let verbs::Run {
+        id,
+        plan,
+        step,
+        notes,
+    } = run;
+    ensure!(
+        step.len() <= 32 && plan.0.len() <= 64,
+        "the step's name or the plan's digest is too long"
+    );
     start_or_resume(tx, sender, &id, &plan)?;
     for (agent, Note { retries, outcome }) in notes {
         tx.db.run(
             "REPLACE INTO note VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-            params![&**sender, &*id, step, &*agent, retries, outcome.map(Status::as_str)],
+            params![
+                &**sender,
+                &*id,
+                step,
+                &*agent,
+                retries,
+                outcome.map(Status::as_str)
+            ],
         )?;
     }
-    let sql = "SELECT agent, retries, outcome FROM note WHERE sender = ?1 AND run = ?2 AND step = ?3";
-    let note =
-        |row: &Row<'_>| Ok((row.parsed(0)?, Note { retries: row.get(1)?, outcome: row.parsed_or_null(2)? }));
-    Ok(tx.db.rows(sql, [&**sender, &*id, &step], note)?.into_iter().collect())
+    let sql =
+        "SELECT agent, retries, outcome FROM note WHERE sender = ?1 AND run = ?2 AND step = ?3";
+    let note = |row: &Row<'_>| {
+        Ok((
+            row.parsed(0)?,
+            Note {
+                retries: row.get(1)?,
+                outcome: row.parsed_or_null(2)?,
+            },
+        ))
+    };
+    Ok(tx
+        .db
+        .rows(sql, [&**sender, &*id, &step], note)?
+        .into_iter()
+        .collect())
 }
 
 fn start_or_resume(Tx { db, now }: Tx<'_>, sender: &str, id: &str, plan: &Digest) -> Result<()> {
-    db.run("INSERT OR IGNORE INTO run VALUES (?1, ?2, ?3, ?4)", params![sender, id, plan.0, now.stamp()])?;
+    db.run(
+        "INSERT OR IGNORE INTO run VALUES (?1, ?2, ?3, ?4)",
+        params![sender, id, plan.0, now.stamp()],
+    )?;
     let sql = "SELECT plan, started FROM run WHERE sender = ?1 AND id = ?2";
-    let (known, started): (String, Stamp) = db.query_row(sql, [sender, id], |row| row.try_into())?;
+    let (known, started): (String, Stamp) =
+        db.query_row(sql, [sender, id], |row| row.try_into())?;
     if known != plan.0 {
-        let error = anyhow!("the run `{id}` began with another plan, or with other boxes behind its targets");
-        return Err(
-            error.hint("put the plan and the tags back as they were, or start anew under another --id")
+        let error = anyhow!(
+            "the run `{id}` began with another plan, or with other boxes behind its targets"
         );
+        return Err(error.hint(
+            "put the plan and the tags back as they were, or start anew under another --id",
+        ));
     }
     if now.since(started) > RESUMABLE {
-        let error = anyhow!("the run `{id}` is over 30 days old, and the boxes may have forgotten its steps");
+        let error = anyhow!(
+            "the run `{id}` is over 30 days old, and the boxes may have forgotten its steps"
+        );
         return Err(error.hint("check the boxes, then start anew under another --id"));
     }
     Ok(())

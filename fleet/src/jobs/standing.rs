@@ -65,11 +65,19 @@ pub(crate) struct Standing {
 
 impl Standing {
     pub(crate) fn new() -> Self {
-        Self { status: Status::Queued, from_agent: false, copies: Vec::new() }
+        Self {
+            status: Status::Queued,
+            from_agent: false,
+            copies: Vec::new(),
+        }
     }
 
     pub(crate) fn restored(status: Status, from_agent: bool, copies: Vec<Copy>) -> Self {
-        Self { status, from_agent, copies }
+        Self {
+            status,
+            from_agent,
+            copies,
+        }
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -102,7 +110,10 @@ impl Standing {
             Event::Sent(_) if !is_open => Effect::TooLate,
             Event::Sent(copy) => self.add(copy),
             Event::Dropped(copy, status) => self.give_up(&copy, status),
-            Event::Said { status, never_started } => self.hear(status, never_started),
+            Event::Said {
+                status,
+                never_started,
+            } => self.hear(status, never_started),
             Event::Lost if is_open => self.finish(Status::Interrupted, Effect::Finished),
             Event::Untracked if is_open => self.add(Copy::Untracked),
             Event::CancelAsked if is_open => self.add(Copy::Cancelled),
@@ -133,7 +144,9 @@ impl Standing {
     fn hear(&mut self, said: Status, never_started: bool) -> Effect {
         match (self.status, said) {
             // Only a box that has lost its journal says that it never started what it may have run.
-            (Status::Running, _) if never_started => self.finish(Status::Interrupted, Effect::Contradicted),
+            (Status::Running, _) if never_started => {
+                self.finish(Status::Interrupted, Effect::Contradicted)
+            }
             (Status::Interrupted, _) if never_started => Effect::None,
             (Status::Interrupted, Status::Interrupted | Status::Running) | (_, Status::Queued) => {
                 Effect::None
@@ -179,13 +192,21 @@ mod tests {
 
     #[test]
     fn a_copy_of_a_job_that_is_over_does_not_revive_it_unless_the_broker_had_refused_it() {
-        for (status, revived) in
-            [(Status::Cancelled, false), (Status::Expired, false), (Status::Refused, true)]
-        {
+        for (status, revived) in [
+            (Status::Cancelled, false),
+            (Status::Expired, false),
+            (Status::Refused, true),
+        ] {
             let mut job = Standing::new();
             job.apply(Event::Sent(queued(1)));
-            assert_eq!(job.apply(Event::Dropped(queued(1), status)), Effect::Finished);
-            assert_eq!(job.apply(Event::Sent(queued(2))) != Effect::TooLate, revived);
+            assert_eq!(
+                job.apply(Event::Dropped(queued(1), status)),
+                Effect::Finished
+            );
+            assert_eq!(
+                job.apply(Event::Sent(queued(2))) != Effect::TooLate,
+                revived
+            );
             assert_eq!(job.status, if revived { Status::Queued } else { status });
         }
     }

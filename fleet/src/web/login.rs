@@ -26,8 +26,14 @@ impl Site {
         let basic = Credentials::from_header(authorization.into()).ok()?;
         let peer = request.extensions.get::<ConnectInfo<SocketAddr>>()?.ip();
         let login = self.parts.link.directory().credentials(&basic.user_id);
-        let is_proved = self.verifier.verify(peer, login.clone(), basic.password.as_bytes()).await;
-        Some(Viewer::new(self.parts.clone(), login.filter(|_| is_proved)?))
+        let is_proved = self
+            .verifier
+            .verify(peer, login.clone(), basic.password.as_bytes())
+            .await;
+        Some(Viewer::new(
+            self.parts.clone(),
+            login.filter(|_| is_proved)?,
+        ))
     }
 }
 
@@ -35,10 +41,22 @@ impl Site {
 impl FromRequestParts<Site> for Viewer {
     type Rejection = Response;
 
-    async fn from_request_parts(request: &mut request::Parts, site: &Site) -> Result<Self, Response> {
+    async fn from_request_parts(
+        request: &mut request::Parts,
+        site: &Site,
+    ) -> Result<Self, Response> {
         // The page has a form of its own, and asks without credentials so that the browser shows no second one.
-        let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Roost", charset="UTF-8""#)];
-        let refusal = (StatusCode::UNAUTHORIZED, challenge, "this needs a login of the broker\n");
-        site.log_in(request).await.ok_or_else(|| refusal.into_response())
+        let challenge = [(
+            header::WWW_AUTHENTICATE,
+            r#"Basic realm="Roost", charset="UTF-8""#,
+        )];
+        let refusal = (
+            StatusCode::UNAUTHORIZED,
+            challenge,
+            "this needs a login of the broker\n",
+        );
+        site.log_in(request)
+            .await
+            .ok_or_else(|| refusal.into_response())
     }
 }

@@ -57,14 +57,23 @@ pub(super) struct Tile {
 
 impl Viewer {
     pub(super) fn new(parts: Arc<Parts>, (login, hash): (Name, SecretHash)) -> Self {
-        Self { parts, login, hash, boxes_sent: None, jobs_sent: None }
+        Self {
+            parts,
+            login,
+            hash,
+            boxes_sent: None,
+            jobs_sent: None,
+        }
     }
 
     /// `None` once the login has been removed or has a new password.
     fn role(&self) -> Option<Arc<Role>> {
         let directory = self.parts.link.directory();
         let (_, hash) = directory.credentials(&self.login)?;
-        directory.role_of(&self.login).filter(|_| hash == self.hash).cloned()
+        directory
+            .role_of(&self.login)
+            .filter(|_| hash == self.hash)
+            .cloned()
     }
 
     /// What has changed since the last call.
@@ -73,7 +82,12 @@ impl Viewer {
         let (whole, boxes) = self.changed_tiles(&role);
         let version = Some(self.parts.jobs.version());
         let has_job_news = std::mem::replace(&mut self.jobs_sent, version) != version || whole;
-        let mut update = Update { whole, boxes, jobs: None, denials: None };
+        let mut update = Update {
+            whole,
+            boxes,
+            jobs: None,
+            denials: None,
+        };
         if has_job_news && role.allows_verb(&self.login, verbs::Jobs::NAME) {
             update.jobs = self.recent_jobs().await;
         }
@@ -94,11 +108,17 @@ impl Viewer {
     }
 
     pub(super) fn all_tiles(&self) -> Vec<Tile> {
-        let Some(role) = self.role() else { return Vec::new() };
+        let Some(role) = self.role() else {
+            return Vec::new();
+        };
         self.tiles(&role, self.parts.boxes.roster().iter())
     }
 
-    fn tiles<'a>(&self, role: &Role, members: impl Iterator<Item = (&'a Name, &'a Member)>) -> Vec<Tile> {
+    fn tiles<'a>(
+        &self,
+        role: &Role,
+        members: impl Iterator<Item = (&'a Name, &'a Member)>,
+    ) -> Vec<Tile> {
         let now = Instant::now();
         let time = self.parts.store.now();
         let reads = |topic: String| role.allows(Operation::Subscribe, &self.login, &topic);
@@ -120,12 +140,21 @@ impl Viewer {
                 warning: agent.warning,
             }
         };
-        members.filter(|(name, _)| reads(Topic::Heartbeat((*name).clone()).to_string())).map(tile).collect()
+        members
+            .filter(|(name, _)| reads(Topic::Heartbeat((*name).clone()).to_string()))
+            .map(tile)
+            .collect()
     }
 
     async fn recent_jobs(&self) -> Option<Vec<Job>> {
-        let filter = verbs::Jobs { limit: Some(RECENT), ..Default::default() };
-        let search = Search { sender: self.parts.link.view_of(&self.login), filter };
+        let filter = verbs::Jobs {
+            limit: Some(RECENT),
+            ..Default::default()
+        };
+        let search = Search {
+            sender: self.parts.link.view_of(&self.login),
+            filter,
+        };
         let mut jobs = self.parts.jobs.search(search).await.ok()?.items;
         for Job { reply, .. } in &mut jobs {
             for output in [&mut reply.stdout.0, &mut reply.stderr.0] {
@@ -144,10 +173,15 @@ impl Viewer {
 
     /// For whoever may see every box.
     pub(super) async fn broker_metrics(&self) -> Vec<(&'static str, u64)> {
-        let sees_all =
-            self.role().is_some_and(|role| role.allows(Operation::Subscribe, &self.login, topic::HEARTBEATS));
+        let sees_all = self
+            .role()
+            .is_some_and(|role| role.allows(Operation::Subscribe, &self.login, topic::HEARTBEATS));
         match self.parts.link.own_broker().filter(|_| sees_all) {
-            Some(broker) => broker.metrics().await.map(|metrics| metrics.values).unwrap_or_default(),
+            Some(broker) => broker
+                .metrics()
+                .await
+                .map(|metrics| metrics.values)
+                .unwrap_or_default(),
             None => Vec::new(),
         }
     }

@@ -65,13 +65,29 @@ impl Now {
         let mut in_use_since: i64 = boots.iter().map(|boot| boot.lasted - boot.began).sum();
         let mut last_end: Option<i64> = None;
         let mut past = Vec::new();
-        for Boot { number, date, began, lasted, .. } in boots {
+        for Boot {
+            number,
+            date,
+            began,
+            lasted,
+            ..
+        } in boots
+        {
             let date = date.or(last_end.map(|end| end - began));
-            past.push(Past { date, ran: began + in_use_since - boot.began, began, lasted });
+            past.push(Past {
+                date,
+                ran: began + in_use_since - boot.began,
+                began,
+                lasted,
+            });
             in_use_since -= lasted - began;
             last_end = date.filter(|_| number > 0).map(|date| date + lasted);
         }
-        Self { uptime, boot: Arc::new(boot), past: past.into() }
+        Self {
+            uptime,
+            boot: Arc::new(boot),
+            past: past.into(),
+        }
     }
 
     pub(super) fn set_uptime(&mut self, uptime: i64) {
@@ -96,7 +112,8 @@ impl Now {
     /// The earliest that the present can be, by the dates of earlier boots.
     pub(super) fn earliest(&self) -> i64 {
         let last = self.past.last().filter(|_| !self.is_first_boot());
-        last.and_then(|last| Some(last.date? + last.lasted + self.in_use())).unwrap_or(0)
+        last.and_then(|last| Some(last.date? + last.lasted + self.in_use()))
+            .unwrap_or(0)
     }
 
     pub fn boot(&self) -> &Boot {
@@ -121,7 +138,9 @@ impl Now {
     /// Milliseconds until a moment, and negative after it. Time off that is not known counts as none.
     #[inline]
     pub fn until(&self, stamp: Stamp) -> i64 {
-        let Some(past) = self.past.get(stamp.boot()) else { return stamp.ms() - self.uptime };
+        let Some(past) = self.past.get(stamp.boot()) else {
+            return stamp.ms() - self.uptime;
+        };
         let at_most = stamp.ms() - past.ran - self.uptime;
         match (past.date, self.boot.date) {
             (Some(then), Some(date)) => at_most.min(then + stamp.ms() - date - self.uptime),
@@ -136,12 +155,18 @@ impl Now {
 
     /// Whether [`Now::until`] may shrink once the wall clock is believed.
     pub fn is_unsure_of(&self, stamp: Stamp) -> bool {
-        self.boot.date.is_none() && self.past.get(stamp.boot()).is_some_and(|past| past.date.is_some())
+        self.boot.date.is_none()
+            && self
+                .past
+                .get(stamp.boot())
+                .is_some_and(|past| past.date.is_some())
     }
 
     /// Whether the machine has been off since a moment, for a time that will never be known.
     pub fn has_lost_track_of(&self, stamp: Stamp) -> bool {
-        self.past.get(stamp.boot()).is_some_and(|past| past.date.is_none())
+        self.past
+            .get(stamp.boot())
+            .is_some_and(|past| past.date.is_none())
     }
 
     /// A moment before which all is at least this old, whatever any wall clock has said. For deleting.
@@ -150,7 +175,11 @@ impl Now {
         if then >= self.boot.began {
             return Stamp::new(self.boot.number, then);
         }
-        match self.past.iter().rposition(|past| past.ran + then >= past.began) {
+        match self
+            .past
+            .iter()
+            .rposition(|past| past.ran + then >= past.began)
+        {
             Some(boot) => Stamp::new(boot, self.past[boot].ran + then),
             None => Stamp(0),
         }
@@ -158,7 +187,9 @@ impl Now {
 
     /// The time of day, if the wall clock has been believed in this boot.
     pub fn date(&self) -> Option<Timestamp> {
-        self.boot.date.map(|date| roost_text::time::from_ms(date + self.uptime))
+        self.boot
+            .date
+            .map(|date| roost_text::time::from_ms(date + self.uptime))
     }
 
     /// A moment as people read it. Nothing is decided by this.

@@ -8,7 +8,11 @@ const YEAR: i64 = 8_760 * HOUR;
 const TODAY: i64 = 57 * YEAR;
 
 fn reading(uptime: i64, date: i64) -> Reading {
-    Reading { uptime, wall: date + uptime, is_set: false }
+    Reading {
+        uptime,
+        wall: date + uptime,
+        is_set: false,
+    }
 }
 
 fn hours(count: u64) -> Duration {
@@ -16,7 +20,13 @@ fn hours(count: u64) -> Duration {
 }
 
 fn format_1() -> Vec<Boot> {
-    vec![Boot { number: 0, id: String::new(), date: Some(0), began: 0, lasted: 0 }]
+    vec![Boot {
+        number: 0,
+        id: String::new(),
+        date: Some(0),
+        began: 0,
+        lasted: 0,
+    }]
 }
 
 /// A deadline five hours into a first boot that lasted one, and the clock of the next boot.
@@ -24,7 +34,10 @@ fn rebooted(first: Reading) -> (Stamp, Clock) {
     let mut before = Clock::resume(format_1(), "a", reading(0, TODAY));
     before.tend(reading(HOUR, TODAY));
     let boots = [format_1(), vec![before.now().boot().clone()]].concat();
-    (before.now().after(hours(4)), Clock::resume(boots, "b", first))
+    (
+        before.now().after(hours(4)),
+        Clock::resume(boots, "b", first),
+    )
 }
 
 #[test]
@@ -35,9 +48,16 @@ fn within_a_boot_no_wall_clock_moves_a_deadline_even_across_restarts() {
         let mut clock = Clock::resume(format_1(), "a", reading(0, dates[random.usize(..4)]));
         let deadline = clock.now().after(hours(2));
         for uptime in (0..3 * HOUR).step_by(2 * MINUTE as usize) {
-            let reading = Reading { is_set: random.bool(), ..reading(uptime, dates[random.usize(..4)]) };
+            let reading = Reading {
+                is_set: random.bool(),
+                ..reading(uptime, dates[random.usize(..4)])
+            };
             if random.bool() {
-                clock = Clock::resume([format_1(), vec![clock.now().boot().clone()]].concat(), "a", reading);
+                clock = Clock::resume(
+                    [format_1(), vec![clock.now().boot().clone()]].concat(),
+                    "a",
+                    reading,
+                );
             }
             clock.tend(reading);
             assert_eq!(clock.now().until(deadline), 2 * HOUR - uptime);
@@ -60,7 +80,10 @@ fn after_a_boot_in_1970_a_deadline_is_in_doubt_until_the_clock_is_set() {
 fn a_clock_that_a_boot_has_restored_from_a_file_is_given_time_to_be_corrected() {
     let (deadline, mut clock) = rebooted(reading(MINUTE, TODAY + HOUR));
     assert!(clock.now().is_unsure_of(deadline));
-    clock.tend(Reading { is_set: true, ..reading(2 * MINUTE, TODAY + 9 * HOUR) });
+    clock.tend(Reading {
+        is_set: true,
+        ..reading(2 * MINUTE, TODAY + 9 * HOUR)
+    });
     assert!(clock.now().until(deadline) < 0);
 }
 
@@ -81,7 +104,10 @@ fn a_store_that_moves_to_a_machine_with_a_long_uptime_has_not_aged() {
 
 #[test]
 fn a_store_of_format_1_has_not_aged_by_the_uptime_at_its_upgrade() {
-    let last_used = Boot { lasted: TODAY, ..format_1().remove(0) };
+    let last_used = Boot {
+        lasted: TODAY,
+        ..format_1().remove(0)
+    };
     let mut clock = Clock::resume(vec![last_used], "a", reading(YEAR, TODAY - YEAR));
     clock.tend(reading(YEAR + HOUR, TODAY - YEAR));
     assert_eq!(clock.now().until(Stamp(TODAY + 3 * HOUR)), 2 * HOUR);
@@ -91,8 +117,12 @@ fn a_store_of_format_1_has_not_aged_by_the_uptime_at_its_upgrade() {
 #[test]
 fn a_jump_is_believed_only_once_it_has_lasted() {
     let (deadline, mut clock) = rebooted(reading(SETTLE_MS, TODAY + 2 * HOUR));
-    for (uptime, date) in [(10, TODAY + YEAR), (14, TODAY + YEAR), (15, TODAY + 2 * HOUR), (20, TODAY + YEAR)]
-    {
+    for (uptime, date) in [
+        (10, TODAY + YEAR),
+        (14, TODAY + YEAR),
+        (15, TODAY + 2 * HOUR),
+        (20, TODAY + YEAR),
+    ] {
         assert!(!clock.tend(reading(uptime * MINUTE, date)));
         assert_eq!(clock.now().until(deadline), 3 * HOUR - uptime * MINUTE);
     }
@@ -101,7 +131,11 @@ fn a_jump_is_believed_only_once_it_has_lasted() {
 
 #[test]
 fn only_running_time_makes_something_old_enough_to_delete() {
-    let first_boot = |ms| Clock::resume(format_1(), "a", reading(ms, TODAY)).now().stamp();
+    let first_boot = |ms| {
+        Clock::resume(format_1(), "a", reading(ms, TODAY))
+            .now()
+            .stamp()
+    };
     let (_, mut clock) = rebooted(reading(0, TODAY + YEAR));
     clock.tend(reading(HOUR / 2, TODAY + YEAR));
     assert_eq!(clock.now().certainly_ago(hours(1)), first_boot(HOUR / 2));
@@ -120,5 +154,9 @@ fn what_was_stamped_in_1970_shows_its_true_time_after_the_correction() {
 fn a_time_of_format_1_goes_by_the_wall_clock() {
     let clock = Clock::resume(format_1(), "a", reading(MINUTE, TODAY));
     assert_eq!(clock.now().until(Stamp(TODAY + HOUR)), HOUR - MINUTE);
-    assert!(Clock::resume(format_1(), "a", reading(MINUTE, 0)).now().is_unsure_of(Stamp(TODAY)));
+    assert!(
+        Clock::resume(format_1(), "a", reading(MINUTE, 0))
+            .now()
+            .is_unsure_of(Stamp(TODAY))
+    );
 }

@@ -9,15 +9,19 @@ use super::query::Cached;
 use crate::clock::{BOOT_ID, Boot, Clock, Reading, Stamp};
 
 pub fn load_clock(db: &Connection) -> rusqlite::Result<Clock> {
-    let boots = db.rows("SELECT number, id, date, lasted, began FROM boot ORDER BY number", [], |row| {
-        Ok(Boot {
-            number: row.get(0)?,
-            id: row.get(1)?,
-            date: row.get(2)?,
-            lasted: row.get(3)?,
-            began: row.get(4)?,
-        })
-    })?;
+    let boots = db.rows(
+        "SELECT number, id, date, lasted, began FROM boot ORDER BY number",
+        [],
+        |row| {
+            Ok(Boot {
+                number: row.get(0)?,
+                id: row.get(1)?,
+                date: row.get(2)?,
+                lasted: row.get(3)?,
+                began: row.get(4)?,
+            })
+        },
+    )?;
     Ok(Clock::resume(boots, &BOOT_ID, Reading::take()))
 }
 
@@ -25,7 +29,10 @@ pub fn load_clock(db: &Connection) -> rusqlite::Result<Clock> {
 pub fn save_boot(db: &Connection, boot: &Boot) -> rusqlite::Result<usize> {
     let sql = "INSERT INTO boot (number, id, date, lasted, began) VALUES (?1, ?2, ?3, ?4, ?5)
                ON CONFLICT DO UPDATE SET date = ?3, lasted = ?4 WHERE lasted < ?4 OR lasted = ?4 AND date IS NOT ?3";
-    db.run(sql, (boot.number, &boot.id, boot.date, boot.lasted, boot.began))
+    db.run(
+        sql,
+        (boot.number, &boot.id, boot.date, boot.lasted, boot.began),
+    )
 }
 
 impl ToSql for Stamp {

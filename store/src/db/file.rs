@@ -35,7 +35,11 @@ pub fn open(path: &Path, format: Format) -> Result<Connection> {
         db.execute_batch("PRAGMA journal_mode = WAL; SELECT * FROM pragma_user_version")?;
         // A killed process may have left its last commit in the page cache, and this one is about to act on it.
         // SQLite holds no lock on the log's file.
-        fs::File::open(format!("{}-wal", db.path().context("the path is not UTF-8")?))?.sync_all()?;
+        fs::File::open(format!(
+            "{}-wal",
+            db.path().context("the path is not UTF-8")?
+        ))?
+        .sync_all()?;
         migrate(&mut db, format, version)?;
         anyhow::Ok(db)
     };
@@ -50,7 +54,10 @@ pub fn connect(path: &Path) -> Result<Connection> {
         path,
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
     )?;
-    anyhow::ensure!(!db.is_readonly(rusqlite::MAIN_DB)?, "the file or its disk is read-only");
+    anyhow::ensure!(
+        !db.is_readonly(rusqlite::MAIN_DB)?,
+        "the file or its disk is read-only"
+    );
     db.busy_timeout(Duration::from_secs(30))?;
     db.set_prepared_statement_cache_capacity(48);
     // FULL makes SQLite fsync the log at every commit. `fullfsync` is what macOS needs for the same.
@@ -63,17 +70,28 @@ pub fn connect(path: &Path) -> Result<Connection> {
 /// Builds the store under another name first, so that an empty file under the real name always means damage.
 fn create(path: &Path, format: Format) -> Result<()> {
     let draft = path.with_extension("new");
-    fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&draft)?;
+    fs::File::options()
+        .create(true)
+        .write(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&draft)?;
     let mut db = connect(&draft)?;
     db.pragma_update(None, "page_size", format.page_bytes)?;
     db.execute_batch("PRAGMA journal_mode = MEMORY")?;
-    db.pragma_update(None, "application_id", i32::from_be_bytes(format.application))?;
+    db.pragma_update(
+        None,
+        "application_id",
+        i32::from_be_bytes(format.application),
+    )?;
     migrate(&mut db, format, 0)?;
     db.execute_batch("PRAGMA journal_mode = WAL")?;
     drop(db);
     // A log left by a store that was moved away must not be applied to the new one.
-    for suffix in
-        ["db-wal", "db-shm"].map(|suffix| path.with_extension(suffix)).iter().filter(|file| file.exists())
+    for suffix in ["db-wal", "db-shm"]
+        .map(|suffix| path.with_extension(suffix))
+        .iter()
+        .filter(|file| file.exists())
     {
         fs::rename(suffix, suffix.with_added_extension("old"))?;
     }
@@ -86,20 +104,26 @@ fn check(path: &Path, format: Format) -> Result<usize> {
     // SQLite would take an empty file for a new store and delete the log beside it, or take a lost header from that log.
     if fs::metadata(path)?.len() < SMALLEST_PAGE || lacks_header(path)? {
         return Err(
-            anyhow!("the file is damaged: it does not start as a database does").hint(format.recovery)
+            anyhow!("the file is damaged: it does not start as a database does")
+                .hint(format.recovery),
         );
     }
     let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    let header =
-        db.query_row("SELECT * FROM pragma_application_id, pragma_user_version", [], |row| row.try_into());
-    let (application, version): (i32, usize) = header.map_err(|error| explain(error.into(), format))?;
+    let header = db.query_row(
+        "SELECT * FROM pragma_application_id, pragma_user_version",
+        [],
+        |row| row.try_into(),
+    );
+    let (application, version): (i32, usize) =
+        header.map_err(|error| explain(error.into(), format))?;
     if application.to_be_bytes() != format.application {
         return Err(anyhow!("the file is some other database").hint(format.recovery));
     }
     let known = format.migrations.len();
     if version > known {
-        let error =
-            anyhow!("it has format {version}, from a newer Roost, and this one reads up to format {known}");
+        let error = anyhow!(
+            "it has format {version}, from a newer Roost, and this one reads up to format {known}"
+        );
         return Err(error.hint("run the newer version again; the file has not been changed"));
     }
     Ok(version)
@@ -108,9 +132,14 @@ fn check(path: &Path, format: Format) -> Result<usize> {
 /// Looks at the file alone, without its log. SQLite has to do the looking: closing a descriptor of one's own would
 /// drop the POSIX locks of this process's other connections, and another process could then delete their log.
 fn lacks_header(path: &Path) -> Result<bool> {
-    let uri =
-        format!("file:{}?immutable=1", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
-    let db = Connection::open_with_flags(uri, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI)?;
+    let uri = format!(
+        "file:{}?immutable=1",
+        percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC)
+    );
+    let db = Connection::open_with_flags(
+        uri,
+        OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI,
+    )?;
     let read = db.query_row("PRAGMA application_id", [], |_| Ok(()));
     Ok(read.is_err_and(|error| error.sqlite_error_code() == Some(ErrorCode::NotADatabase)))
 }
@@ -143,8 +172,14 @@ fn migrate(db: &mut Connection, format: Format, from: usize) -> Result<()> {
 /// Writes a consistent copy of a store, even of one that is in use.
 pub fn back_up(path: &Path, copy: &Path) -> Result<()> {
     let back_up = || {
-        let Some(name) = copy.to_str() else { bail!("the path is not UTF-8") };
-        fs::File::options().create_new(true).write(true).mode(0o600).open(copy)?;
+        let Some(name) = copy.to_str() else {
+            bail!("the path is not UTF-8")
+        };
+        fs::File::options()
+            .create_new(true)
+            .write(true)
+            .mode(0o600)
+            .open(copy)?;
         connect(path)?.execute("VACUUM INTO ?1", [name])?;
         connect(copy)?.execute_batch("PRAGMA journal_mode = WAL")?;
         fs::File::open(copy)?.sync_all()?;
@@ -155,8 +190,14 @@ pub fn back_up(path: &Path, copy: &Path) -> Result<()> {
 
 /// The bytes that a store's rows take up.
 pub fn used_bytes(db: &Connection) -> rusqlite::Result<u64> {
-    let pragma = |sql| db.prepare_cached(sql)?.query_row([], |row| row.get::<_, u64>(0));
-    Ok((pragma("PRAGMA page_count")? - pragma("PRAGMA freelist_count")?) * pragma("PRAGMA page_size")?)
+    let pragma = |sql| {
+        db.prepare_cached(sql)?
+            .query_row([], |row| row.get::<_, u64>(0))
+    };
+    Ok(
+        (pragma("PRAGMA page_count")? - pragma("PRAGMA freelist_count")?)
+            * pragma("PRAGMA page_size")?,
+    )
 }
 
 #[cfg(test)]
@@ -175,14 +216,20 @@ mod tests {
     #[test]
     #[cfg(target_os = "linux")]
     fn opening_a_store_again_keeps_the_lock_of_the_first_connection() {
-        let dir = tempfile::Builder::new().prefix("odd ?#% ").tempdir().unwrap();
+        let dir = tempfile::Builder::new()
+            .prefix("odd ?#% ")
+            .tempdir()
+            .unwrap();
         let path = dir.path().join("a.db");
         let first = open(&path, FORMAT).unwrap();
         first.execute_batch("INSERT INTO a VALUES (1)").unwrap();
         drop(open(&path, FORMAT).unwrap());
         let inode = format!(":{} ", fs::metadata(&path).unwrap().ino());
         let mut descriptors = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
-        assert!(descriptors.any(|it| fs::read_to_string(it.path()).is_ok_and(|info| info.contains(&inode))));
+        assert!(
+            descriptors
+                .any(|it| fs::read_to_string(it.path()).is_ok_and(|info| info.contains(&inode)))
+        );
     }
 
     #[test]
@@ -190,9 +237,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let live = open(&dir.path().join("live.db"), FORMAT).unwrap();
         live.execute_batch("CREATE TABLE b (n)").unwrap();
-        let (log, path) = (fs::read(dir.path().join("live.db-wal")).unwrap(), dir.path().join("a.db"));
+        let log = fs::read(dir.path().join("live.db-wal")).unwrap();
+        let path = dir.path().join("a.db");
         for zeros in [0, 1, 8_192] {
-            fs::write(&path, vec![0; zeros]).and(fs::write(path.with_extension("db-wal"), &log)).unwrap();
+            fs::write(&path, vec![0; zeros])
+                .and(fs::write(path.with_extension("db-wal"), &log))
+                .unwrap();
             assert!(format!("{:#}", open(&path, FORMAT).unwrap_err()).contains("is damaged"));
             assert!(fs::read(path.with_extension("db-wal")).unwrap() == log);
         }
@@ -203,7 +253,17 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a.db");
         open(&path, FORMAT).unwrap();
-        open(&path, Format { migrations: &["", "DROP TABLE a; nonsense"], ..FORMAT }).unwrap_err();
-        open(&path, FORMAT).unwrap().execute_batch("INSERT INTO a VALUES (1)").unwrap();
+        open(
+            &path,
+            Format {
+                migrations: &["", "DROP TABLE a; nonsense"],
+                ..FORMAT
+            },
+        )
+        .unwrap_err();
+        open(&path, FORMAT)
+            .unwrap()
+            .execute_batch("INSERT INTO a VALUES (1)")
+            .unwrap();
     }
 }

@@ -53,12 +53,16 @@ pub trait Columns {
         index: usize,
     ) -> rusqlite::Result<Option<T>>;
 
-    fn parsed<T: std::str::FromStr<Err = roost_proto::Invalid>>(&self, index: usize) -> rusqlite::Result<T> {
-        self.parsed_or_null(index)?.ok_or(rusqlite::Error::InvalidColumnType(
-            index,
-            String::new(),
-            Type::Null,
-        ))
+    fn parsed<T: std::str::FromStr<Err = roost_proto::Invalid>>(
+        &self,
+        index: usize,
+    ) -> rusqlite::Result<T> {
+        self.parsed_or_null(index)?
+            .ok_or(rusqlite::Error::InvalidColumnType(
+                index,
+                String::new(),
+                Type::Null,
+            ))
     }
 
     /// A blob column that holds CBOR. NULL reads as CBOR's null.
@@ -70,14 +74,22 @@ impl Columns for rusqlite::Row<'_> {
         &self,
         index: usize,
     ) -> rusqlite::Result<Option<T>> {
-        let parsed = self.get_ref(index)?.as_str_or_null()?.map(str::parse).transpose();
-        parsed.map_err(|error| rusqlite::Error::FromSqlConversionFailure(index, Type::Text, Box::new(error)))
+        let parsed = self
+            .get_ref(index)?
+            .as_str_or_null()?
+            .map(str::parse)
+            .transpose();
+        parsed.map_err(|error| {
+            rusqlite::Error::FromSqlConversionFailure(index, Type::Text, Box::new(error))
+        })
     }
 
     fn cbor<T: serde::de::DeserializeOwned>(&self, index: usize) -> rusqlite::Result<T> {
-        let decoded =
-            roost_proto::Encoding::Cbor.decode(self.get_ref(index)?.as_blob_or_null()?.unwrap_or(b"\xf6"));
-        decoded.map_err(|error| rusqlite::Error::FromSqlConversionFailure(index, Type::Blob, Box::new(error)))
+        let decoded = roost_proto::Encoding::Cbor
+            .decode(self.get_ref(index)?.as_blob_or_null()?.unwrap_or(b"\xf6"));
+        decoded.map_err(|error| {
+            rusqlite::Error::FromSqlConversionFailure(index, Type::Blob, Box::new(error))
+        })
     }
 }
 

@@ -32,7 +32,11 @@ impl Db {
         std::thread::Builder::new()
             .name("sqlite".into())
             .spawn(move || inbox.into_iter().for_each(|job| job(&mut db)))?;
-        Ok(Self { jobs, path: path.to_owned().into(), format })
+        Ok(Self {
+            jobs,
+            path: path.to_owned().into(),
+            format,
+        })
     }
 
     /// Runs `work` on the store's thread, outside any transaction.
@@ -42,12 +46,14 @@ impl Db {
     ) -> Result<T> {
         let (done, outcome) = oneshot::channel();
         _ = self.jobs.send(Box::new(move |db| _ = done.send(work(db))));
-        outcome.await.context("the store's thread has stopped")?.map_err(|error| {
-            match error.is::<rusqlite::Error>() {
-                true => explain(error, self.format).context(format!("cannot use {}", self.path.display())),
+        outcome
+            .await
+            .context("the store's thread has stopped")?
+            .map_err(|error| match error.is::<rusqlite::Error>() {
+                true => explain(error, self.format)
+                    .context(format!("cannot use {}", self.path.display())),
                 false => error,
-            }
-        })
+            })
     }
 
     /// Runs `work` in one transaction, and returns after the fsync that holds it.

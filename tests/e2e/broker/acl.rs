@@ -7,12 +7,23 @@ use super::*;
 #[test]
 fn a_subscription_outside_the_grants_is_refused_alone_and_logged() {
     let (lab, lamp) = house();
-    let filters = ["house/#", "#", "+/cmd/#", "$share/g/house/#", "$share/g/roost/cmd/#", "$SYS/#"];
-    let ack =
-        Mqtt::connect(&lamp).subscribe_with(filters.map(|it| Filter::new(it, QoS::AtMostOnce)).into(), None);
-    let (yes, no) = (SubscribeReasonCode::Success(QoS::AtMostOnce), SubscribeReasonCode::NotAuthorized);
+    let filters = [
+        "house/#",
+        "#",
+        "+/cmd/#",
+        "$share/g/house/#",
+        "$share/g/roost/cmd/#",
+        "$SYS/#",
+    ];
+    let ack = Mqtt::connect(&lamp).subscribe_with(
+        filters.map(|it| Filter::new(it, QoS::AtMostOnce)).into(),
+        None,
+    );
+    let yes = SubscribeReasonCode::Success(QoS::AtMostOnce);
+    let no = SubscribeReasonCode::NotAuthorized;
     assert_eq!(ack.return_codes, [yes, no, no, yes, no, no]);
-    lab.broker.wait_for("denied login `lamp`: role `device` has no subscribe grant for roost/cmd/#");
+    lab.broker
+        .wait_for("denied login `lamp`: role `device` has no subscribe grant for roost/cmd/#");
 
     let (mut old, _) = Mqtt::connect_v4(&lamp, v4::Connect::new("old"));
     old.send_v4(&v4::Packet::Subscribe(v4::Subscribe {
@@ -28,8 +39,15 @@ fn a_will_outside_the_grants_is_refused_by_name_and_logged() {
     let mut first = Mqtt::connect_with(&lamp, hello("a"));
     let (_, ack) = Mqtt::try_connect(&lamp, hello("a"), will("roost/control/heartbeat/pi1", 0));
     assert_eq!(ack.code, ConnectReturnCode::NotAuthorized);
-    assert!(ack.properties.unwrap().reason_string.unwrap().contains("roost/control/heartbeat/pi1"));
-    lab.broker.wait_for("no publish grant for roost/control/heartbeat/pi1");
+    assert!(
+        ack.properties
+            .unwrap()
+            .reason_string
+            .unwrap()
+            .contains("roost/control/heartbeat/pi1")
+    );
+    lab.broker
+        .wait_for("no publish grant for roost/control/heartbeat/pi1");
     first.ping();
 }
 
@@ -37,20 +55,32 @@ fn a_will_outside_the_grants_is_refused_by_name_and_logged() {
 fn a_refused_publish_is_told_the_cause_and_the_line_to_add() {
     let (_lab, porch) = house_with("sensor", "");
     let mut client = Mqtt::connect(&porch);
-    let told = client.publish(retained("roost/telemetry/lamp/t", "1")).properties.unwrap();
-    assert_eq!(told.reason_string.unwrap(), "role `sensor` has no retain grant for roost/telemetry/lamp/t");
+    let told = client
+        .publish(retained("roost/telemetry/lamp/t", "1"))
+        .properties
+        .unwrap();
+    assert_eq!(
+        told.reason_string.unwrap(),
+        "role `sensor` has no retain grant for roost/telemetry/lamp/t"
+    );
     let hint = r#"add "roost/telemetry/{id}/t" to roles.sensor.retain, then reload the broker"#;
     assert_eq!(told.user_properties, [("hint".into(), hint.into())]);
 
-    client.send(&Packet::Publish(Publish { qos: QoS::ExactlyOnce, pkid: 5, ..message("house/a", "") }));
-    assert!(matches!(client.receive(), Some(Packet::PubRec(it)) if it.reason == PubRecReason::NotAuthorized));
+    client.send(&Packet::Publish(Publish {
+        qos: QoS::ExactlyOnce,
+        pkid: 5,
+        ..message("house/a", "")
+    }));
+    assert!(
+        matches!(client.receive(), Some(Packet::PubRec(it)) if it.reason == PubRecReason::NotAuthorized)
+    );
 }
 
 #[test]
 fn a_refusal_that_mqtt_cannot_carry_disconnects_or_is_only_logged_as_the_role_says() {
     let (lab, lamp) = house();
-    let (strict, mut observer) =
-        (lab.login("picky", "strict"), subscriber(&lab.login("eye", "observer"), END));
+    let strict = lab.login("picky", "strict");
+    let mut observer = subscriber(&lab.login("eye", "observer"), END);
     observer.subscribe("roost/x");
     for (login, stays) in [(&lamp, true), (&strict, false)] {
         let mut client = Mqtt::connect(login);
@@ -64,8 +94,12 @@ fn a_refusal_that_mqtt_cannot_carry_disconnects_or_is_only_logged_as_the_role_sa
         let (mut old, _) = Mqtt::connect_v4(login, v4::Connect::new("old"));
         let publish = v4::Publish::new("roost/x", rumqttc::QoS::AtLeastOnce, "3.1.1");
         old.send_v4(&v4::Packet::Publish(v4::Publish { pkid: 1, ..publish }));
-        assert_eq!(old.receive_v4(), stays.then(|| v4::Packet::PubAck(v4::PubAck::new(1))));
-        lab.broker.wait_for(&format!("denied login `{}`", login.name));
+        assert_eq!(
+            old.receive_v4(),
+            stays.then(|| v4::Packet::PubAck(v4::PubAck::new(1)))
+        );
+        lab.broker
+            .wait_for(&format!("denied login `{}`", login.name));
     }
     assert_eq!(rest(&mut observer, &lamp), [""; 0]);
 }
@@ -75,8 +109,12 @@ fn no_shipped_role_can_speak_as_another_login() {
     let lab = Lab::start();
     lab.login("pi1", "agent");
     // Nobody can be given the fleet service's role. `ctl acl check` vouches for that one.
-    lab.ctl("user add me --role fleet").says("for the fleet service alone");
-    for role in roost_acl::Rules::shipped().roles().filter(|role| role.name != "fleet") {
+    lab.ctl("user add me --role fleet")
+        .says("for the fleet service alone");
+    for role in roost_acl::Rules::shipped()
+        .roles()
+        .filter(|role| role.name != "fleet")
+    {
         let login = lab.login(&format!("my-{}", role.name), &role.name);
         let mut client = Mqtt::connect(&login);
         for topic in [
@@ -98,7 +136,12 @@ fn no_shipped_role_can_speak_as_another_login() {
                 role.name
             );
             let (_, ack) = Mqtt::try_connect(&login, hello("will"), will(topic, 0));
-            assert_eq!(ack.code, ConnectReturnCode::NotAuthorized, "{} {topic}", role.name);
+            assert_eq!(
+                ack.code,
+                ConnectReturnCode::NotAuthorized,
+                "{} {topic}",
+                role.name
+            );
         }
     }
 }
@@ -116,12 +159,17 @@ fn denials_are_listed_with_their_count_and_fix_logged_once_and_forgotten_when_gr
         ["login", "count", "fix"].map(|key| listed[0][key].clone()),
         [json!("lamp"), json!(500), json!(fix)]
     );
-    lab.ctl("acl denials").ok().says("lamp (device): publish roost/telemetry/lamp/t, 500 times").says(fix);
+    lab.ctl("acl denials")
+        .ok()
+        .says("lamp (device): publish roost/telemetry/lamp/t, 500 times")
+        .says(fix);
     assert_eq!(lab.broker.log().matches("denied login").count(), 1);
 
     lab.edit_rules(|rules| {
-        rules
-            .replace("[roles.device]\npublish = [", "[roles.device]\npublish = [\"roost/telemetry/{id}/t\", ")
+        rules.replace(
+            "[roles.device]\npublish = [",
+            "[roles.device]\npublish = [\"roost/telemetry/{id}/t\", ",
+        )
     });
     client.put(message("roost/telemetry/lamp/t", ""));
     assert_eq!(lab.ctl("--json acl denials").ok().stdout, "");
@@ -147,10 +195,14 @@ fn explain_names_the_grant_or_the_line_that_is_missing() {
     lab.ctl("acl explain lamp publish roost/cmd/pi1/reboot/ana")
         .exits(3)
         .says("role `operator` has no publish grant");
-    lab.ctl("acl explain device subscribe #").exits(3).says("it reaches into roost/#");
-    lab.ctl("acl explain dashboard subscribe $share/g/roost/status/#").ok();
+    lab.ctl("acl explain device subscribe #")
+        .exits(3)
+        .says("it reaches into roost/#");
+    lab.ctl("acl explain dashboard subscribe $share/g/roost/status/#")
+        .ok();
     lab.ctl("acl explain nobody publish a").exits(2);
-    let offline = "acl explain porch retain roost/telemetry/porch/t --role sensor --rules broker/rules.toml";
+    let offline =
+        "acl explain porch retain roost/telemetry/porch/t --role sensor --rules broker/rules.toml";
     roost_rig::run(&mut lab.command("ctl", offline))
         .exits(3)
         .says(r#"add "roost/telemetry/{id}/t" to roles.sensor.retain"#);
@@ -167,8 +219,15 @@ fn check_finds_the_shipped_rules_clean_and_the_broker_logs_what_it_finds_in_othe
     });
     let on_reload = lab.broker.log();
     lab.restart_broker(roost_rig::Signal::TERM);
-    let in_file = roost_rig::run(&mut lab.command("ctl", "acl check broker/rules.toml")).exits(1).stdout;
-    for said in [on_reload, lab.broker.log(), in_file, lab.ctl("acl check").exits(1).stdout] {
+    let in_file = roost_rig::run(&mut lab.command("ctl", "acl check broker/rules.toml"))
+        .exits(1)
+        .stdout;
+    for said in [
+        on_reload,
+        lab.broker.log(),
+        in_file,
+        lab.ctl("acl check").exits(1).stdout,
+    ] {
         for finding in [
             "role `agent` has no publish grant for roost/control/heartbeat/{id}",
             "role `sloppy` can speak as another login",
@@ -183,11 +242,20 @@ fn check_finds_the_shipped_rules_clean_and_the_broker_logs_what_it_finds_in_othe
 /// Follows the fix of the newest denial, as its reader would, and reloads.
 fn follow_the_fix(lab: &mut Lab) {
     let denial = lab.ctl("--json acl denials").ok().json().remove(0);
-    let mut rules: toml::Table =
-        std::fs::read_to_string(lab.path("broker/rules.toml")).unwrap().parse().unwrap();
+    let mut rules: toml::Table = std::fs::read_to_string(lab.path("broker/rules.toml"))
+        .unwrap()
+        .parse()
+        .unwrap();
     for change in denial["fix"].as_str().unwrap().split(", and ") {
-        let (grant, key) = change.strip_prefix("add ").unwrap().rsplit_once(" to roles.strict.").unwrap();
-        rules["roles"]["strict"][key].as_array_mut().unwrap().push(grant.parse().unwrap());
+        let (grant, key) = change
+            .strip_prefix("add ")
+            .unwrap()
+            .rsplit_once(" to roles.strict.")
+            .unwrap();
+        rules["roles"]["strict"][key]
+            .as_array_mut()
+            .unwrap()
+            .push(grant.parse().unwrap());
     }
     lab.edit_rules(|_| rules.to_string());
 }
@@ -202,7 +270,10 @@ fn the_fix_for_a_denial_loads_and_allows_that_attempt() {
         message(&long, ""),
         retained("z2m/kept", "on"),
     ] {
-        assert_eq!(Mqtt::connect(&lamp).publish(publish.clone()).reason, PubAckReason::NotAuthorized);
+        assert_eq!(
+            Mqtt::connect(&lamp).publish(publish.clone()).reason,
+            PubAckReason::NotAuthorized
+        );
         follow_the_fix(&mut lab);
         Mqtt::connect(&lamp).put(publish);
     }
@@ -212,12 +283,22 @@ fn the_fix_for_a_denial_loads_and_allows_that_attempt() {
 fn no_fix_opens_roost_to_a_device_and_the_check_names_a_role_that_reads_commands() {
     let (lab, lamp) = house();
     Mqtt::connect(&lamp).subscribe_with(vec![Filter::new("#", QoS::AtMostOnce)], None);
-    let fix = lab.ctl("--json acl denials").ok().json()[0]["fix"].as_str().unwrap().to_owned();
-    assert!(!fix.contains("roles.device") && fix.contains("`observer`"), "{fix}");
+    let fix = lab.ctl("--json acl denials").ok().json()[0]["fix"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    assert!(
+        !fix.contains("roles.device") && fix.contains("`observer`"),
+        "{fix}"
+    );
     lab.write(
         "open.toml",
-        roost_acl::SHIPPED
-            .replace(r##"subscribe = [{ topic = "#", except = ["roost/#"] }]"##, r##"subscribe = ["#"]"##),
+        roost_acl::SHIPPED.replace(
+            r##"subscribe = [{ topic = "#", except = ["roost/#"] }]"##,
+            r##"subscribe = ["#"]"##,
+        ),
     );
-    lab.ctl("acl check open.toml").exits(1).says("role `device` can listen in");
+    lab.ctl("acl check open.toml")
+        .exits(1)
+        .says("role `device` can listen in");
 }

@@ -9,7 +9,10 @@ fn a_message_whose_copies_would_swamp_the_store_is_refused() {
     (0..30).for_each(|group| reader.subscribe(&format!("$share/g{group}/house/a")));
     reader.leave();
     let mut publisher = Mqtt::connect(&lamp);
-    assert_eq!(publisher.publish(message("house/a", [0; 10_000])).reason, PubAckReason::QuotaExceeded);
+    assert_eq!(
+        publisher.publish(message("house/a", [0; 10_000])).reason,
+        PubAckReason::QuotaExceeded
+    );
     publisher.put(message("house/a", [0; 1_000]));
 }
 
@@ -29,9 +32,16 @@ fn retained_messages_for_new_subscriptions_leave_room_in_the_store() {
 #[test]
 fn a_subscribe_that_searches_the_retained_messages_over_and_over_is_cut_short() {
     let (_lab, lamp) = house();
-    Mqtt::connect(&lamp).put_all(numbers(0..1_000).iter().map(|n| retained(&format!("house/{n}"), "x")));
+    Mqtt::connect(&lamp).put_all(
+        numbers(0..1_000)
+            .iter()
+            .map(|n| retained(&format!("house/{n}"), "x")),
+    );
     let mut client = Mqtt::connect(&lamp);
-    client.subscribe_with(vec![Filter::new("house/+/never", QoS::AtMostOnce); 100_000], None);
+    client.subscribe_with(
+        vec![Filter::new("house/+/never", QoS::AtMostOnce); 100_000],
+        None,
+    );
     assert_eq!(client.ended_with(), Some(0x97));
 }
 
@@ -41,7 +51,11 @@ fn one_full_queue_does_not_keep_a_will_from_the_others() {
     away(&lamp, "full", "house/#");
     Mqtt::connect(&lamp).put_all(numbers(0..20).iter().map(|n| message("house/a", n)));
     let mut reader = subscriber(&lamp, "house/gone");
-    drop(Mqtt::try_connect(&lamp, hello("dying"), will("house/gone", 0)));
+    drop(Mqtt::try_connect(
+        &lamp,
+        hello("dying"),
+        will("house/gone", 0),
+    ));
     assert_eq!(reader.take().topic, "house/gone");
     lab.broker.wait_for("login lamp misses the will");
 }
@@ -49,14 +63,26 @@ fn one_full_queue_does_not_keep_a_will_from_the_others() {
 #[test]
 fn each_of_a_burst_of_fleet_requests_is_carried_out_or_told_to_try_again() {
     let lab = Lab::start();
-    let (mut admin, hash) =
-        (subscriber(&lab.admin(), "roost/reply/admin/#"), roost_proto::Secret::generate().hash());
+    let mut admin = subscriber(&lab.admin(), "roost/reply/admin/#");
+    let hash = roost_proto::Secret::generate().hash();
     for n in 0..6_000 {
         let add = serde_json::json!({ "name": format!("lamp{n}"), "role": "device", "hash": hash });
-        admin.send(&unanswered(message("roost/fleet/user-add/admin", add.to_string())));
+        admin.send(&unanswered(message(
+            "roost/fleet/user-add/admin",
+            add.to_string(),
+        )));
     }
     let answers: Vec<_> = (0..6_000).map(|_| text(&admin.take().payload)).collect();
-    let (added, refused): (Vec<_>, Vec<_>) = answers.iter().partition(|answer| *answer == r#"{"ok":null}"#);
-    assert!(refused.iter().all(|answer| answer.contains("too many requests")));
-    assert_eq!(lab.ctl("--json user list").ok().json().len(), 1 + added.len());
+    let (added, refused): (Vec<_>, Vec<_>) = answers
+        .iter()
+        .partition(|answer| *answer == r#"{"ok":null}"#);
+    assert!(
+        refused
+            .iter()
+            .all(|answer| answer.contains("too many requests"))
+    );
+    assert_eq!(
+        lab.ctl("--json user list").ok().json().len(),
+        1 + added.len()
+    );
 }

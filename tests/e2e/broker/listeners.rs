@@ -18,7 +18,10 @@ const UPGRADE: &[u8] = b"GET /mqtt HTTP/1.1\r\nHost: roost\r\nUpgrade: websocket
 
 fn stall(address: SocketAddr, first_bytes: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).and(socket.set_write_timeout(Some(PATIENCE))).unwrap();
+    socket
+        .set_read_timeout(Some(PATIENCE))
+        .and(socket.set_write_timeout(Some(PATIENCE)))
+        .unwrap();
     socket.write_all(first_bytes).unwrap();
     socket
 }
@@ -38,12 +41,22 @@ fn stall_everywhere(lab: &Lab) -> [TcpStream; 6] {
 #[track_caller]
 fn wait_until_closed(mut socket: TcpStream) {
     let outcome = socket.read_to_end(&mut Vec::new());
-    assert!(!outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "the socket is still open");
+    assert!(
+        !outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock),
+        "the socket is still open"
+    );
 }
 
 fn admin_over_tls(lab: &Lab, security: Security) -> Profile {
-    let addresses = vec![Address { host: lab.tls.ip().to_string(), port: lab.tls.port() }];
-    Profile { addresses, security, ..lab.admin() }
+    let addresses = vec![Address {
+        host: lab.tls.ip().to_string(),
+        port: lab.tls.port(),
+    }];
+    Profile {
+        addresses,
+        security,
+        ..lab.admin()
+    }
 }
 
 fn pinned_admin(lab: &Lab) -> Profile {
@@ -55,11 +68,17 @@ fn pinned_admin(lab: &Lab) -> Profile {
 fn issue(lab: &Lab, ca_name: &str) -> Profile {
     let mut ca = rcgen::CertificateParams::default();
     ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(rcgen::DnType::CommonName, ca_name);
+    ca.distinguished_name
+        .push(rcgen::DnType::CommonName, ca_name);
     let [ca_key, key] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap());
     let trusted = lab.write(ca_name, ca.self_signed(&ca_key).unwrap().pem());
     let leaf = rcgen::CertificateParams::new([lab.tls.ip().to_string()]).unwrap();
-    lab.write("broker/own.pem", leaf.signed_by(&key, &rcgen::Issuer::new(ca, ca_key)).unwrap().pem());
+    lab.write(
+        "broker/own.pem",
+        leaf.signed_by(&key, &rcgen::Issuer::new(ca, ca_key))
+            .unwrap()
+            .pem(),
+    );
     lab.write("broker/own.key", key.serialize_pem());
     admin_over_tls(lab, Security::CaFile(trusted))
 }
@@ -74,8 +93,13 @@ fn stalled_handshakes_hold_up_nobody() {
 
 #[test]
 fn a_stalled_handshake_is_closed_at_the_deadline() {
-    let lab = Lab::with(Setup { config: "limits.handshake = '1s'", ..Setup::default() });
-    stall_everywhere(&lab).into_iter().for_each(wait_until_closed);
+    let lab = Lab::with(Setup {
+        config: "limits.handshake = '1s'",
+        ..Setup::default()
+    });
+    stall_everywhere(&lab)
+        .into_iter()
+        .for_each(wait_until_closed);
     lab.broker.wait_for_nth("it took too long", 6);
 }
 
@@ -90,10 +114,14 @@ fn when_too_many_handshakes_are_under_way_the_oldest_gives_way() {
 
 #[test]
 fn nobody_can_make_the_broker_hold_megabytes_before_logging_in() {
-    let lab = Lab::with(Setup { config: "limits.handshake = '1h'", ..Setup::default() });
+    let lab = Lab::with(Setup {
+        config: "limits.handshake = '1h'",
+        ..Setup::default()
+    });
     wait_until_closed(stall(lab.plain, b"\x10\x80\x80\x40"));
 
-    let (mut socket, mut answer) = (stall(lab.plain, UPGRADE), [0; 12]);
+    let mut socket = stall(lab.plain, UPGRADE);
+    let mut answer = [0; 12];
     socket.read_exact(&mut answer).unwrap();
     assert_eq!(&answer, b"HTTP/1.1 101");
     // A third of a binary frame of 3 MiB.
@@ -105,7 +133,10 @@ fn nobody_can_make_the_broker_hold_megabytes_before_logging_in() {
 fn the_brokers_ca_outlasts_restarts_and_reloads() {
     let mut lab = Lab::start();
     let copy = lab.write("copy.pem", fs::read(lab.path("broker/ca.pem")).unwrap());
-    let profiles = [pinned_admin(&lab), admin_over_tls(&lab, Security::CaFile(copy))];
+    let profiles = [
+        pinned_admin(&lab),
+        admin_over_tls(&lab, Security::CaFile(copy)),
+    ];
     lab.restart_broker(Signal::KILL);
     lab.edit_rules(|rules| format!("{rules}\n"));
     for profile in profiles {
@@ -116,11 +147,16 @@ fn the_brokers_ca_outlasts_restarts_and_reloads() {
 #[test]
 fn the_owners_certificate_is_renewed_by_sighup_and_pinned_clients_never_notice() {
     let mut lab = Lab::start();
-    let (pinned, first) = (pinned_admin(&lab), issue(&lab, "first"));
-    lab.write("broker/broker.toml", "certificate = { chain = 'own.pem', key = 'own.key' }");
+    let pinned = pinned_admin(&lab);
+    let first = issue(&lab, "first");
+    lab.write(
+        "broker/broker.toml",
+        "certificate = { chain = 'own.pem', key = 'own.key' }",
+    );
     lab.restart_broker(Signal::TERM);
-    let reach =
-        |lab: &Lab, profiles: [&Profile; 3]| profiles.map(|it| lab.ctl_as(it, "user list").code.unwrap());
+    let reach = |lab: &Lab, profiles: [&Profile; 3]| {
+        profiles.map(|it| lab.ctl_as(it, "user list").code.unwrap())
+    };
     let second = issue(&lab, "second");
     assert_eq!(reach(&lab, [&pinned, &first, &second]), [0, 0, 6]);
 
@@ -129,8 +165,15 @@ fn the_owners_certificate_is_renewed_by_sighup_and_pinned_clients_never_notice()
     assert_eq!(reach(&lab, [&pinned, &first, &second]), [0, 6, 0]);
 
     // A renewal that has replaced only one of the two files.
-    lab.write("broker/own.key", rcgen::KeyPair::generate().unwrap().serialize_pem());
+    lab.write(
+        "broker/own.key",
+        rcgen::KeyPair::generate().unwrap().serialize_pem(),
+    );
     lab.broker.signal(Signal::HUP);
-    assert!(lab.broker.wait_for("the old certificate stays in use").contains("own.key"));
+    assert!(
+        lab.broker
+            .wait_for("the old certificate stays in use")
+            .contains("own.key")
+    );
     assert_eq!(reach(&lab, [&pinned, &first, &second]), [0, 6, 0]);
 }

@@ -11,11 +11,20 @@ use super::*;
 fn the_example_config_and_the_manual_have_every_key_and_the_example_has_the_defaults() {
     let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/broker.toml");
     let defaults = format!("{:#?}", Config::default());
-    assert_eq!(format!("{:#?}", Config::load(Some(&example)).unwrap()), defaults);
-    let (example, manual) =
-        (fs::read_to_string(example).unwrap(), include_str!("../../../docs/operations.md"));
-    for (key, _) in defaults.lines().filter_map(|line| line.trim().split_once(": ")) {
-        assert!(example.contains(&format!("{key} = ")) || example.contains(&format!("[{key}]")), "{key}");
+    assert_eq!(
+        format!("{:#?}", Config::load(Some(&example)).unwrap()),
+        defaults
+    );
+    let example = fs::read_to_string(example).unwrap();
+    let manual = include_str!("../../../docs/operations.md");
+    for (key, _) in defaults
+        .lines()
+        .filter_map(|line| line.trim().split_once(": "))
+    {
+        assert!(
+            example.contains(&format!("{key} = ")) || example.contains(&format!("[{key}]")),
+            "{key}"
+        );
         assert!(manual.contains(&format!("{key}`")), "{key}");
     }
 }
@@ -26,11 +35,17 @@ fn check_refuses_each_setting_that_would_stop_a_start() {
     let check = || run(&mut lab.command("roost-broker", "--data broker check"));
     check().ok();
     for (config, why) in [
-        ("limits.queue_mesages = 5", "unknown field `queue_mesages`, expected one of `packet_bytes`"),
+        (
+            "limits.queue_mesages = 5",
+            "unknown field `queue_mesages`, expected one of `packet_bytes`",
+        ),
         ("limits.packet_bytes = 5", "limits.packet_bytes must be"),
         ("listen = 'off'", "the plain listener cannot be off"),
         ("advertise = ['two words']", "cannot advertise"),
-        ("certificate = { chain = 'no.pem', key = 'no.key' }", "no.pem"),
+        (
+            "certificate = { chain = 'no.pem', key = 'no.key' }",
+            "no.pem",
+        ),
     ] {
         lab.write("broker/broker.toml", config);
         check().exits(1).says(why);
@@ -46,15 +61,21 @@ fn sigterm_tells_each_client_and_exits_with_0() {
     lab.broker.end(Signal::TERM).ok().says("stopped");
     assert_eq!(client.ended_with(), Some(0x8b));
     lab.start_broker();
-    assert_eq!(rest(&mut Mqtt::connect_with(&lamp, resume("watcher")), &lamp), ["house/will"]);
+    assert_eq!(
+        rest(&mut Mqtt::connect_with(&lamp, resume("watcher")), &lamp),
+        ["house/will"]
+    );
 }
 
 #[test]
 fn a_second_broker_on_the_same_data_directory_is_refused() {
     let (lab, lamp) = house();
-    run(&mut lab.command("roost-broker", "--data broker --listen 127.0.0.1:0 --listen-tls off --web off"))
-        .exits(1)
-        .says("another broker");
+    run(&mut lab.command(
+        "roost-broker",
+        "--data broker --listen 127.0.0.1:0 --listen-tls off --web off",
+    ))
+    .exits(1)
+    .says("another broker");
     Mqtt::connect(&lamp).put(retained("house/a", "on"));
 }
 
@@ -64,21 +85,33 @@ fn a_zeroed_store_is_kept_and_explained_and_a_backup_of_the_running_broker_resto
     away(&lamp, "reader", "house/#");
     Mqtt::connect(&lamp).put(retained("house/a", "saved"));
     run(&mut lab.command("roost-broker", "--data broker backup copy")).ok();
-    run(&mut lab.command("roost-broker", "--data broker backup copy")).exits(1).says("is not empty");
-    assert_eq!(lab.path("copy").metadata().unwrap().permissions().mode() & 0o077, 0);
+    run(&mut lab.command("roost-broker", "--data broker backup copy"))
+        .exits(1)
+        .says("is not empty");
+    assert_eq!(
+        lab.path("copy").metadata().unwrap().permissions().mode() & 0o077,
+        0
+    );
     Mqtt::connect(&lamp).put(retained("house/a", "too late"));
     let ca = fs::read(lab.path("broker/ca.pem")).unwrap();
 
     lab.broker.end(Signal::KILL);
     let zeros = vec![0; lab.path("broker/broker.db").metadata().unwrap().len() as usize];
     let store = lab.write("broker/broker.db", &zeros);
-    run(&mut lab.broker_command()).exits(1).says("broker.db").says("damaged").says("from a backup");
+    run(&mut lab.broker_command())
+        .exits(1)
+        .says("broker.db")
+        .says("damaged")
+        .says("from a backup");
     assert!(fs::read(store).unwrap() == zeros);
 
     fs::rename(lab.path("broker"), lab.path("damaged")).unwrap();
     fs::rename(lab.path("copy"), lab.path("broker")).unwrap();
     lab.start_broker();
-    assert_eq!(rest(&mut Mqtt::connect_with(&lamp, resume("reader")), &lamp), ["saved"]);
+    assert_eq!(
+        rest(&mut Mqtt::connect_with(&lamp, resume("reader")), &lamp),
+        ["saved"]
+    );
     assert_eq!(subscriber(&lamp, "house/a").take().payload, "saved");
     assert_eq!(fs::read(lab.path("broker/ca.pem")).unwrap(), ca);
     lab.ctl("user list").ok().says("lamp");
@@ -91,6 +124,10 @@ fn with_a_store_moved_away_the_broker_starts_without_only_what_that_one_held() {
         lab.broker.end(Signal::KILL);
         fs::rename(lab.path("broker").join(store), lab.path(store)).unwrap();
         lab.start_broker();
-        assert_eq!(lab.ctl("user list").ok().stdout.contains("lamp"), has_lamp, "{store}");
+        assert_eq!(
+            lab.ctl("user list").ok().stdout.contains("lamp"),
+            has_lamp,
+            "{store}"
+        );
     }
 }

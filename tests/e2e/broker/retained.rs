@@ -7,7 +7,8 @@ use super::*;
 #[test]
 fn six_hundred_retained_messages_all_come_and_all_come_again() {
     let (_lab, lamp) = house();
-    Mqtt::connect(&lamp).put_all((0..600).map(|n| retained(&format!("house/{n:03}/state"), n.to_string())));
+    Mqtt::connect(&lamp)
+        .put_all((0..600).map(|n| retained(&format!("house/{n:03}/state"), n.to_string())));
     for connect in [hello("passing"), resume("lasting")] {
         let mut reader = Mqtt::connect_with(&lamp, connect);
         for _ in 0..2 {
@@ -38,9 +39,16 @@ fn retain_handling_decides_whether_a_new_and_a_repeated_subscription_get_them() 
     use RetainForwardRule::*;
     let (_lab, lamp) = house();
     Mqtt::connect(&lamp).put(retained("house/a", "on"));
-    for (rule, expected) in [(OnEverySubscribe, [1, 1]), (OnNewSubscribe, [1, 0]), (Never, [0, 0])] {
+    for (rule, expected) in [
+        (OnEverySubscribe, [1, 1]),
+        (OnNewSubscribe, [1, 0]),
+        (Never, [0, 0]),
+    ] {
         let mut reader = Mqtt::connect(&lamp);
-        let filter = Filter { retain_forward_rule: rule, ..Filter::new("house/#", QoS::AtLeastOnce) };
+        let filter = Filter {
+            retain_forward_rule: rule,
+            ..Filter::new("house/#", QoS::AtLeastOnce)
+        };
         let counts = [(); 2].map(|()| {
             reader.subscribe_with(vec![filter.clone()], None);
             rest(&mut reader, &lamp).len()
@@ -54,7 +62,13 @@ fn a_live_message_keeps_its_retain_flag_only_with_retain_as_published() {
     let (_lab, lamp) = house();
     for (preserve_retain, topic) in [(false, "house/a"), (true, "house/b")] {
         let mut reader = Mqtt::connect(&lamp);
-        reader.subscribe_with(vec![Filter { preserve_retain, ..Filter::new(topic, QoS::AtLeastOnce) }], None);
+        reader.subscribe_with(
+            vec![Filter {
+                preserve_retain,
+                ..Filter::new(topic, QoS::AtLeastOnce)
+            }],
+            None,
+        );
         Mqtt::connect(&lamp).put(retained(topic, "on"));
         assert_eq!(reader.take().retain, preserve_retain);
         assert!(subscriber(&lamp, topic).take().retain);
@@ -72,7 +86,11 @@ fn a_retained_message_expires_also_after_a_restart() {
     roost_rig::eventually("only the lasting one is left", || {
         (rest(&mut subscriber(&lamp, "house/#"), &lamp) == ["3600"]).then_some(())
     });
-    let left = subscriber(&lamp, "house/3600").take().properties.unwrap().message_expiry_interval;
+    let left = subscriber(&lamp, "house/3600")
+        .take()
+        .properties
+        .unwrap()
+        .message_expiry_interval;
     assert!(matches!(left, Some(3_500..=3_600)), "{left:?}");
 }
 

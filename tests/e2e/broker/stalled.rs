@@ -24,7 +24,8 @@ fn it_costs_bounded_memory_holds_up_nobody_and_each_message_that_it_misses_is_co
         let (mut lab, lamp) = house_with("device", "queue_bytes = 1_048_576");
         let mut stalled = Mqtt::connect(&lamp);
         stalled.subscribe_with(vec![Filter::new("house/#", qos)], None);
-        let (mut healthy, mut publisher) = (subscriber(&lamp, "house/a"), Mqtt::connect(&lamp));
+        let mut healthy = subscriber(&lamp, "house/a");
+        let mut publisher = Mqtt::connect(&lamp);
         let before = lab.broker.memory_kib("VmRSS");
         for n in 0..MESSAGES {
             publisher.put(numbered(n));
@@ -37,8 +38,14 @@ fn it_costs_bounded_memory_holds_up_nobody_and_each_message_that_it_misses_is_co
         let got: Vec<_> = stalled.until_end().iter().map(number).collect();
         assert!(got.is_sorted() && got.len() < MESSAGES);
         let log = lab.broker.end(Signal::TERM).stderr;
-        let counts = log.split("dropped its ").skip(1).map(|rest| rest.split(' ').next().unwrap());
-        assert_eq!(got.len() + counts.map(|n| n.parse::<usize>().unwrap()).sum::<usize>(), MESSAGES);
+        let counts = log
+            .split("dropped its ")
+            .skip(1)
+            .map(|rest| rest.split(' ').next().unwrap());
+        assert_eq!(
+            got.len() + counts.map(|n| n.parse::<usize>().unwrap()).sum::<usize>(),
+            MESSAGES
+        );
     }
 }
 
@@ -46,15 +53,25 @@ fn it_costs_bounded_memory_holds_up_nobody_and_each_message_that_it_misses_is_co
 fn in_a_role_that_refuses_it_gets_every_message_that_was_accepted() {
     let (_lab, lamp) = house_with("strict", "queue_bytes = 1_048_576");
     for connect in [hello("passing"), resume("lasting")] {
-        let (mut stalled, mut publisher) = (Mqtt::connect_with(&lamp, connect), Mqtt::connect(&lamp));
+        let mut stalled = Mqtt::connect_with(&lamp, connect);
+        let mut publisher = Mqtt::connect(&lamp);
         stalled.subscribe("house/a");
-        let answers = (0..40).map(|n| publisher.publish(numbered(n)).reason).collect::<Vec<_>>();
+        let answers = (0..40)
+            .map(|n| publisher.publish(numbered(n)).reason)
+            .collect::<Vec<_>>();
         // Sixteen payloads with their topics are more than 1 MiB.
         assert_eq!(
             answers,
-            [[PubAckReason::Success].repeat(15), [PubAckReason::QuotaExceeded].repeat(25)].concat()
+            [
+                [PubAckReason::Success].repeat(15),
+                [PubAckReason::QuotaExceeded].repeat(25)
+            ]
+            .concat()
         );
-        assert_eq!(publisher.publish(message("house/other", "")).reason, PubAckReason::NoMatchingSubscribers);
+        assert_eq!(
+            publisher.publish(message("house/other", "")).reason,
+            PubAckReason::NoMatchingSubscribers
+        );
         assert!((0..15).all(|n| number(&stalled.take()) == n));
         stalled.leave();
     }
@@ -64,7 +81,8 @@ fn in_a_role_that_refuses_it_gets_every_message_that_was_accepted() {
 fn a_queue_that_stays_full_is_logged_at_first_and_then_only_now_and_then() {
     let (mut lab, lamp) = house_with("device", "queue_messages = 20");
     away(&lamp, "forgotten", "house/#");
-    let (mut clock, mut publisher) = (subscriber(&lamp, "clock"), Mqtt::connect(&lamp));
+    let mut clock = subscriber(&lamp, "clock");
+    let mut publisher = Mqtt::connect(&lamp);
     publisher.put_all(vec![message("house/a", ""); 20]);
     publisher.put(message("house/a", ""));
     lab.broker.wait_for("dropped its 1 oldest");

@@ -22,7 +22,10 @@ fn heartbeats(lab: &Lab) -> impl FnMut() -> Value + use<> {
 fn an_agent_whose_session_is_lost_subscribes_again_and_reports_a_refusal() {
     let mut lab = Lab::start();
     let (mut pi1, proxy) = box_behind_proxy(&lab, "pi1", "heartbeat = '1s'");
-    let direct = Profile { addresses: lab.admin().addresses, ..pi1.login.clone().unwrap() };
+    let direct = Profile {
+        addresses: lab.admin().addresses,
+        ..pi1.login.clone().unwrap()
+    };
     proxy.judge(|_, _| Some((0, false)));
     Mqtt::connect_with(&direct, hello("pi1")).leave();
     proxy.judge(|_, _| None);
@@ -31,16 +34,21 @@ fn an_agent_whose_session_is_lost_subscribes_again_and_reports_a_refusal() {
 
     lab.edit_rules(|rules| rules.replacen(r#""roost/cmd/{id}/#", "#, "", 1));
     proxy.cut();
-    pi1.process().wait_for("no subscribe grant for roost/cmd/pi1/#");
+    pi1.process()
+        .wait_for("no subscribe grant for roost/cmd/pi1/#");
     eventually("the fleet view says so", || {
-        lab.describe("pi1")["warning"].as_str()?.contains("subscription").then_some(())
+        lab.describe("pi1")["warning"]
+            .as_str()?
+            .contains("subscription")
+            .then_some(())
     });
 }
 
 #[test]
 fn heartbeats_go_on_while_an_action_outlasts_the_keep_alive() {
     let lab = Lab::start();
-    let (pi1, mut next_beat) = (box_with(&lab, "pi1", "heartbeat = '1s'"), heartbeats(&lab));
+    let pi1 = box_with(&lab, "pi1", "heartbeat = '1s'");
+    let mut next_beat = heartbeats(&lab);
     let mut send = lab.spawn_ctl("send pi1 hold n=a --wait 10m");
     while next_beat()["running"] != 1 {}
     let started = Instant::now();
@@ -65,16 +73,22 @@ fn neither_heartbeats_nor_an_outage_write_to_the_disk_and_the_outage_is_logged_b
         (stored() == before).then_some(())
     });
 
-    let (before, lines, attempts) =
-        (stored(), pi1.process().log().lines().count(), Arc::new(AtomicUsize::new(0)));
+    let before = stored();
+    let lines = pi1.process().log().lines().count();
+    let attempts = Arc::new(AtomicUsize::new(0));
     let counter = attempts.clone();
     proxy.judge(move |_, piece| {
         counter.fetch_add(has(piece, "MQTT").into(), Ordering::Relaxed);
         Some((0, false))
     });
-    eventually("it has tried eight times", || (attempts.load(Ordering::Relaxed) >= 8).then_some(()));
+    eventually("it has tried eight times", || {
+        (attempts.load(Ordering::Relaxed) >= 8).then_some(())
+    });
     let log = pi1.process().log();
-    assert!(stored() == before && log.lines().count() <= lines + 5, "{log}");
+    assert!(
+        stored() == before && log.lines().count() <= lines + 5,
+        "{log}"
+    );
 }
 
 #[test]
@@ -84,7 +98,10 @@ fn two_boxes_with_one_login_show_as_a_login_used_twice() {
     let mut clone = Agent::new(lab.path("clone"), pi1.login.clone(), "");
     clone.spawn(clone.command());
     eventually("the fleet view warns", || {
-        lab.ctl("agents").stdout.contains("its login is used twice").then_some(())
+        lab.ctl("agents")
+            .stdout
+            .contains("its login is used twice")
+            .then_some(())
     });
 }
 

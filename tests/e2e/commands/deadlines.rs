@@ -21,20 +21,31 @@ fn assert_none_runs(lab: &Lab, pi1: &mut Agent, ids: &[&str]) {
     pi1.start();
     lab.ctl("send pi1 note n=end --wait 60s").ok();
     assert_eq!(effects(pi1), "end");
-    ids.iter().for_each(|id| wait_for_status(lab, id, "expired"));
+    ids.iter()
+        .for_each(|id| wait_for_status(lab, id, "expired"));
 }
 
 #[test]
 fn no_role_and_no_sender_can_lengthen_an_actions_ttl() {
-    let lab = Lab::with(Setup { roles: GARDENER, ..Setup::default() });
-    let (mut pi1, gina) = (box_with(&lab, "pi1", &water("ttl = '2s'")), lab.login("gina", "gardener"));
+    let lab = Lab::with(Setup {
+        roles: GARDENER,
+        ..Setup::default()
+    });
+    let mut pi1 = box_with(&lab, "pi1", &water("ttl = '2s'"));
+    let gina = lab.login("gina", "gardener");
     take_away(&lab, &mut pi1);
-    lab.ctl_as(&gina, "send pi1 water --id narrow --detach").ok();
-    lab.ctl("send pi1 water --id patient --ttl 1h --detach").ok();
+    lab.ctl_as(&gina, "send pi1 water --id narrow --detach")
+        .ok();
+    lab.ctl("send pi1 water --id patient --ttl 1h --detach")
+        .ok();
     let mut bare = Sender::new(&lab.admin());
     bare.send("water", r#"{"id":"bare"}"#);
-    let properties = PublishProperties { message_expiry_interval: Some(3_600), ..Default::default() };
-    bare.commands.publish(bare.command("water", r#"{"id":"hour"}"#, properties));
+    let properties = PublishProperties {
+        message_expiry_interval: Some(3_600),
+        ..Default::default()
+    };
+    bare.commands
+        .publish(bare.command("water", r#"{"id":"hour"}"#, properties));
     let_pass(3);
     assert_none_runs(&lab, &mut pi1, &["narrow", "patient", "bare", "hour"]);
 }
@@ -44,7 +55,10 @@ fn a_command_expires_by_its_actions_ttl_while_the_box_is_away_and_ctl_says_why()
     let lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", &water("ttl = '1s'"));
     take_away(&lab, &mut pi1);
-    lab.ctl("send pi1 water --ttl 1h --wait 60s").exits(3).says("expired").says("`ttl`");
+    lab.ctl("send pi1 water --ttl 1h --wait 60s")
+        .exits(3)
+        .says("expired")
+        .says("`ttl`");
 }
 
 #[test]

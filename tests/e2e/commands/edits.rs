@@ -13,22 +13,35 @@ fn with_a_queued_command() -> (Lab, Agent) {
 }
 
 fn problem(lab: &Lab) -> String {
-    lab.describe("pi1")["warning"].as_str().unwrap_or_default().into()
+    lab.describe("pi1")["warning"]
+        .as_str()
+        .unwrap_or_default()
+        .into()
 }
 
 #[test]
 fn a_misspelt_role_fails_the_check_and_the_reload_and_at_a_start_its_logins_wait() {
     let (mut lab, mut pi1) = with_a_queued_command();
-    lab.write("broker/rules.toml", roost_acl::SHIPPED.replace("[roles.agent]", "[roles.agnet]"));
-    lab.ctl("acl check broker/rules.toml").exits(1).says("`agent`");
-    run(&mut lab.command("roost-broker", "--data broker check")).exits(1).says("held by pi1");
+    lab.write(
+        "broker/rules.toml",
+        roost_acl::SHIPPED.replace("[roles.agent]", "[roles.agnet]"),
+    );
+    lab.ctl("acl check broker/rules.toml")
+        .exits(1)
+        .says("`agent`");
+    run(&mut lab.command("roost-broker", "--data broker check"))
+        .exits(1)
+        .says("held by pi1");
     lab.broker.signal(Signal::HUP);
     lab.broker.wait_for("the old rules stay in force");
 
     lab.restart_broker(Signal::TERM);
     lab.ctl("acl check").exits(1).says("`agent`");
     pi1.spawn(pi1.command()).wait_for("role");
-    assert_eq!((effects(&pi1), &job(&lab, "kept")["status"]), ("".into(), &"queued".into()));
+    assert_eq!(
+        (effects(&pi1), &job(&lab, "kept")["status"]),
+        ("".into(), &"queued".into())
+    );
     lab.edit_rules(|_| roost_acl::SHIPPED.into());
     lab.ctl("job kept --wait").ok();
 }
@@ -67,7 +80,9 @@ fn a_mistake_in_the_agents_config_shows_at_the_server_and_after_a_restart_the_bo
     let mut pi1 = box_with(&lab, "pi1", "");
     pi1.configure(&format!("{ACTIONS}\ntimeuot = '1s'"));
     pi1.process().signal(Signal::HUP);
-    eventually("the server shows it", || problem(&lab).contains("timeuot").then_some(()));
+    eventually("the server shows it", || {
+        problem(&lab).contains("timeuot").then_some(())
+    });
     lab.ctl("agents").ok().says("timeuot");
 
     pi1.stop();
@@ -88,8 +103,13 @@ fn a_mistake_is_reported_without_its_value() {
     for (slip, kind) in [(r#"'curl -u "me:4711" x'"#, "string"), ("4711", "integer")] {
         pi1.configure(&format!("[actions.fetch]\nrun = {slip}"));
         pi1.process().signal(Signal::HUP);
-        let shown = eventually("the server shows it", || Some(problem(&lab)).filter(|it| it.contains(kind)));
-        assert!(shown.contains("fetch") && !shown.contains("4711"), "{shown}");
+        let shown = eventually("the server shows it", || {
+            Some(problem(&lab)).filter(|it| it.contains(kind))
+        });
+        assert!(
+            shown.contains("fetch") && !shown.contains("4711"),
+            "{shown}"
+        );
     }
 }
 
@@ -108,7 +128,9 @@ fn a_config_that_has_lost_or_spoilt_its_url_leaves_the_box_on_the_one_that_last_
         pi1.stop();
         pi1.configure(&slip);
         pi1.start();
-        eventually("the server shows it", || (!problem(&lab).is_empty()).then_some(()));
+        eventually("the server shows it", || {
+            (!problem(&lab).is_empty()).then_some(())
+        });
         let password = &url[url.find("pi1:").unwrap() + 4..url.find('@').unwrap()];
         assert!(!problem(&lab).contains(password), "{}", problem(&lab));
     }

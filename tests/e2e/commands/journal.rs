@@ -9,7 +9,12 @@ fn reboot(agent: &Agent) {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let sql = "UPDATE command SET pending = unhex(replace(hex(pending), hex(?1), hex(?2))) WHERE state < 2";
     let journal = rusqlite::Connection::open(agent.dir.join("journal.db")).unwrap();
-    assert!(journal.execute(sql, [boot.trim(), &"0".repeat(boot.trim().len())]).unwrap() > 0);
+    assert!(
+        journal
+            .execute(sql, [boot.trim(), &"0".repeat(boot.trim().len())])
+            .unwrap()
+            > 0
+    );
 }
 
 fn lose_journal(agent: &Agent) {
@@ -21,12 +26,16 @@ fn lose_journal(agent: &Agent) {
 #[test]
 fn a_duplicate_while_the_first_copy_runs_gives_both_callers_the_one_result() {
     let lab = Lab::start();
-    let (pi1, mut ana) = (box_with(&lab, "pi1", ""), Sender::new(&lab.login("ana", "operator")));
+    let pi1 = box_with(&lab, "pi1", "");
+    let mut ana = Sender::new(&lab.login("ana", "operator"));
     let twice = r#"{"id":"twice","args":{"n":"a"}}"#;
     for caller in ["one", "two"] {
         let response_topic = Some(format!("roost/reply/ana/pi1/{caller}"));
-        let properties =
-            PublishProperties { response_topic, correlation_data: Some(caller.into()), ..Default::default() };
+        let properties = PublishProperties {
+            response_topic,
+            correlation_data: Some(caller.into()),
+            ..Default::default()
+        };
         ana.commands.publish(ana.command("hold", twice, properties));
         wait_for_effects(&pi1, "a");
     }
@@ -45,9 +54,12 @@ fn a_duplicate_while_the_first_copy_runs_gives_both_callers_the_one_result() {
 #[test]
 fn an_id_belongs_to_one_sender_and_one_content() {
     let lab = Lab::start();
-    let (pi1, ana) = (box_with(&lab, "pi1", ""), lab.login("ana", "operator"));
+    let pi1 = box_with(&lab, "pi1", "");
+    let ana = lab.login("ana", "operator");
     lab.ctl("send pi1 note n=a --id same").ok();
-    lab.ctl("send pi1 note n=b --id same").exits(3).says("already used");
+    lab.ctl("send pi1 note n=b --id same")
+        .exits(3)
+        .says("already used");
     lab.ctl_as(&ana, "send pi1 note n=a --id same").ok();
     lab.ctl("send pi1 note n=a --id same").ok();
     assert_eq!(effects(&pi1), "a a");
@@ -56,16 +68,28 @@ fn an_id_belongs_to_one_sender_and_one_content() {
 #[test]
 fn a_command_without_an_id_with_a_foreign_response_topic_or_in_bad_json_is_refused() {
     let lab = Lab::start();
-    let (pi1, mut ana) = (box_with(&lab, "pi1", ""), Sender::new(&lab.login("ana", "operator")));
+    let pi1 = box_with(&lab, "pi1", "");
+    let mut ana = Sender::new(&lab.login("ana", "operator"));
     for (payload, topic, why) in [
         (r#"{"args":{"n":"a"}}"#, None, "no `id`"),
-        (r#"{"id":"1","args":{"n":"a"}}"#, Some("roost/reply/admin/pi1".into()), "Response Topic"),
+        (
+            r#"{"id":"1","args":{"n":"a"}}"#,
+            Some("roost/reply/admin/pi1".into()),
+            "Response Topic",
+        ),
         (r#"{"id":"2","args""#, None, "bad JSON"),
     ] {
-        let properties = PublishProperties { response_topic: topic, ..Default::default() };
-        ana.commands.publish(ana.command("note", payload, properties));
+        let properties = PublishProperties {
+            response_topic: topic,
+            ..Default::default()
+        };
+        ana.commands
+            .publish(ana.command("note", payload, properties));
         let reply = ana.reply();
-        assert!(reply["status"] == "refused" && reply["reason"].as_str().unwrap().contains(why), "{reply}");
+        assert!(
+            reply["status"] == "refused" && reply["reason"].as_str().unwrap().contains(why),
+            "{reply}"
+        );
     }
     assert_eq!(effects(&pi1), "");
 }
@@ -74,10 +98,21 @@ fn a_command_without_an_id_with_a_foreign_response_topic_or_in_bad_json_is_refus
 fn a_retained_command_never_runs() {
     let roles = "[roles.careless]\npublish = ['roost/cmd/+/+/{id}']\nretain = ['roost/cmd/+/+/{id}']\n\
                  subscribe = ['roost/reply/{id}/#']";
-    let lab = Lab::with(Setup { roles, ..Setup::default() });
-    let (mut pi1, mut ana) = (box_with(&lab, "pi1", ""), Sender::new(&lab.login("ana", "careless")));
-    let command = ana.command("note", r#"{"id":"kept","args":{"n":"a"}}"#, Default::default());
-    ana.commands.publish(Publish { retain: true, ..command });
+    let lab = Lab::with(Setup {
+        roles,
+        ..Setup::default()
+    });
+    let mut pi1 = box_with(&lab, "pi1", "");
+    let mut ana = Sender::new(&lab.login("ana", "careless"));
+    let command = ana.command(
+        "note",
+        r#"{"id":"kept","args":{"n":"a"}}"#,
+        Default::default(),
+    );
+    ana.commands.publish(Publish {
+        retain: true,
+        ..command
+    });
     lab.ctl("job kept --wait").exits(3).says("retain");
     pi1.stop();
     pi1.start();
@@ -101,7 +136,8 @@ fn after_a_crash_a_repeatable_action_runs_again_and_its_first_run_is_ended() {
     lab.ctl("job safe --wait").ok();
 }
 
-const REBOOT: &str = "[actions.reboot]\nrun = ['sh', '-c', 'echo down >> $DIR/effects']\nreboots = true";
+const REBOOT: &str =
+    "[actions.reboot]\nrun = ['sh', '-c', 'echo down >> $DIR/effects']\nreboots = true";
 
 #[test]
 fn a_reboot_is_ok_only_from_the_new_boot_and_what_waited_behind_it_runs_then() {
@@ -116,7 +152,10 @@ fn a_reboot_is_ok_only_from_the_new_boot_and_what_waited_behind_it_runs_then() {
     reboot(&pi1);
     pi1.start();
     lab.ctl("job boot --wait").ok().says("the box has rebooted");
-    assert_eq!(Sender::new(&lab.admin()).ask("reboot", r#"{"id":"boot"}"#)["action"], "reboot");
+    assert_eq!(
+        Sender::new(&lab.admin()).ask("reboot", r#"{"id":"boot"}"#)["action"],
+        "reboot"
+    );
     lab.ctl("job next --wait").ok();
     assert_eq!(effects(&pi1), "down after");
 }
@@ -126,7 +165,10 @@ fn a_reboot_that_does_not_happen_is_never_ok() {
     let lab = Lab::start();
     let hollow = "[actions.hollow]\nrun = ['true']\nreboots = true\ntimeout = '300ms'";
     let mut pi1 = box_with(&lab, "pi1", &format!("{REBOOT}\n{hollow}"));
-    assert_eq!(lab.ctl("--json send pi1 hollow").exits(1).json()[0]["status"], "timeout");
+    assert_eq!(
+        lab.ctl("--json send pi1 hollow").exits(1).json()[0]["status"],
+        "timeout"
+    );
     lab.ctl("send pi1 reboot --id boot --detach").ok();
     wait_for_effects(&pi1, "down");
     pi1.kill();
@@ -152,9 +194,16 @@ fn stopping_the_agent_on_a_machine_that_stays_up_is_not_the_reboot_of_a_running_
     let mut pi1 = box_with(&lab, "pi1", &hold_as("upgrade", "reboots = true"));
     pi1.stop();
     let systemctl = lab.write("bin/systemctl", "#!/bin/sh\necho running");
-    fs::set_permissions(systemctl, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    fs::set_permissions(
+        systemctl,
+        std::os::unix::fs::PermissionsExt::from_mode(0o755),
+    )
+    .unwrap();
     let mut command = pi1.command();
-    command.env("PATH", format!("{}:/usr/bin:/bin", lab.path("bin").display()));
+    command.env(
+        "PATH",
+        format!("{}:/usr/bin:/bin", lab.path("bin").display()),
+    );
     pi1.spawn(command).wait_for("up as");
     lab.ctl("send pi1 upgrade n=a --id stopped --detach").ok();
     wait_for_effects(&pi1, "a");
@@ -190,7 +239,10 @@ fn a_result_outlives_an_outage_and_a_restart_until_the_broker_has_it() {
     pi1.stop();
     lab.start_broker();
     pi1.start();
-    assert_eq!(lab.ctl("job kept --wait").ok().stdout, "holding a\nreleased a\n");
+    assert_eq!(
+        lab.ctl("job kept --wait").ok().stdout,
+        "holding a\nreleased a\n"
+    );
 }
 
 #[test]
@@ -210,7 +262,9 @@ fn a_lost_journal_interrupts_what_it_had_taken_even_if_that_is_cancelled_or_retr
     lab.ctl("cancel quiet").exits(4);
     lab.ctl("send pi1 note n=new --id queued").exits(4);
     pi1.start();
-    lab.ctl("job taken --wait").exits(5).says("lost its journal");
+    lab.ctl("job taken --wait")
+        .exits(5)
+        .says("lost its journal");
     lab.ctl("job quiet --wait").exits(5);
     lab.ctl("job queued --wait").ok();
     lab.ctl("send pi1 hold n=a --id taken").exits(5);
@@ -227,7 +281,9 @@ fn a_box_under_a_new_name_gives_up_the_replies_that_it_owed_under_the_old_one() 
     agent.kill();
     agent.login = Some(lab.login("pi2", "agent"));
     agent.start();
-    agent.process().wait_for("dropped a reply for roost/reply/admin/pi1");
+    agent
+        .process()
+        .wait_for("dropped a reply for roost/reply/admin/pi1");
     lab.ctl("send pi2 note n=b --wait 60s").ok();
     assert!(!lab.broker.log().contains("denied"));
 }
@@ -242,5 +298,8 @@ fn a_reply_that_the_rules_refuse_is_kept_until_they_allow_it() {
     pi1.kill();
     lab.edit_rules(|_| roost_acl::SHIPPED.into());
     pi1.start();
-    assert_eq!((lab.ctl("job kept --wait").ok().stdout, effects(&pi1)), ("a\n".into(), "a".into()));
+    assert_eq!(
+        (lab.ctl("job kept --wait").ok().stdout, effects(&pi1)),
+        ("a\n".into(), "a".into())
+    );
 }

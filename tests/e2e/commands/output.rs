@@ -18,8 +18,16 @@ repeatable = true
 fn transcript(lab: &Lab, lines: &[&str]) -> String {
     let show = |line: &&str| {
         let ran = lab.ctl(line);
-        let stderr: String = ran.stderr.lines().map(|line| format!("! {line}\n")).collect();
-        format!("$ ctl {line}\n{}{stderr}exit {}\n", ran.stdout, ran.code.unwrap())
+        let stderr: String = ran
+            .stderr
+            .lines()
+            .map(|line| format!("! {line}\n"))
+            .collect();
+        format!(
+            "$ ctl {line}\n{}{stderr}exit {}\n",
+            ran.stdout,
+            ran.code.unwrap()
+        )
     };
     lines.iter().map(show).collect::<Vec<_>>().join("\n")
 }
@@ -41,8 +49,11 @@ fn snapshot(name: &str, text: &str) {
 #[test]
 fn each_outcome_of_a_send_has_its_text_and_exit_code() {
     let lab = Lab::start();
-    let _pi1 =
-        box_with(&lab, "pi1", &format!("{CONFIG}[actions.slow]\nrun = ['sleep', '60']\ntimeout = '100ms'"));
+    let _pi1 = box_with(
+        &lab,
+        "pi1",
+        &format!("{CONFIG}[actions.slow]\nrun = ['sleep', '60']\ntimeout = '100ms'"),
+    );
     lab.login("pi2", "agent");
     let lines = [
         "send pi1 ping --id a",
@@ -88,7 +99,14 @@ fn a_plan_tells_each_step_and_each_undo() {
     );
     snapshot(
         "plan",
-        &transcript(&lab, &["run plan.toml --dry-run", "run plan.toml --id r", "run plan.toml --id r"]),
+        &transcript(
+            &lab,
+            &[
+                "run plan.toml --dry-run",
+                "run plan.toml --id r",
+                "run plan.toml --id r",
+            ],
+        ),
     );
 }
 
@@ -96,27 +114,40 @@ fn a_plan_tells_each_step_and_each_undo() {
 fn tables_fit_the_width_and_have_colour_only_where_it_is_wanted() {
     let lab = Lab::start();
     let mut sensor = Mqtt::connect(&lab.login("porch", "sensor"));
-    let beat =
-        r#"{"status":"up","interval_s":600,"problem":"\u001b[2J温度計が壊れています\r\nand more of it"}"#;
+    let beat = r#"{"status":"up","interval_s":600,"problem":"\u001b[2J温度計が壊れています\r\nand more of it"}"#;
     sensor.publish(message("roost/control/heartbeat/porch", beat));
     lab.wait_until("porch", "up");
     let table = |env: &[(&str, &str)]| {
-        run(lab.ctl_command(&lab.admin(), "agents").envs(env.iter().copied())).ok().stdout
+        run(lab
+            .ctl_command(&lab.admin(), "agents")
+            .envs(env.iter().copied()))
+        .ok()
+        .stdout
     };
     assert!(table(&[]).contains(r"\u{1b}[2J温度計") && !table(&[]).contains(['\x1b', '\r']));
     assert!(table(&[("CLICOLOR_FORCE", "1")]).contains("\x1b[32mup"));
     assert!(!table(&[("CLICOLOR_FORCE", "1"), ("NO_COLOR", "1")]).contains('\x1b'));
     for columns in [1, 5, 20, 41, 42] {
         let table = table(&[("COLUMNS", &columns.to_string())]);
-        let width = |line: &str| line.chars().map(|c| if c >= '\u{3000}' { 2 } else { 1 }).sum::<usize>();
-        assert!(table.lines().count() == 2 && table.lines().all(|line| width(line) <= columns), "{table}");
+        let width = |line: &str| {
+            line.chars()
+                .map(|c| if c >= '\u{3000}' { 2 } else { 1 })
+                .sum::<usize>()
+        };
+        assert!(
+            table.lines().count() == 2 && table.lines().all(|line| width(line) <= columns),
+            "{table}"
+        );
     }
 }
 
 #[test]
 fn completions_know_the_commands() {
     let lab = Lab::start();
-    ["bash", "zsh", "fish"]
-        .iter()
-        .for_each(|shell| _ = lab.ctl(&format!("completions {shell}")).ok().says("courier"));
+    ["bash", "zsh", "fish"].iter().for_each(|shell| {
+        _ = lab
+            .ctl(&format!("completions {shell}"))
+            .ok()
+            .says("courier")
+    });
 }

@@ -23,15 +23,30 @@ fn a_plan_killed_at_each_step_and_undo_resumes_and_repeats_nothing() {
     let order = ["1", "2", "3", "un3", "un2", "un1"];
     for (index, n) in order.iter().enumerate() {
         let mut run = lab.spawn_ctl(RUN);
-        boxes.iter().for_each(|agent| wait_for_effects(agent, &order[..=index].join(" ")));
+        boxes
+            .iter()
+            .for_each(|agent| wait_for_effects(agent, &order[..=index].join(" ")));
         match index % 2 {
             0 => _ = run.end(Signal::KILL),
-            _ => _ = run.end(Signal::INT).exits(4).says("`ctl run plan.toml --id r` resumes it"),
+            _ => {
+                _ = run
+                    .end(Signal::INT)
+                    .exits(4)
+                    .says("`ctl run plan.toml --id r` resumes it")
+            }
         }
         boxes.iter().for_each(|agent| release(agent, n));
     }
-    (0..2).for_each(|_| _ = lab.ctl(RUN).exits(1).says("all that had succeeded is undone"));
-    assert_eq!(boxes.each_ref().map(effects), [order.join(" "), order.join(" ")]);
+    (0..2).for_each(|_| {
+        _ = lab
+            .ctl(RUN)
+            .exits(1)
+            .says("all that had succeeded is undone")
+    });
+    assert_eq!(
+        boxes.each_ref().map(effects),
+        [order.join(" "), order.join(" ")]
+    );
 }
 
 #[test]
@@ -44,7 +59,10 @@ fn a_failing_batch_stops_the_step_and_undoes_it_only_where_it_succeeded() {
     );
     lab.write("b/broken-2", "");
     lab.ctl(RUN).exits(1);
-    assert_eq!(boxes.each_ref().map(effects), ["1 2 un2 un1", "1 un1", "1 un1"]);
+    assert_eq!(
+        boxes.each_ref().map(effects),
+        ["1 2 un2 un1", "1 un1", "1 un1"]
+    );
 }
 
 #[test]
@@ -52,14 +70,25 @@ fn undoing_stops_at_a_step_without_an_undo_and_at_an_undo_that_fails() {
     let lab = Lab::start();
     let a = box_with(&lab, "a", "");
     let plan = |middle: &str| {
-        [&step("a", "note", "1"), middle, &step("a", "note", "3"), &step("a", "note", "4")].concat()
+        [
+            &step("a", "note", "1"),
+            middle,
+            &step("a", "note", "3"),
+            &step("a", "note", "4"),
+        ]
+        .concat()
     };
     lab.write("a/broken-4", "");
-    lab.write("plan.toml", plan("[[steps]]\ntarget = 'a'\naction = 'note'\nargs.n = 2\n"));
+    lab.write(
+        "plan.toml",
+        plan("[[steps]]\ntarget = 'a'\naction = 'note'\nargs.n = 2\n"),
+    );
     lab.ctl("run plan.toml").exits(1).says("step 2 has no undo");
     lab.write("a/broken-un2", "");
     lab.write("plan.toml", plan(&step("a", "note", "2")));
-    lab.ctl("run plan.toml").exits(1).says("the undo of step 2 has failed");
+    lab.ctl("run plan.toml")
+        .exits(1)
+        .says("the undo of step 2 has failed");
     assert_eq!(effects(&a), "1 2 3 un3 1 2 3 un3");
 }
 
@@ -75,7 +104,10 @@ fn a_run_pauses_for_a_box_that_is_away_and_resumes_only_unchanged() {
     lab.restart_broker(Signal::KILL);
     lab.write("plan.toml", plan.replace("'2'", "'9'"));
     lab.ctl(RUN).exits(3).says("began with another plan");
-    lab.write("plan.toml", format!("\u{feff}{}", plan.replace('\n', " \r\n").trim_end()));
+    lab.write(
+        "plan.toml",
+        format!("\u{feff}{}", plan.replace('\n', " \r\n").trim_end()),
+    );
     lab.ctl("tag remove b web").ok();
     lab.ctl(RUN).exits(3).says("other boxes behind its targets");
     lab.ctl("tag add b web").ok();
@@ -100,11 +132,17 @@ fn a_step_that_was_cancelled_while_the_run_was_paused_fails_it() {
 
 #[test]
 fn an_interrupted_step_waits_for_a_persons_verdict() {
-    for (verdict, exit, expected) in [("done", 0, "1 2 3"), ("retry", 0, "1 2 2 3"), ("failed", 1, "1 2 un1")]
-    {
+    for (verdict, exit, expected) in [
+        ("done", 0, "1 2 3"),
+        ("retry", 0, "1 2 2 3"),
+        ("failed", 1, "1 2 un1"),
+    ] {
         let lab = Lab::start();
         let mut a = box_with(&lab, "a", "");
-        lab.write("plan.toml", step("a", "note", "1") + &step("a", "hold", "2") + &step("a", "note", "3"));
+        lab.write(
+            "plan.toml",
+            step("a", "note", "1") + &step("a", "hold", "2") + &step("a", "note", "3"),
+        );
         let mut run = lab.spawn_ctl(&format!("{RUN} --wait 60s"));
         wait_for_effects(&a, "1 2");
         a.kill();
@@ -113,7 +151,11 @@ fn an_interrupted_step_waits_for_a_persons_verdict() {
         release(&a, "2");
         lab.ctl(RUN).exits(5);
         assert_eq!(effects(&a), "1 2");
-        (0..2).for_each(|_| _ = lab.ctl(&format!("{RUN} --interrupted {verdict}")).exits(exit));
+        (0..2).for_each(|_| {
+            _ = lab
+                .ctl(&format!("{RUN} --interrupted {verdict}"))
+                .exits(exit)
+        });
         assert_eq!(effects(&a), expected);
     }
 }
@@ -123,8 +165,16 @@ fn a_plan_with_a_flaw_anywhere_sends_nothing() {
     let lab = Lab::start();
     let _a = box_with(&lab, "a", "");
     for (last, exit, why) in [
-        (step("a", "noet", "2"), 3, "step 2, on a: this box has no action `noet`"),
-        (step("a", "hold", "2").replace("'un2'", "'-x'"), 3, "the undo of step 2"),
+        (
+            step("a", "noet", "2"),
+            3,
+            "step 2, on a: this box has no action `noet`",
+        ),
+        (
+            step("a", "hold", "2").replace("'un2'", "'-x'"),
+            3,
+            "the undo of step 2",
+        ),
         (step("@web", "note", "2"), 3, "no agent has the tag `web`"),
         (step("a", "note", "2") + "bacth = 1", 2, "`bacth`"),
         (step("a", "note", "2") + "ttl = '31d'", 2, "in step 2"),
@@ -132,10 +182,14 @@ fn a_plan_with_a_flaw_anywhere_sends_nothing() {
         lab.write("plan.toml", step("a", "note", "1") + &last);
         lab.ctl(RUN).exits(exit).says(why);
     }
-    ["proxy", "web1"].iter().for_each(|name| _ = lab.login(name, "agent"));
+    ["proxy", "web1"]
+        .iter()
+        .for_each(|name| _ = lab.login(name, "agent"));
     lab.ctl("tag add web1 web").ok();
     lab.write("plan.toml", include_str!("../../../examples/plan.toml"));
-    lab.ctl("run plan.toml --dry-run").ok().says("2. deploy version=1.4 on web1; undo: deploy version=1.3");
+    lab.ctl("run plan.toml --dry-run")
+        .ok()
+        .says("2. deploy version=1.4 on web1; undo: deploy version=1.3");
     assert_eq!(lab.ctl("--json jobs").ok().stdout, "");
 }
 
@@ -143,7 +197,10 @@ fn a_plan_with_a_flaw_anywhere_sends_nothing() {
 fn jobs_shows_a_runs_steps_together() {
     let lab = Lab::start();
     let a = box_with(&lab, "a", "");
-    lab.write("plan.toml", step("a", "hold", "1") + &step("a", "note", "2"));
+    lab.write(
+        "plan.toml",
+        step("a", "hold", "1") + &step("a", "note", "2"),
+    );
     let mut run = lab.spawn_ctl(RUN);
     wait_for_effects(&a, "1");
     lab.ctl("send a ping --id between").ok();
@@ -151,8 +208,14 @@ fn jobs_shows_a_runs_steps_together() {
     run.wait().ok();
     let table = lab.ctl("jobs").ok().stdout;
     assert_eq!(
-        table.lines().map(|row| row.split(' ').next().unwrap()).collect::<Vec<_>>(),
+        table
+            .lines()
+            .map(|row| row.split(' ').next().unwrap())
+            .collect::<Vec<_>>(),
         ["ID", "r.2", "r.1", "between"]
     );
-    assert_eq!(column(&lab.ctl("--json jobs --run r").json(), "id"), "r.2 r.1");
+    assert_eq!(
+        column(&lab.ctl("--json jobs --run r").json(), "id"),
+        "r.2 r.1"
+    );
 }

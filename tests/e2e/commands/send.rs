@@ -7,13 +7,24 @@ use super::*;
 #[test]
 fn a_target_is_names_globs_and_tags_and_each_box_gets_the_command_once() {
     let lab = Lab::start();
-    ["web1", "web2", "db"].iter().for_each(|name| _ = lab.login(name, "agent"));
+    ["web1", "web2", "db"]
+        .iter()
+        .for_each(|name| _ = lab.login(name, "agent"));
     lab.login("web-sensor", "sensor");
     lab.ctl("tag add web1,db attic spare").ok();
     lab.ctl("tag remove db @spare").ok();
-    for (target, boxes) in [("web*", "web1 web2"), ("@attic", "db web1"), ("@spare,WEB1,web?", "web1 web2")] {
+    for (target, boxes) in [
+        ("web*", "web1 web2"),
+        ("@attic", "db web1"),
+        ("@spare,WEB1,web?", "web1 web2"),
+    ] {
         assert_eq!(
-            column(&lab.ctl(&format!("--json send {target} ping --detach")).ok().json(), "agent"),
+            column(
+                &lab.ctl(&format!("--json send {target} ping --detach"))
+                    .ok()
+                    .json(),
+                "agent"
+            ),
             boxes
         );
     }
@@ -33,12 +44,18 @@ fn a_rolling_run_stops_at_the_first_failure_and_goes_on_under_the_same_id() {
     let mut boxes = ["a", "b", "c"].map(|name| box_with(&lab, name, ""));
     lab.write("b/broken-1", "");
     assert_eq!(
-        column(&lab.ctl("--json send * note n=1 --batch 1").exits(1).json(), "status"),
+        column(
+            &lab.ctl("--json send * note n=1 --batch 1").exits(1).json(),
+            "status"
+        ),
         "ok failed skipped"
     );
     take_away(&lab, &mut boxes[1]);
     let send = "--json send * note n=2 --batch 1 --id roll";
-    assert_eq!(column(&lab.ctl(send).exits(4).json(), "status"), "ok queued skipped");
+    assert_eq!(
+        column(&lab.ctl(send).exits(4).json(), "status"),
+        "ok queued skipped"
+    );
     boxes[1].start();
     lab.ctl(&format!("{send} --wait 60s")).ok();
     assert_eq!(boxes.each_ref().map(effects), ["1 2", "2", "2"]);
@@ -50,37 +67,54 @@ fn output_streams_and_ctrl_c_leaves_the_job_running() {
     let pi1 = box_with(&lab, "pi1", "");
     let mut send = lab.spawn_ctl("send pi1 hold n=a --id long");
     send.wait_for("holding a");
-    send.end(Signal::INT).exits(4).says("`ctl job long --wait`").says("`ctl cancel long`");
+    send.end(Signal::INT)
+        .exits(4)
+        .says("`ctl job long --wait`")
+        .says("`ctl cancel long`");
     lab.ctl("job long --wait 100ms").exits(4);
     release(&pi1, "a");
-    assert_eq!(lab.ctl("job long --wait").ok().stdout, "holding a\nreleased a\n");
+    assert_eq!(
+        lab.ctl("job long --wait").ok().stdout,
+        "holding a\nreleased a\n"
+    );
 }
 
 #[test]
 fn a_connection_that_drops_at_any_point_of_a_send_gives_one_run_and_its_output_once() {
     let lab = Lab::start();
-    let (pi1, proxy) = (box_with(&lab, "pi1", ""), Proxy::to(lab.plain));
+    let pi1 = box_with(&lab, "pi1", "");
+    let proxy = Proxy::to(lab.plain);
     let through = proxy.reroute(&lab.admin());
     proxy.cut_before(true, b"roost/cmd/pi1");
-    assert_eq!(lab.ctl_as(&through, "send pi1 note n=unsent").ok().stdout, "unsent\n");
+    assert_eq!(
+        lab.ctl_as(&through, "send pi1 note n=unsent").ok().stdout,
+        "unsent\n"
+    );
     let mut once = true;
     proxy.judge(move |_, piece| {
         (has(piece, "roost/cmd/pi1") && std::mem::take(&mut once)).then_some((piece.len(), false))
     });
-    assert_eq!(lab.ctl_as(&through, "send pi1 note n=unacked").ok().stdout, "unacked\n");
+    assert_eq!(
+        lab.ctl_as(&through, "send pi1 note n=unacked").ok().stdout,
+        "unacked\n"
+    );
 
     let mut send = Process::spawn(&mut lab.ctl_command(&through, "send pi1 hold n=a"));
     send.wait_for("holding a");
     proxy.cut_before(false, b"released a");
     release(&pi1, "a");
     assert_eq!(send.wait().ok().stdout, "holding a\nreleased a\n");
-    assert_eq!((effects(&pi1), lab.ctl("--json jobs").json().len()), ("unsent unacked a".into(), 3));
+    assert_eq!(
+        (effects(&pi1), lab.ctl("--json jobs").json().len()),
+        ("unsent unacked a".into(), 3)
+    );
 }
 
 #[test]
 fn a_lost_answer_reads_as_unknown_and_names_the_id_for_a_retry() {
     let lab = Lab::start();
-    let (pi1, proxy) = (box_with(&lab, "pi1", ""), Proxy::to(lab.plain));
+    let pi1 = box_with(&lab, "pi1", "");
+    let proxy = Proxy::to(lab.plain);
     let mut sent = false;
     proxy.judge(move |_, piece| {
         let was_sent = sent;
@@ -88,17 +122,24 @@ fn a_lost_answer_reads_as_unknown_and_names_the_id_for_a_retry() {
         was_sent.then_some((0, false))
     });
     let lost = lab.ctl_as(&proxy.reroute(&lab.admin()), "send pi1 note n=a --id lost");
-    lost.exits(6).says("may or may not have been queued").says("--id lost");
+    lost.exits(6)
+        .says("may or may not have been queued")
+        .says("--id lost");
     lab.ctl("send pi1 note n=a --id lost").ok();
     assert_eq!(effects(&pi1), "a");
 }
 
 #[test]
 fn a_retry_that_the_broker_refuses_does_not_say_that_the_first_copy_never_ran() {
-    let lab = Lab::with(Setup { config: "[limits]\nqueue_bytes = 100000", ..Setup::default() });
+    let lab = Lab::with(Setup {
+        config: "[limits]\nqueue_bytes = 100000",
+        ..Setup::default()
+    });
     lab.login("pi1", "agent");
     let send = |id: &str| lab.ctl(&format!("send pi1 note n={} --id {id}", "x".repeat(30_000)));
-    let full = (0..5).find(|n| send(&format!("job{n}")).code == Some(3)).unwrap();
+    let full = (0..5)
+        .find(|n| send(&format!("job{n}")).code == Some(3))
+        .unwrap();
     assert!(full > 0);
     send("job0").exits(4).says("is queued");
 }
@@ -118,11 +159,17 @@ fn watch_shows_each_change_even_to_a_dashboard() {
     let mut pi1 = box_with(&lab, "pi1", "heartbeat = '2s'");
     let watch = |login: &Profile| Process::spawn(&mut lab.ctl_command(login, "watch"));
     let watchers = [watch(&lab.admin()), watch(&lab.login("wall", "dashboard"))];
-    watchers.iter().for_each(|watcher| _ = watcher.wait_for("pi1 up"));
+    watchers
+        .iter()
+        .for_each(|watcher| _ = watcher.wait_for("pi1 up"));
     pi1.kill();
-    watchers.iter().for_each(|watcher| _ = watcher.wait_for("pi1 down"));
+    watchers
+        .iter()
+        .for_each(|watcher| _ = watcher.wait_for("pi1 down"));
     pi1.start();
-    watchers.iter().for_each(|watcher| _ = watcher.wait_for_nth("pi1 up", 2));
+    watchers
+        .iter()
+        .for_each(|watcher| _ = watcher.wait_for_nth("pi1 up", 2));
 }
 
 #[test]
@@ -137,5 +184,8 @@ fn the_outputs_of_two_runs_of_a_repeatable_action_are_not_spliced() {
     lab.write("pi1/word", "the second\n");
     release(&pi1, "a");
     pi1.start();
-    assert_eq!(send.wait().ok().says("started again").stdout, "first\nthe second\n");
+    assert_eq!(
+        send.wait().ok().says("started again").stdout,
+        "first\nthe second\n"
+    );
 }

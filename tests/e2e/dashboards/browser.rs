@@ -38,26 +38,47 @@ pub(super) struct Browser {
 
 impl Browser {
     pub(super) fn open(server: SocketAddr) -> Self {
-        let (home, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
+        let home = tempfile::tempdir().unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(2 * PATIENCE)).unwrap();
         let mut command = Command::new("sh");
         // It reads calls from descriptor 3, and answers on 4.
-        command.args(["-c", r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&0 </dev/null"#, "sh"]).args(FLAGS);
-        command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        command
+            .args([
+                "-c",
+                r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&0 </dev/null"#,
+                "sh",
+            ])
+            .args(FLAGS);
+        command.args(
+            rustix::process::geteuid()
+                .is_root()
+                .then_some("--no-sandbox"),
+        );
         command
             .arg(format!("--user-data-dir={}", home.path().display()))
             .envs(["HOME", "TMPDIR"].map(|key| (key, home.path())));
         let process = Process::spawn_with_input(&mut command, OwnedFd::from(theirs).into());
         // It holds a copy of the pipe's other end, which would hide Chromium's exit.
         drop(command);
-        let (pipe, exceptions) = (BufReader::new(ours), Vec::new());
-        let mut browser =
-            Self { pipe, tab: Value::Null, calls: 0, exceptions, _process: process, _home: home };
+        let pipe = BufReader::new(ours);
+        let exceptions = Vec::new();
+        let mut browser = Self {
+            pipe,
+            tab: Value::Null,
+            calls: 0,
+            exceptions,
+            _process: process,
+            _home: home,
+        };
         let target = browser.call("Target.createTarget", json!({ "url": "about:blank" }));
         let attach = json!({ "targetId": target["targetId"], "flatten": true });
         browser.tab = browser.call("Target.attachToTarget", attach)["sessionId"].take();
         browser.call("Runtime.enable", json!({}));
-        browser.call("Page.navigate", json!({ "url": format!("http://{server}/") }));
+        browser.call(
+            "Page.navigate",
+            json!({ "url": format!("http://{server}/") }),
+        );
         browser
     }
 
@@ -67,7 +88,9 @@ impl Browser {
         if self.tab.is_string() {
             call["sessionId"] = self.tab.clone();
         }
-        self.pipe.get_mut().write_all(format!("{call}\0").as_bytes())
+        self.pipe
+            .get_mut()
+            .write_all(format!("{call}\0").as_bytes())
     }
 
     /// Gives null for a call that failed, as one does while the page loads.
@@ -75,7 +98,9 @@ impl Browser {
         self.send(method, params).expect("a running chromium");
         loop {
             let mut bytes = Vec::new();
-            self.pipe.read_until(0, &mut bytes).expect("an answer from chromium");
+            self.pipe
+                .read_until(0, &mut bytes)
+                .expect("an answer from chromium");
             assert_eq!(bytes.pop(), Some(0), "chromium has ended");
             let mut message: Value = serde_json::from_slice(&bytes).unwrap();
             if message["id"] == self.calls {
@@ -92,14 +117,21 @@ impl Browser {
         let expression = format!(
             "{{ const $ = s => document.querySelector(s), $$ = s => [...document.querySelectorAll(s)]; {script} }}"
         );
-        let mut answer =
-            self.call("Runtime.evaluate", json!({ "expression": expression, "returnByValue": true }));
-        if answer["exceptionDetails"].is_null() { answer["result"]["value"].take() } else { Value::Null }
+        let mut answer = self.call(
+            "Runtime.evaluate",
+            json!({ "expression": expression, "returnByValue": true }),
+        );
+        if answer["exceptionDetails"].is_null() {
+            answer["result"]["value"].take()
+        } else {
+            Value::Null
+        }
     }
 
     #[track_caller]
     pub(super) fn wait_for(&mut self, script: &str, wanted: impl Into<Value>) {
-        let (wanted, mut last) = (wanted.into(), Value::Null);
+        let wanted = wanted.into();
+        let mut last = Value::Null;
         eventually(&format!("{script} is {wanted}"), || {
             let value = self.eval(script);
             if value != last {
@@ -114,7 +146,8 @@ impl Browser {
     #[track_caller]
     pub(super) fn submit(&mut self, name: &str, password: &str) {
         self.wait_for("$('#login').checkVisibility()", true);
-        let (name, password) = (json!(name), json!(password));
+        let name = json!(name);
+        let password = json!(password);
         self.eval(&format!(
             "$('#name').value = {name}; $('#password').value = {password}; $('#login button').click()"
         ));
@@ -128,17 +161,21 @@ impl Browser {
 
     /// Sets the size of the window, and `light` or `dark`.
     pub(super) fn emulate(&mut self, width: u32, height: u32, scheme: &str) {
-        let screen =
-            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600 });
+        let screen = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600 });
         self.call("Emulation.setDeviceMetricsOverride", screen);
         let features = json!([{ "name": "prefers-color-scheme", "value": scheme }]);
-        self.call("Emulation.setEmulatedMedia", json!({ "features": features }));
+        self.call(
+            "Emulation.setEmulatedMedia",
+            json!({ "features": features }),
+        );
     }
 
     /// Saves what the window shows as `target/tmp/<name>.png`.
     pub(super) fn screenshot(&mut self, name: &str) {
         let shot = self.call("Page.captureScreenshot", json!({}));
-        let png = data_encoding::BASE64.decode(shot["data"].as_str().unwrap().as_bytes()).unwrap();
+        let png = data_encoding::BASE64
+            .decode(shot["data"].as_str().unwrap().as_bytes())
+            .unwrap();
         std::fs::write(format!("{}/{name}.png", env!("CARGO_TARGET_TMPDIR")), png).unwrap();
     }
 }

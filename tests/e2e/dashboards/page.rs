@@ -8,10 +8,11 @@ use serde_json::json;
 
 use super::{GARAGE, Sensor, browser::Browser};
 
-const TILES: &str = "$$('#tiles li').map(tile => tile.dataset.key + ' ' + tile.dataset.state).join(', ')";
-const SECTIONS: &str = "$$('h2').filter(it => it.checkVisibility()).map(it => it.textContent).join(', ')";
-const JOBS: &str =
-    "$$('#jobs summary').map(it => it.children[0].textContent + ' ' + it.children[1].textContent).join(', ')";
+const TILES: &str =
+    "$$('#tiles li').map(tile => tile.dataset.key + ' ' + tile.dataset.state).join(', ')";
+const SECTIONS: &str =
+    "$$('h2').filter(it => it.checkVisibility()).map(it => it.textContent).join(', ')";
+const JOBS: &str = "$$('#jobs summary').map(it => it.children[0].textContent + ' ' + it.children[1].textContent).join(', ')";
 /// The tiles that look green.
 const LIT: &str = r"$$('#tiles li').filter(tile => {
     const [red, green] = getComputedStyle(tile).backgroundColor.match(/\d+/g);
@@ -29,8 +30,14 @@ fn a_tile_lights_with_a_heartbeat_and_goes_dark_with_its_box() {
     browser.wait_for(TILES, "porch never");
     porch.beat(json!({ "load1": 0.0 }));
     porch.beat(json!({ "load1": 2.0, "temp_c": 48.2 }));
-    browser.wait_for("$('#tiles .measures').textContent", "load\u{a0}2.00 · 48\u{a0}°C");
-    assert_eq!(browser.eval("$('#tiles polyline').getAttribute('points')"), "0,20 59,0");
+    browser.wait_for(
+        "$('#tiles .measures').textContent",
+        "load\u{a0}2.00 · 48\u{a0}°C",
+    );
+    assert_eq!(
+        browser.eval("$('#tiles polyline').getAttribute('points')"),
+        "0,20 59,0"
+    );
     browser.wait_for(LIT, "porch");
     porch.beat(json!({ "interval_s": 0.1 }));
     browser.wait_for(TILES, "porch down");
@@ -51,10 +58,12 @@ fn a_tile_lights_with_a_heartbeat_and_goes_dark_with_its_box() {
 
 #[test]
 #[ignore = "needs chromium"]
-fn all_tiles_go_dark_when_the_stream_stalls_or_the_broker_dies_and_only_new_heartbeats_light_them() {
+fn all_tiles_go_dark_when_the_stream_stalls_or_the_broker_dies_and_only_new_heartbeats_light_them()
+{
     let mut lab = Lab::start();
-    let (_garage, mut porch, proxy) =
-        (lab.agent("garage", GARAGE), Sensor::add(&lab, "porch"), Proxy::to(lab.web));
+    let _garage = lab.agent("garage", GARAGE);
+    let mut porch = Sensor::add(&lab, "porch");
+    let proxy = Proxy::to(lab.web);
     porch.beat(json!({}));
     let mut browser = Browser::open(proxy.address);
     browser.log_in(&lab.login("wall", "dashboard"));
@@ -69,7 +78,13 @@ fn all_tiles_go_dark_when_the_stream_stalls_or_the_broker_dies_and_only_new_hear
 
     lab.broker.end(Signal::KILL);
     browser.wait_for(TILES, "garage unknown, porch unknown");
-    assert!(browser.eval("$('#status').textContent").as_str().unwrap().starts_with("No connection"));
+    assert!(
+        browser
+            .eval("$('#status').textContent")
+            .as_str()
+            .unwrap()
+            .starts_with("No connection")
+    );
     lab.start_broker();
     browser.wait_for("$('[data-key=garage]').dataset.state", "up");
     assert_ne!(browser.eval("$('[data-key=porch]').dataset.state"), "up");
@@ -78,11 +93,14 @@ fn all_tiles_go_dark_when_the_stream_stalls_or_the_broker_dies_and_only_new_hear
 #[test]
 #[ignore = "needs chromium"]
 fn text_from_boxes_stays_text_and_fits_a_phone() {
-    let markup = format!("<img src=x onerror=document.title=1></pre><script>{}</script>", "w".repeat(90));
+    let markup = format!(
+        "<img src=x onerror=document.title=1></pre><script>{}</script>",
+        "w".repeat(90)
+    );
     let lab = Lab::start();
-    let say =
-        "[actions.say]\nrun = ['sh', '-c', 'echo $0; echo $0 >&2', '{text}']\nargs.text = { pattern = '.+' }";
-    let (_pi1, mut porch) = (lab.agent("pi1", say), Sensor::add(&lab, "porch"));
+    let say = "[actions.say]\nrun = ['sh', '-c', 'echo $0; echo $0 >&2', '{text}']\nargs.text = { pattern = '.+' }";
+    let _pi1 = lab.agent("pi1", say);
+    let mut porch = Sensor::add(&lab, "porch");
     porch.beat(json!({ "problem": markup, "load1": 1e300, "temp_c": markup }));
     porch.client.publish(message(&markup, ""));
     lab.ctl(&format!("send pi1 say 'text={markup}'")).ok();
@@ -90,10 +108,17 @@ fn text_from_boxes_stays_text_and_fits_a_phone() {
     let mut browser = Browser::open(lab.web);
     browser.emulate(360, 740, "light");
     browser.log_in(&lab.admin());
-    for place in
-        ["[data-key=porch] .warning", "#jobs span", "#jobs .stdout", "#jobs .stderr", "#denials span"]
-    {
-        browser.wait_for(&format!("$('{place}').textContent.includes({})", json!(markup)), true);
+    for place in [
+        "[data-key=porch] .warning",
+        "#jobs span",
+        "#jobs .stdout",
+        "#jobs .stderr",
+        "#denials span",
+    ] {
+        browser.wait_for(
+            &format!("$('{place}').textContent.includes({})", json!(markup)),
+            true,
+        );
     }
     browser.eval("$$('details').forEach(it => it.open = true)");
     let state = "[$$('body img, body script').length, document.title, document.documentElement.scrollWidth]";
@@ -104,24 +129,39 @@ fn text_from_boxes_stays_text_and_fits_a_phone() {
 #[ignore = "needs chromium"]
 fn the_form_takes_a_broker_login_and_each_role_sees_only_its_own() {
     let lab = Lab::start();
-    let (_garage, ana) = (lab.agent("garage", GARAGE), lab.login("ana", "operator"));
+    let _garage = lab.agent("garage", GARAGE);
+    let ana = lab.login("ana", "operator");
     lab.ctl("send garage wipe --wait 60s").ok();
     lab.ctl_as(&ana, "send garage ping --wait 60s").ok();
     let mut browser = Browser::open(lab.web);
     browser.submit("ana", "wröng");
-    browser.wait_for("$('#status').textContent", "The name or the password is wrong.");
+    browser.wait_for(
+        "$('#status').textContent",
+        "The name or the password is wrong.",
+    );
 
     for (login, sections, tiles, jobs) in [
-        (lab.admin(), "Boxes, Recent jobs, Recent denials", 1, "ok garage: ping, ok garage: wipe"),
+        (
+            lab.admin(),
+            "Boxes, Recent jobs, Recent denials",
+            1,
+            "ok garage: ping, ok garage: wipe",
+        ),
         (ana.clone(), "Boxes, Recent jobs", 1, "ok garage: ping"),
         (lab.login("wall", "dashboard"), "Boxes", 1, ""),
         (lab.login("plug", "device"), "Boxes", 0, ""),
     ] {
         browser.log_in(&login);
         browser.wait_for(JOBS, jobs);
-        assert_eq!(browser.eval(&format!("[{SECTIONS}, $$('#tiles li').length]")), json!([sections, tiles]));
+        assert_eq!(
+            browser.eval(&format!("[{SECTIONS}, $$('#tiles li').length]")),
+            json!([sections, tiles])
+        );
         browser.eval("$('#logout').click()");
-        assert_eq!(browser.eval("$$('#tiles li, #jobs details').length + sessionStorage.length"), 0);
+        assert_eq!(
+            browser.eval("$$('#tiles li, #jobs details').length + sessionStorage.length"),
+            0
+        );
     }
 
     browser.log_in(&ana);
@@ -136,12 +176,19 @@ fn the_form_takes_a_broker_login_and_each_role_sees_only_its_own() {
 #[ignore = "needs chromium"]
 fn the_page_follows_the_colour_scheme_and_finds_boxes_by_name_and_state() {
     let lab = Lab::start();
-    let (_garage, mut shed) = (lab.agent("garage", GARAGE), lab.agent("shed", GARAGE));
-    for (n, name) in ["attic", "boiler", "greenhouse", "kitchen", "porch"].into_iter().enumerate() {
-        let (mut sensor, n) = (Sensor::add(&lab, name), n as f64);
+    let _garage = lab.agent("garage", GARAGE);
+    let mut shed = lab.agent("shed", GARAGE);
+    for (n, name) in ["attic", "boiler", "greenhouse", "kitchen", "porch"]
+        .into_iter()
+        .enumerate()
+    {
+        let mut sensor = Sensor::add(&lab, name);
+        let n = n as f64;
         for beat in (0..40).map(f64::from) {
-            let load = 0.1 + 0.15 * n * (beat / (2.0 + n)).sin().powi(2) + 0.08 * (beat * (n + 2.0)).sin();
-            let (temp, mem) = (41.0 + 3.0 * n, 58.0 - 7.0 * n);
+            let load =
+                0.1 + 0.15 * n * (beat / (2.0 + n)).sin().powi(2) + 0.08 * (beat * (n + 2.0)).sin();
+            let temp = 41.0 + 3.0 * n;
+            let mem = 58.0 - 7.0 * n;
             sensor.beat(json!({ "load1": load, "temp_c": temp, "mem_used_pct": mem, "disk_used_pct": 9.0 + mem / 3.0 }));
         }
     }
@@ -150,7 +197,8 @@ fn the_page_follows_the_colour_scheme_and_finds_boxes_by_name_and_state() {
     lab.ctl("send garage dim level=low --wait 60s").exits(3);
     lab.ctl("send garage ping --id morning --wait 60s").ok();
     lab.ctl("send shed open --detach").ok();
-    Mqtt::connect(&lab.login("ha", "homeassistant")).publish(message("roost/cmd/garage/wipe/ha", ""));
+    Mqtt::connect(&lab.login("ha", "homeassistant"))
+        .publish(message("roost/cmd/garage/wipe/ha", ""));
 
     let mut browser = Browser::open(lab.web);
     browser.emulate(1000, 640, "light");
@@ -165,10 +213,14 @@ fn the_page_follows_the_colour_scheme_and_finds_boxes_by_name_and_state() {
     browser.screenshot("status-page-phone");
     assert_ne!(browser.eval(BACKGROUND), light);
 
-    for (name, state, found) in [("G", "up", "garage up, greenhouse up"), ("", "down", "shed down")] {
+    for (name, state, found) in [
+        ("G", "up", "garage up, greenhouse up"),
+        ("", "down", "shed down"),
+    ] {
         let typed = format!("$('#search').value = '{name}'; $('#state').value = '{state}'");
-        browser
-            .eval(&format!("{typed}; $('#search').dispatchEvent(new Event('input', {{ bubbles: true }}))"));
+        browser.eval(&format!(
+            "{typed}; $('#search').dispatchEvent(new Event('input', {{ bubbles: true }}))"
+        ));
         browser.wait_for(TILES, found);
     }
 }

@@ -9,7 +9,11 @@ use super::{assert_answers, blank, boxes, enroll, joined, saved_login};
 /// A box whose boot partition holds a join file with these bytes.
 fn card(lab: &Lab, dir: &str, join_file: impl AsRef<[u8]>) -> Agent {
     lab.write(&format!("{dir}/boot/roost-join.txt"), join_file);
-    Agent::new(lab.path(dir), None, "join_file = '$DIR/boot/roost-join.txt'")
+    Agent::new(
+        lab.path(dir),
+        None,
+        "join_file = '$DIR/boot/roost-join.txt'",
+    )
 }
 
 fn has_join_file(agent: &Agent) -> bool {
@@ -20,15 +24,30 @@ fn has_join_file(agent: &Agent) -> bool {
 fn one_image_on_ten_cards_gives_ten_boxes_with_their_own_names_and_logins() {
     let lab = Lab::start();
     let token = enroll(&lab, "--reusable --tag shelf").encode();
-    let mut cards: Vec<_> = (0..10).map(|n| card(&lab, &format!("card{n}"), &token)).collect();
-    cards.iter_mut().for_each(|card| _ = card.spawn(card.command()));
-    cards.iter_mut().for_each(|card| _ = card.process().wait_for("up as"));
+    let mut cards: Vec<_> = (0..10)
+        .map(|n| card(&lab, &format!("card{n}"), &token))
+        .collect();
+    cards
+        .iter_mut()
+        .for_each(|card| _ = card.spawn(card.command()));
+    cards
+        .iter_mut()
+        .for_each(|card| _ = card.process().wait_for("up as"));
     assert!(!cards.iter().any(has_join_file));
-    let (names, passwords): (BTreeSet<_>, BTreeSet<_>) =
-        cards.iter().map(saved_login).map(|login| (login.name.to_string(), login.password.0)).unzip();
+    let (names, passwords): (BTreeSet<_>, BTreeSet<_>) = cards
+        .iter()
+        .map(saved_login)
+        .map(|login| (login.name.to_string(), login.password.0))
+        .unzip();
     assert_eq!((names.len(), passwords.len()), (10, 10));
     assert_eq!(names, boxes(&lab).into_iter().collect());
-    assert_eq!(lab.ctl("--json send @shelf ping --wait 60s").ok().json().len(), 10);
+    assert_eq!(
+        lab.ctl("--json send @shelf ping --wait 60s")
+            .ok()
+            .json()
+            .len(),
+        10
+    );
 }
 
 #[test]
@@ -37,8 +56,12 @@ fn the_join_file_works_in_each_way_that_notepad_saves_it() {
     let line = lab.ctl("enroll pi --reusable").ok().stdout;
     let text = format!("\u{feff}{}  \r\n\r\n", line.trim_end());
     let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
-    let ways =
-        [text.clone().into_bytes(), line.trim_end().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
+    let ways = [
+        text.clone().into_bytes(),
+        line.trim_end().into(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+    ];
     for (n, bytes) in ways.iter().enumerate() {
         let mut card = card(&lab, &format!("card{n}"), bytes);
         card.start();
@@ -54,9 +77,17 @@ fn a_card_that_boots_before_its_broker_keeps_the_file_writes_nothing_and_joins_l
     let mut lab = Lab::start();
     let mut pi1 = card(&lab, "pi1", enroll(&lab, "pi1").encode());
     lab.broker.end(Signal::TERM).ok();
-    pi1.spawn(pi1.command()).wait_for("no connection to the broker");
-    let files: BTreeSet<_> = fs::read_dir(&pi1.dir).unwrap().map(|file| file.unwrap().file_name()).collect();
-    assert_eq!(files, ["agent.toml".into(), "boot".into()].into(), "its clones would share a secret");
+    pi1.spawn(pi1.command())
+        .wait_for("no connection to the broker");
+    let files: BTreeSet<_> = fs::read_dir(&pi1.dir)
+        .unwrap()
+        .map(|file| file.unwrap().file_name())
+        .collect();
+    assert_eq!(
+        files,
+        ["agent.toml".into(), "boot".into()].into(),
+        "its clones would share a secret"
+    );
     assert!(has_join_file(&pi1));
     lab.start_broker();
     pi1.process().wait_for("up as `pi1`");
@@ -79,7 +110,10 @@ fn a_file_that_outlives_its_join_makes_no_second_box() {
 fn a_bad_file_is_named_and_kept_and_costs_a_joined_box_nothing() {
     let lab = Lab::start();
     let mut pi1 = card(&lab, "pi1", "paste the token here");
-    run(&mut pi1.command()).exits(1).says("roost-join.txt").says("there is no join token");
+    run(&mut pi1.command())
+        .exits(1)
+        .says("roost-join.txt")
+        .says("there is no join token");
     joined(&lab, "pi1", &enroll(&lab, "pi1")).stop();
     pi1 = card(&lab, "pi1", "paste the token here");
     pi1.start();

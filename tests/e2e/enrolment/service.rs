@@ -19,13 +19,23 @@ impl Systemd {
             .args(["-c", r#"WATCHDOG_PID=$$ exec "$@""#, "sh"])
             .arg(command.get_program())
             .args(command.get_args());
-        command.env("NOTIFY_SOCKET", lab.path("notify")).env("WATCHDOG_USEC", "3000000");
-        shell.env_clear().envs(command.get_envs().filter_map(|(key, value)| Some((key, value?))));
-        (Self(socket), Process::spawn(shell.current_dir(lab.path(""))))
+        command
+            .env("NOTIFY_SOCKET", lab.path("notify"))
+            .env("WATCHDOG_USEC", "3000000");
+        shell.env_clear().envs(
+            command
+                .get_envs()
+                .filter_map(|(key, value)| Some((key, value?))),
+        );
+        (
+            Self(socket),
+            Process::spawn(shell.current_dir(lab.path(""))),
+        )
     }
 
     fn hears(&self, text: &str) {
-        let (mut buffer, started) = ([0; 4_096], std::time::Instant::now());
+        let mut buffer = [0; 4_096];
+        let started = std::time::Instant::now();
         while started.elapsed() < PATIENCE {
             let length = self.0.recv(&mut buffer).unwrap();
             if String::from_utf8_lossy(&buffer[..length]).contains(text) {
@@ -59,7 +69,9 @@ fn the_service_waits_for_a_login_and_takes_over_each_one_that_join_saves() {
     // A socket that nobody reads would block the service.
     drop(systemd);
     for name in ["first", "second"] {
-        run(&mut join_command(&pi, &enroll(&lab, name))).ok().says("takes over");
+        run(&mut join_command(&pi, &enroll(&lab, name)))
+            .ok()
+            .says("takes over");
         assert_answers(&lab, name);
     }
     lab.wait_until("first", "down");

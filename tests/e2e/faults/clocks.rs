@@ -17,7 +17,8 @@ fn reboot_with(lab: &mut Lab, clock: &FakeClock) {
     lab.broker.end(Signal::TERM).ok();
     for store in ["broker/broker.db", "broker/fleet.db"] {
         let db = rusqlite::Connection::open(lab.path(store)).unwrap();
-        db.execute("UPDATE boot SET id = 'an earlier boot'", []).unwrap();
+        db.execute("UPDATE boot SET id = 'an earlier boot'", [])
+            .unwrap();
     }
     restart_with(lab, clock);
 }
@@ -25,7 +26,8 @@ fn reboot_with(lab: &mut Lab, clock: &FakeClock) {
 #[test]
 #[ignore = "needs faketime"]
 fn a_clock_that_is_a_year_ahead_for_a_while_erases_and_expires_nothing() {
-    let (mut lab, clock) = (Lab::start(), FakeClock::ahead_by(0));
+    let mut lab = Lab::start();
+    let clock = FakeClock::ahead_by(0);
     restart_with(&mut lab, &clock);
     let mut pi1 = lab.agent("pi1", ACTIONS);
     lab.ctl("send pi1 once n=1 --id done").ok();
@@ -40,7 +42,10 @@ fn a_clock_that_is_a_year_ahead_for_a_while_erases_and_expires_nothing() {
     clock.set_ahead_by(0);
 
     lab.ctl("token list").ok().says("later");
-    assert_eq!([status(&lab, "done"), status(&lab, "open")], ["ok", "queued"]);
+    assert_eq!(
+        [status(&lab, "done"), status(&lab, "open")],
+        ["ok", "queued"]
+    );
     pi1.start();
     assert_eq!(lab.ctl("job open --wait").ok().stdout, "did-2\n");
 }
@@ -48,11 +53,14 @@ fn a_clock_that_is_a_year_ahead_for_a_while_erases_and_expires_nothing() {
 #[test]
 #[ignore = "needs faketime"]
 fn deadlines_that_were_set_in_1970_hold_after_the_clock_is_corrected() {
-    let (mut lab, clock) = (Lab::start(), FakeClock::ahead_by(FakeClock::offset_to_1970()));
+    let mut lab = Lab::start();
+    let clock = FakeClock::ahead_by(FakeClock::offset_to_1970());
     restart_with(&mut lab, &clock);
     let mut pi1 = absent_box(&lab);
-    lab.ctl("send pi1 once n=1 --id short --ttl 3s --detach").ok();
-    lab.ctl("send pi1 once n=2 --id long --ttl 7d --detach").ok();
+    lab.ctl("send pi1 once n=1 --id short --ttl 3s --detach")
+        .ok();
+    lab.ctl("send pi1 once n=2 --id long --ttl 7d --detach")
+        .ok();
     clock.set_ahead_by(0);
     let_pass(4);
     restart_with(&mut lab, &clock);
@@ -67,7 +75,8 @@ fn deadlines_that_were_set_in_1970_hold_after_the_clock_is_corrected() {
 fn a_restart_into_1970_lengthens_no_deadline() {
     let mut lab = Lab::start();
     let mut pi1 = absent_box(&lab);
-    lab.ctl("send pi1 once n=1 --id short --ttl 3s --detach").ok();
+    lab.ctl("send pi1 once n=1 --id short --ttl 3s --detach")
+        .ok();
     let clock = FakeClock::ahead_by(FakeClock::offset_to_1970());
     restart_with(&mut lab, &clock);
     let_pass(4);
@@ -82,17 +91,24 @@ fn a_restart_into_1970_lengthens_no_deadline() {
 fn after_a_boot_in_1970_commands_wait_until_the_clock_tells_how_long_the_broker_was_off() {
     let mut lab = Lab::start();
     let mut pi1 = absent_box(&lab);
-    lab.ctl("send pi1 once n=1 --id short --ttl 1h --detach").ok();
-    lab.ctl("send pi1 once n=2 --id long --ttl 7d --detach").ok();
+    lab.ctl("send pi1 once n=1 --id short --ttl 1h --detach")
+        .ok();
+    lab.ctl("send pi1 once n=2 --id long --ttl 7d --detach")
+        .ok();
     let clock = FakeClock::ahead_by(FakeClock::offset_to_1970());
     reboot_with(&mut lab, &clock);
     pi1.start();
     let_pass(2);
-    assert_eq!([status(&lab, "short"), status(&lab, "long")], ["queued", "queued"]);
+    assert_eq!(
+        [status(&lab, "short"), status(&lab, "long")],
+        ["queued", "queued"]
+    );
 
     clock.set_ahead_by(2 * HOUR);
     lab.ctl("job long --wait").ok();
-    eventually("the other has expired", || (status(&lab, "short") == "expired").then_some(()));
+    eventually("the other has expired", || {
+        (status(&lab, "short") == "expired").then_some(())
+    });
     assert_eq!(pi1.lines("effects"), ["2"]);
 }
 

@@ -20,13 +20,31 @@ pub(super) struct Disk {
 
 impl Disk {
     pub(super) fn under(lab: &Lab, store: &str) -> Self {
-        let log = lab.path("").canonicalize().unwrap().join(format!("{store}-wal"));
-        Self { failing: log.with_added_extension("failing"), log }
+        let log = lab
+            .path("")
+            .canonicalize()
+            .unwrap()
+            .join(format!("{store}-wal"));
+        Self {
+            failing: log.with_added_extension("failing"),
+            log,
+        }
     }
 
     pub(super) fn prone_to(&self, fault: &str, inner: &Command) -> Command {
-        let (calls, inject) = ("trace=pwrite64,fdatasync", format!("inject={fault}"));
-        traced(&["-P", self.failing.to_str().unwrap(), "-e", calls, "-e", &inject], inner)
+        let calls = "trace=pwrite64,fdatasync";
+        let inject = format!("inject={fault}");
+        traced(
+            &[
+                "-P",
+                self.failing.to_str().unwrap(),
+                "-e",
+                calls,
+                "-e",
+                &inject,
+            ],
+            inner,
+        )
     }
 
     pub(super) fn under_broker(lab: &mut Lab, store: &str, fault: &str) -> Self {

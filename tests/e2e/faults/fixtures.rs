@@ -12,30 +12,51 @@ use rusqlite::Connection;
 
 use super::{ACTIONS, Mailbox};
 
-const STORES: [(&str, &str); 3] = [("broker", "broker.db"), ("broker", "fleet.db"), ("pi1", "journal.db")];
+const STORES: [(&str, &str); 3] = [
+    ("broker", "broker.db"),
+    ("broker", "fleet.db"),
+    ("pi1", "journal.db"),
+];
 const PASSWORD: &str = "the password of a fixture";
-const HOLD: &str =
-    "[actions.hold]\nrun = ['sh', '-c', 'touch held; until [ -e free ]; do sleep 0.1; done']\ndir = '$DIR'";
+const HOLD: &str = "[actions.hold]\nrun = ['sh', '-c', 'touch held; until [ -e free ]; do sleep 0.1; done']\ndir = '$DIR'";
 
 fn login(lab: &Lab, name: &str) -> Profile {
-    Profile { name: name.parse::<Name>().unwrap(), password: Secret(PASSWORD.into()), ..lab.admin() }
+    Profile {
+        name: name.parse::<Name>().unwrap(),
+        password: Secret(PASSWORD.into()),
+        ..lab.admin()
+    }
 }
 
 fn make(into: &Path) {
     let mut lab = Lab::start();
     for (name, role) in [("pi1", "agent"), ("house", "device")] {
-        let mut add =
-            lab.ctl_command(&lab.admin(), &format!("user add {name} --role {role} --password-stdin"));
+        let mut add = lab.ctl_command(
+            &lab.admin(),
+            &format!("user add {name} --role {role} --password-stdin"),
+        );
         let typed = fs::File::open(lab.write("password", PASSWORD)).unwrap();
-        Process::spawn_with_input(&mut add, typed.into()).wait().ok();
+        Process::spawn_with_input(&mut add, typed.into())
+            .wait()
+            .ok();
     }
     let mut house = Mqtt::connect_with(&login(&lab, "house"), resume("mailbox"));
-    house.publish(Publish { retain: true, ..message("lamp", "on") });
+    house.publish(Publish {
+        retain: true,
+        ..message("lamp", "on")
+    });
     house.subscribe("home/#");
     house.leave();
-    Mailbox { login: login(&lab, "house") }.post("queued");
+    Mailbox {
+        login: login(&lab, "house"),
+    }
+    .post("queued");
 
-    let mut pi1 = Agent::new(lab.path("pi1"), Some(login(&lab, "pi1")), &format!("{ACTIONS}{HOLD}"));
+    let mut pi1 = Agent::new(
+        lab.path("pi1"),
+        Some(login(&lab, "pi1")),
+        &format!("{ACTIONS}{HOLD}"),
+    );
     pi1.start();
     for arguments in [
         "tag add pi1 shed",
@@ -47,12 +68,15 @@ fn make(into: &Path) {
     ] {
         lab.ctl(arguments).ok();
     }
-    eventually("the box is busy", || pi1.dir.join("held").exists().then_some(()));
+    eventually("the box is busy", || {
+        pi1.dir.join("held").exists().then_some(())
+    });
     // It stops after `hold`, or gives that up. Either way, what was behind it stays queued.
     pi1.process().signal(Signal::TERM);
     lab.write("pi1/free", "");
     pi1.process().wait().ok();
-    lab.ctl("send pi1 once n=3 --id in-the-broker --detach").ok();
+    lab.ctl("send pi1 once n=3 --id in-the-broker --detach")
+        .ok();
     lab.ctl("jobs").ok();
     lab.broker.end(Signal::TERM).ok();
 
@@ -61,8 +85,12 @@ fn make(into: &Path) {
                  WHERE number > 0";
     fs::create_dir_all(into).unwrap();
     for ((dir, store), sql) in STORES.into_iter().zip([later, later, ""]) {
-        let (path, sql) = (lab.path(dir).join(store), sql.replace("LATER", "6311390400000"));
-        Connection::open(&path).unwrap().execute_batch(&format!("{sql}; VACUUM")).unwrap();
+        let path = lab.path(dir).join(store);
+        let sql = sql.replace("LATER", "6311390400000");
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch(&format!("{sql}; VACUUM"))
+            .unwrap();
         fs::copy(path, into.join(store)).unwrap();
     }
 }
@@ -75,11 +103,16 @@ fn assert_whole(fixtures: &Path) {
     fs::remove_dir_all(lab.path("broker")).unwrap();
     lab.write("broker/rules.toml", roost_acl::SHIPPED);
     for (dir, store) in STORES {
-        lab.write(&format!("{dir}/{store}"), fs::read(fixtures.join(store)).unwrap());
+        lab.write(
+            &format!("{dir}/{store}"),
+            fs::read(fixtures.join(store)).unwrap(),
+        );
     }
     lab.start_broker();
 
-    let mailbox = Mailbox { login: login(&lab, "house") };
+    let mailbox = Mailbox {
+        login: login(&lab, "house"),
+    };
     assert_eq!(mailbox.empty(), ["queued"]);
     let mut house = Mqtt::connect(&mailbox.login);
     house.subscribe("lamp");
@@ -92,27 +125,42 @@ fn assert_whole(fixtures: &Path) {
     assert_eq!(lab.ctl("job in-the-broker --wait").ok().stdout, "did-3\n");
     // Its deadline is on the box's own clocks, so the date decides. Either answer takes reading it.
     let waited = lab.ctl("--json job on-the-box --wait").json().remove(0);
-    assert!(waited["stdout"] == "did-2\n" || waited["status"] == "expired", "{waited}");
+    assert!(
+        waited["stdout"] == "did-2\n" || waited["status"] == "expired",
+        "{waited}"
+    );
     let mut admin = Mqtt::connect(&lab.admin());
     admin.subscribe("roost/reply/admin/pi1/again");
     let properties = PublishProperties {
         response_topic: Some("roost/reply/admin/pi1/again".into()),
         ..Default::default()
     };
-    let retry = message("roost/cmd/pi1/once/admin", r#"{"id":"done","args":{"n":1}}"#);
-    Mqtt::connect(&lab.admin()).publish(Publish { properties: Some(properties), ..retry });
+    let retry = message(
+        "roost/cmd/pi1/once/admin",
+        r#"{"id":"done","args":{"n":1}}"#,
+    );
+    Mqtt::connect(&lab.admin()).publish(Publish {
+        properties: Some(properties),
+        ..retry
+    });
     assert!(String::from_utf8_lossy(&admin.take().payload).contains("did-1"));
     assert!(!pi1.lines("effects").contains(&"1".into()));
 }
 
 #[test]
 fn the_stores_of_format_1_open_whole() {
-    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")));
+    assert_whole(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-1"
+    )));
 }
 
 #[test]
 fn the_stores_of_format_2_open_whole() {
-    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2")));
+    assert_whole(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-2"
+    )));
 }
 
 #[test]

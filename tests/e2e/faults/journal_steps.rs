@@ -32,18 +32,27 @@ fn kill_at_each_step(action: &str) -> BTreeSet<(String, usize)> {
             let n = statuses.len();
             let send = format!("--json send pi1 {action} n={n} --id job{n}.");
             lab.ctl(&format!("{send} --detach")).ok();
-            let (only, kill) = (format!("trace={call}"), format!("inject={call}:signal=KILL:when={nth}"));
+            let only = format!("trace={call}");
+            let kill = format!("inject={call}:signal=KILL:when={nth}");
             let mut options = vec!["--detach-on=execve", "-e", &only, "-e", &kill];
-            options.extend(["-P", log.to_str().unwrap()].into_iter().filter(|_| call == "pwrite64"));
+            options.extend(
+                ["-P", log.to_str().unwrap()]
+                    .into_iter()
+                    .filter(|_| call == "pwrite64"),
+            );
             pi1.spawn(traced(&options, &pi1.command()));
             eventually("the agent is dead, or the action has run", || {
-                (pi1.process().has_ended() || pi1.lines("effects").contains(&n.to_string())).then_some(())
+                (pi1.process().has_ended() || pi1.lines("effects").contains(&n.to_string()))
+                    .then_some(())
             });
             // A clean stop still stores and sends the result.
             let killed = pi1.process().end(Signal::TERM).code != Some(0);
 
             pi1.start();
-            let job = lab.ctl(&format!("--json job job{n}. --wait")).json().remove(0);
+            let job = lab
+                .ctl(&format!("--json job job{n}. --wait"))
+                .json()
+                .remove(0);
             let retry = lab.ctl(&format!("{send} --wait 60s")).json().remove(0);
             assert_eq!(
                 (&job["status"], &job["stdout"]),
@@ -63,20 +72,36 @@ fn kill_at_each_step(action: &str) -> BTreeSet<(String, usize)> {
         }
     }
     let effects = pi1.lines("effects");
-    let count = |n: usize| effects.iter().filter(|line| **line == n.to_string()).count();
+    let count = |n: usize| {
+        effects
+            .iter()
+            .filter(|line| **line == n.to_string())
+            .count()
+    };
     println!("{} kills", statuses.len() - STEPS.len());
-    statuses.into_iter().enumerate().map(|(n, status)| (status, count(n))).collect()
+    statuses
+        .into_iter()
+        .enumerate()
+        .map(|(n, status)| (status, count(n)))
+        .collect()
 }
 
 #[test]
 #[ignore = "needs strace"]
 fn wherever_the_agent_is_killed_an_action_runs_at_most_once_and_is_ok_only_if_it_ran() {
-    let expected = [("interrupted".into(), 0), ("interrupted".into(), 1), ("ok".into(), 1)];
+    let expected = [
+        ("interrupted".into(), 0),
+        ("interrupted".into(), 1),
+        ("ok".into(), 1),
+    ];
     assert_eq!(kill_at_each_step("once"), expected.into());
 }
 
 #[test]
 #[ignore = "needs strace"]
 fn wherever_the_agent_is_killed_a_repeatable_action_ends_ok_after_at_most_one_repeat() {
-    assert_eq!(kill_at_each_step("again"), [("ok".into(), 1), ("ok".into(), 2)].into());
+    assert_eq!(
+        kill_at_each_step("again"),
+        [("ok".into(), 1), ("ok".into(), 2)].into()
+    );
 }

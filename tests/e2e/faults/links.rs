@@ -38,7 +38,10 @@ fn assert_large_packets_cross(config: &str, kilobits: usize, bytes: usize) {
     let (mut listener, downlink) = box_on_slow_link(&lab, "listener", config, kilobits);
     let mut sends = [
         lab.spawn_ctl(&format!("send talker noise bytes={bytes} --wait 10m")),
-        lab.spawn_ctl(&format!("send listener count text={} --wait 10m", "x".repeat(bytes))),
+        lab.spawn_ctl(&format!(
+            "send listener count text={} --wait 10m",
+            "x".repeat(bytes)
+        )),
     ];
     let give_up = std::time::Instant::now() + 3 * PATIENCE;
     while !sends.iter_mut().all(|send| send.has_ended()) {
@@ -50,7 +53,10 @@ fn assert_large_packets_cross(config: &str, kilobits: usize, bytes: usize) {
     }
     assert_eq!(sends[0].wait().ok().raw_stdout.len(), bytes);
     assert_eq!(sends[1].wait().ok().stdout, format!("{bytes}\n"));
-    for (agent, carried) in [(&mut talker, uplink.carried(true)), (&mut listener, downlink.carried(false))] {
+    for (agent, carried) in [
+        (&mut talker, uplink.carried(true)),
+        (&mut listener, downlink.carried(false)),
+    ] {
         assert_eq!(agent.process().log().matches("up as").count(), 1);
         assert!(carried < bytes * 3 / 2, "{carried} bytes have crossed");
     }
@@ -71,7 +77,10 @@ fn the_largest_command_and_result_cross_at_16_kbit_with_default_settings() {
 fn the_time_that_a_command_spends_on_a_slow_link_counts_against_its_deadline() {
     let lab = Lab::start();
     let _pi1 = box_on_slow_link(&lab, "pi1", "", 64);
-    let send = format!("send pi1 count text={} --ttl 2s --wait 60s", "x".repeat(40_000));
+    let send = format!(
+        "send pi1 count text={} --ttl 2s --wait 60s",
+        "x".repeat(40_000)
+    );
     lab.ctl(&send).exits(3).says("expired");
 }
 
@@ -89,11 +98,30 @@ fn a_name_whose_first_address_swallows_packets_is_reached_at_its_second() {
     let lab = Lab::start();
     let dead = SocketAddr::from((loopback(), lab.plain.port()));
     let _hole = black_hole(dead);
-    let hosts = lab.write("hosts", format!("{} broker.test\n{} broker.test\n", dead.ip(), lab.plain.ip()));
-    let addresses = vec![Address { host: "broker.test".into(), port: lab.plain.port() }];
-    let mut pi1 = Agent::new(lab.path("pi1"), Some(Profile { addresses, ..lab.login("pi1", "agent") }), "");
+    let hosts = lab.write(
+        "hosts",
+        format!(
+            "{} broker.test\n{} broker.test\n",
+            dead.ip(),
+            lab.plain.ip()
+        ),
+    );
+    let addresses = vec![Address {
+        host: "broker.test".into(),
+        port: lab.plain.port(),
+    }];
+    let mut pi1 = Agent::new(
+        lab.path("pi1"),
+        Some(Profile {
+            addresses,
+            ..lab.login("pi1", "agent")
+        }),
+        "",
+    );
     let mut command = pi1.command();
-    command.env("LD_PRELOAD", "libnss_wrapper.so").env("NSS_WRAPPER_HOSTS", hosts);
+    command
+        .env("LD_PRELOAD", "libnss_wrapper.so")
+        .env("NSS_WRAPPER_HOSTS", hosts);
     pi1.spawn(command).wait_for("up as");
     lab.ctl("send pi1 ping --wait 60s").ok();
 }

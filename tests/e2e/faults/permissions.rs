@@ -24,7 +24,10 @@ fn set_mode(path: &Path, mode: u32) {
 /// The command, bound by the modes of files even if root runs it.
 fn unprivileged(command: Command) -> Command {
     if is_root() {
-        under(&["setpriv", "--bounding-set=-dac_override,-dac_read_search"], &command)
+        under(
+            &["setpriv", "--bounding-set=-dac_override,-dac_read_search"],
+            &command,
+        )
     } else {
         command
     }
@@ -36,7 +39,10 @@ fn with_a_closed_key() -> Lab {
     lab.broker.end(Signal::TERM).ok();
     let own = rcgen::generate_simple_self_signed(["mqtt.example.org".into()]).unwrap();
     lab.write("live/fullchain.pem", own.cert.pem());
-    set_mode(&lab.write("live/privkey.pem", own.signing_key.serialize_pem()), 0);
+    set_mode(
+        &lab.write("live/privkey.pem", own.signing_key.serialize_pem()),
+        0,
+    );
     lab.write(
         "broker/broker.toml",
         "certificate = { chain = '../live/fullchain.pem', key = '../live/privkey.pem' }",
@@ -49,11 +55,18 @@ fn check_judges_as_the_user_who_owns_the_data() {
     let lab = with_a_closed_key();
     if is_root() {
         set_mode(&lab.path(""), 0o755);
-        let files = fs::read_dir(lab.path("broker")).unwrap().map(|entry| entry.unwrap().path());
-        files.chain([lab.path("broker")]).for_each(|path| chown(path, Some(NOBODY), None).unwrap());
+        let files = fs::read_dir(lab.path("broker"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        files
+            .chain([lab.path("broker")])
+            .for_each(|path| chown(path, Some(NOBODY), None).unwrap());
     }
     let check = || run(&mut lab.command("roost-broker", "--data broker check"));
-    check().exits(1).says("privkey.pem").says("Permission denied");
+    check()
+        .exits(1)
+        .says("privkey.pem")
+        .says("Permission denied");
     set_mode(&lab.path("live/privkey.pem"), 0o444);
     check().ok();
 }
@@ -63,7 +76,11 @@ fn a_certificate_that_cannot_be_read_leaves_the_fleet_running() {
     let mut lab = with_a_closed_key();
     let start = unprivileged(lab.broker_command());
     replace_broker(&mut lab, start);
-    assert!(lab.broker.wait_for("privkey.pem").contains("Permission denied"));
+    assert!(
+        lab.broker
+            .wait_for("privkey.pem")
+            .contains("Permission denied")
+    );
     let _pi1 = lab.agent("pi1", "");
     lab.ctl("send pi1 ping").ok();
 }
@@ -77,7 +94,12 @@ fn a_mount_point_that_the_agent_may_not_enter_is_reported_until_it_may() {
     fs::create_dir_all(&mount_point).unwrap();
     set_mode(&mount_point, 0);
     pi1.spawn(unprivileged(pi1.command()));
-    let is_reported = || lab.ctl("agents").ok().stdout.contains("may not look for a courier's drive");
+    let is_reported = || {
+        lab.ctl("agents")
+            .ok()
+            .stdout
+            .contains("may not look for a courier's drive")
+    };
     eventually("the server shows it", || is_reported().then_some(()));
     set_mode(&mount_point, 0o755);
     eventually("it is gone", || (!is_reported()).then_some(()));

@@ -10,7 +10,8 @@ use super::{absent_box, status};
 fn a_restored_backup_never_says_never_ran_of_what_has_run_since() {
     let mut lab = Lab::start();
     let mut pi1 = absent_box(&lab);
-    lab.ctl("send pi1 once n=1 --id expires --ttl 8s --detach").ok();
+    lab.ctl("send pi1 once n=1 --id expires --ttl 8s --detach")
+        .ok();
     lab.ctl("send pi1 once n=2 --id cancelled --detach").ok();
     assert_eq!(status(&lab, "cancelled"), "queued");
     run(&mut lab.command("roost-broker", "--data broker backup copy")).ok();
@@ -22,22 +23,30 @@ fn a_restored_backup_never_says_never_ran_of_what_has_run_since() {
     fs::remove_dir_all(lab.path("broker")).unwrap();
     fs::rename(lab.path("copy"), lab.path("broker")).unwrap();
     lab.start_broker();
-    lab.ctl("send pi1 once n=3 --id unknown --ttl 1s --detach").ok();
+    lab.ctl("send pi1 once n=3 --id unknown --ttl 1s --detach")
+        .ok();
     lab.ctl("cancel cancelled");
     let_pass(10);
     let ids = ["expires", "cancelled", "unknown"];
     assert_eq!(ids.map(|id| status(&lab, id)), ["queued"; 3]);
 
     pi1.start();
-    eventually("the box has told the truth", || (ids.map(|id| status(&lab, id)) == ["ok"; 3]).then_some(()));
+    eventually("the box has told the truth", || {
+        (ids.map(|id| status(&lab, id)) == ["ok"; 3]).then_some(())
+    });
     assert_eq!(pi1.lines("effects"), ["1", "2", "3"]);
 }
 
 /// Turns each 4444 in a store into 4445.
 fn flip_a_bit(lab: &Lab, store: &str) {
-    rusqlite::Connection::open(lab.path(store)).unwrap().execute_batch("VACUUM").unwrap();
+    rusqlite::Connection::open(lab.path(store))
+        .unwrap()
+        .execute_batch("VACUUM")
+        .unwrap();
     let mut bytes = fs::read(lab.path(store)).unwrap();
-    let ends: Vec<_> = (4..bytes.len()).filter(|&end| &bytes[end - 4..end] == b"4444").collect();
+    let ends: Vec<_> = (4..bytes.len())
+        .filter(|&end| &bytes[end - 4..end] == b"4444")
+        .collect();
     assert!(!ends.is_empty());
     ends.into_iter().for_each(|end| bytes[end - 1] ^= 1);
     lab.write(store, bytes);

@@ -12,17 +12,24 @@ use super::ACTIONS;
 fn forms(text: &str) -> [Vec<u8>; 3] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    [windows.into(), utf16, format!("\n  {}", text.trim_end().replace('\n', " \t\n")).into()]
+    [
+        windows.into(),
+        utf16,
+        format!("\n  {}", text.trim_end().replace('\n', " \t\n")).into(),
+    ]
 }
 
 #[test]
 fn the_brokers_rules_config_and_profile_read_the_same_in_each_form() {
     let mut lab = Lab::start();
-    let (rules, profile) =
-        (format!("{}\n[roles.extra]\npublish = ['été']\n", roost_acl::SHIPPED), lab.admin().file_text());
+    let rules = format!("{}\n[roles.extra]\npublish = ['été']\n", roost_acl::SHIPPED);
+    let profile = lab.admin().file_text();
     for form in 0..3 {
         lab.write("broker/rules.toml", &forms(&rules)[form]);
-        lab.write("broker/broker.toml", &forms("[limits]\npacket_bytes = 654321\n")[form]);
+        lab.write(
+            "broker/broker.toml",
+            &forms("[limits]\npacket_bytes = 654321\n")[form],
+        );
         lab.write("profile.toml", &forms(&profile)[form]);
         lab.restart_broker(Signal::TERM);
         run(&mut lab.command("ctl", "--profile profile.toml acl check broker/rules.toml")).ok();
@@ -30,7 +37,10 @@ fn the_brokers_rules_config_and_profile_read_the_same_in_each_form() {
         let login = lab.login(&format!("extra{form}"), "extra");
         let (mut client, ack) = Mqtt::try_connect(&login, hello("a"), None);
         assert_eq!(ack.properties.unwrap().max_packet_size, Some(654_321));
-        assert_eq!(client.publish(message("été", "")).reason, PubAckReason::NoMatchingSubscribers);
+        assert_eq!(
+            client.publish(message("été", "")).reason,
+            PubAckReason::NoMatchingSubscribers
+        );
     }
 }
 
@@ -43,7 +53,11 @@ fn a_box_joins_and_runs_a_plan_from_files_in_each_form() {
         let name = format!("pi{form}");
         let mut agent = Agent::new(lab.path(&name), None, "");
         let config = format!("{ACTIONS}{script}").replace("$DIR", agent.dir.to_str().unwrap());
-        let token = lab.ctl(&format!("--json enroll {name}")).ok().json().remove(0);
+        let token = lab
+            .ctl(&format!("--json enroll {name}"))
+            .ok()
+            .json()
+            .remove(0);
         let plan = format!(
             "[[steps]]\ntarget = '{name}'\naction = 'once'\nargs.n = 7\n\n[[steps]]\ntarget = '{name}'\naction = 'script'\n"
         );
@@ -66,5 +80,8 @@ fn a_box_joins_and_runs_a_plan_from_files_in_each_form() {
 fn a_file_in_a_legacy_code_page_is_refused_with_its_line() {
     let lab = Lab::start();
     lab.write("latin.toml", b"[roles.a]\npublish = ['\xe9t\xe9']\n");
-    lab.ctl("acl check latin.toml").exits(2).says("line 2 is not UTF-8").says("save the file as UTF-8");
+    lab.ctl("acl check latin.toml")
+        .exits(2)
+        .says("line 2 is not UTF-8")
+        .says("save the file as UTF-8");
 }

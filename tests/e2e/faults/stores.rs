@@ -10,7 +10,8 @@ use super::{ACTIONS, Mailbox};
 /// A stopped broker and agent that have something in each store.
 fn stopped() -> (Lab, Agent, Mailbox) {
     let mut lab = Lab::start();
-    let (mut pi1, mailbox) = (lab.agent("pi1", ACTIONS), Mailbox::new(&lab));
+    let mut pi1 = lab.agent("pi1", ACTIONS);
+    let mailbox = Mailbox::new(&lab);
     lab.ctl("send pi1 once n=1 --id done").ok();
     mailbox.post("kept");
     pi1.stop();
@@ -29,18 +30,30 @@ fn assert_refused_untouched(spoil: impl Fn(&Path), says: &str) {
     for (store, mut start) in stores {
         let path = lab.path(store);
         // The last connection to close moves the log into the file.
-        Connection::open(&path).unwrap().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
+            .unwrap();
         let good = fs::read(&path).unwrap();
         spoil(&path);
         let spoilt = fs::read(&path).unwrap();
-        run(&mut start).exits(1).says(store).says(says).says("hint:");
+        run(&mut start)
+            .exits(1)
+            .says(store)
+            .says(says)
+            .says("hint:");
         assert!(fs::read(&path).unwrap() == spoilt, "{store} was changed");
         fs::write(&path, good).unwrap();
     }
     lab.start_broker();
     pi1.start();
     assert_eq!(mailbox.empty(), ["kept"]);
-    assert_eq!(lab.ctl("send pi1 once n=1 --id done --wait 60s").ok().stdout, "did-1\n");
+    assert_eq!(
+        lab.ctl("send pi1 once n=1 --id done --wait 60s")
+            .ok()
+            .stdout,
+        "did-1\n"
+    );
     assert_eq!(pi1.lines("effects"), ["1"]);
 }
 
@@ -75,8 +88,12 @@ fn a_store_with_a_good_header_and_bad_pages_is_refused_and_kept() {
 
 #[test]
 fn a_store_from_a_newer_version_is_refused_untouched() {
-    let upgrade =
-        |path: &Path| Connection::open(path).unwrap().pragma_update(None, "user_version", 1_000).unwrap();
+    let upgrade = |path: &Path| {
+        Connection::open(path)
+            .unwrap()
+            .pragma_update(None, "user_version", 1_000)
+            .unwrap()
+    };
     assert_refused_untouched(upgrade, "from a newer Roost");
 }
 
@@ -99,13 +116,17 @@ fn with_damaged_stores_moved_away_the_programs_start_afresh() {
     fs::remove_file(lab.path("broker/broker.db")).unwrap();
     lab.start_broker();
     let logins = lab.ctl("user list").ok().stdout;
-    assert!(logins.contains("admin") && !logins.contains("pi1"), "{logins}");
+    assert!(
+        logins.contains("admin") && !logins.contains("pi1"),
+        "{logins}"
+    );
 }
 
 #[test]
 fn a_backup_of_a_busy_broker_restores_its_logins_queues_and_history() {
     let mut lab = Lab::start();
-    let (mut pi1, mailbox) = (lab.agent("pi1", ACTIONS), Mailbox::new(&lab));
+    let mut pi1 = lab.agent("pi1", ACTIONS);
+    let mailbox = Mailbox::new(&lab);
     lab.ctl("send pi1 once n=1 --id done").ok();
     pi1.stop();
     lab.ctl("send pi1 once n=2 --id queued --detach").ok();
@@ -127,7 +148,12 @@ fn a_backup_of_a_busy_broker_restores_its_logins_queues_and_history() {
     lab.start_broker();
     pi1.start();
     let mail = mailbox.empty();
-    assert_eq!(mail, (0..mail.len().max(1)).map(|n| n.to_string()).collect::<Vec<_>>());
+    assert_eq!(
+        mail,
+        (0..mail.len().max(1))
+            .map(|n| n.to_string())
+            .collect::<Vec<_>>()
+    );
     assert_eq!(lab.ctl("job done").ok().stdout, "did-1\n");
     assert_eq!(lab.ctl("job queued --wait").ok().stdout, "did-2\n");
     assert_eq!(pi1.lines("effects"), ["1", "2"]);

@@ -58,11 +58,25 @@ impl Storm {
         let proxies: Vec<_> = (0..=BOXES).map(|_| Proxy::to(lab.plain)).collect();
         let add = |index: usize| {
             let name = format!("pi{index}");
-            Agent::new(lab.path(&name), Some(proxies[index].reroute(&lab.login(&name, "agent"))), ACTIONS)
+            Agent::new(
+                lab.path(&name),
+                Some(proxies[index].reroute(&lab.login(&name, "agent"))),
+                ACTIONS,
+            )
         };
         let boxes = (0..BOXES).map(add).collect();
         let (slow, senders, cancels, model, faults) = Default::default();
-        let mut storm = Self { lab, boxes, proxies, clocks, slow, senders, cancels, model, faults };
+        let mut storm = Self {
+            lab,
+            boxes,
+            proxies,
+            clocks,
+            slow,
+            senders,
+            cancels,
+            model,
+            faults,
+        };
         storm.kill_and_start_broker();
         (0..BOXES).for_each(|index| _ = storm.start_box(index).wait_for("up as"));
         storm
@@ -93,46 +107,79 @@ impl Storm {
     }
 
     fn ctl(&self, arguments: &str) -> Process {
-        Process::spawn(&mut self.lab.ctl_command(&self.proxies[BOXES].reroute(&self.lab.admin()), arguments))
+        Process::spawn(
+            &mut self
+                .lab
+                .ctl_command(&self.proxies[BOXES].reroute(&self.lab.admin()), arguments),
+        )
     }
 
     fn send(&mut self, random: &mut Rng) {
-        let (repeatable, short_lived, then_cancel) =
-            (random.u8(..4) == 0, random.u8(..10) == 0, random.u8(..10) == 0);
+        let repeatable = random.u8(..4) == 0;
+        let short_lived = random.u8(..10) == 0;
+        let then_cancel = random.u8(..10) == 0;
         let n = self.model.send(repeatable, short_lived, then_cancel);
         let arguments = format!(
             "--json send {} {} n={n} --id job{n}. --ttl {} {}",
-            (0..BOXES).map(|index| format!("pi{index}")).collect::<Vec<_>>().join(","),
+            (0..BOXES)
+                .map(|index| format!("pi{index}"))
+                .collect::<Vec<_>>()
+                .join(","),
             if repeatable { "again" } else { "once" },
             if short_lived { "2s" } else { "1d" },
-            if random.bool() { "--detach" } else { "--wait 100ms" },
+            if random.bool() {
+                "--detach"
+            } else {
+                "--wait 100ms"
+            },
         );
-        self.senders.push(Sender { n, ctl: self.ctl(&arguments), arguments, then_cancel });
+        self.senders.push(Sender {
+            n,
+            ctl: self.ctl(&arguments),
+            arguments,
+            then_cancel,
+        });
     }
 
     fn tend_senders(&mut self) {
         self.cancels.retain_mut(|ctl| !ctl.has_ended());
-        for mut sender in self.senders.extract_if(.., |sender| sender.ctl.has_ended()).collect::<Vec<_>>() {
+        for mut sender in self
+            .senders
+            .extract_if(.., |sender| sender.ctl.has_ended())
+            .collect::<Vec<_>>()
+        {
             let ran = sender.ctl.wait();
             assert!(!matches!(ran.code, Some(2 | 101)), "{ran:?}");
-            let lines = if ran.code.is_some() { ran.json() } else { Vec::new() };
+            let lines = if ran.code.is_some() {
+                ran.json()
+            } else {
+                Vec::new()
+            };
             if lines.len() < BOXES
-                || lines.iter().any(|line| line["status"] == "unsent" || line["status"] == "unknown")
+                || lines
+                    .iter()
+                    .any(|line| line["status"] == "unsent" || line["status"] == "unknown")
             {
-                self.senders.push(Sender { ctl: self.ctl(&sender.arguments), ..sender });
+                self.senders.push(Sender {
+                    ctl: self.ctl(&sender.arguments),
+                    ..sender
+                });
                 continue;
             }
             self.model.accept(sender.n, lines);
             if sender.then_cancel {
-                self.cancels.push(self.ctl(&format!("cancel job{}.", sender.n)));
+                self.cancels
+                    .push(self.ctl(&format!("cancel job{}.", sender.n)));
             }
         }
     }
 
     fn strike(&mut self, random: &mut Rng) {
         let kinds = if self.clocks.is_empty() { 11 } else { 15 };
-        let (kind, index, bytes, stall) =
-            (random.u8(..kinds), random.usize(..BOXES), random.usize(..1_500), random.bool());
+        let kind = random.u8(..kinds);
+        let index = random.usize(..BOXES);
+        let bytes = random.usize(..1_500);
+        let stall = random.bool();
         let name = match kind {
             0 => {
                 self.kill_and_start_broker();
@@ -147,7 +194,11 @@ impl Storm {
                 "agent kills"
             }
             4 | 5 => {
-                match self.senders.iter_mut().find_map(|it| (!it.ctl.has_ended()).then_some(&mut it.ctl)) {
+                match self
+                    .senders
+                    .iter_mut()
+                    .find_map(|it| (!it.ctl.has_ended()).then_some(&mut it.ctl))
+                {
                     Some(ctl) => {
                         ctl.signal(Signal::KILL);
                         "ctl kills"
@@ -167,16 +218,22 @@ impl Storm {
                 "clock jumps"
             }
             6..=9 => {
-                let (mut left, faults) = (Some(bytes), self.faults.clone());
-                return self.proxies[if kind < 8 { index } else { BOXES }].judge(move |_, piece| {
-                    let before = left?;
-                    left = before.checked_sub(piece.len());
-                    left.is_none().then(|| {
-                        *faults.lock().unwrap().entry(if stall { "stalls" } else { "cuts" }).or_default() +=
-                            1;
-                        (before, stall)
-                    })
-                });
+                let mut left = Some(bytes);
+                let faults = self.faults.clone();
+                return self.proxies[if kind < 8 { index } else { BOXES }].judge(
+                    move |_, piece| {
+                        let before = left?;
+                        left = before.checked_sub(piece.len());
+                        left.is_none().then(|| {
+                            *faults
+                                .lock()
+                                .unwrap()
+                                .entry(if stall { "stalls" } else { "cuts" })
+                                .or_default() += 1;
+                            (before, stall)
+                        })
+                    },
+                );
             }
         };
         *self.faults.lock().unwrap().entry(name).or_default() += 1;
@@ -198,10 +255,17 @@ impl Storm {
             (self.senders.is_empty() && self.cancels.is_empty()).then_some(())
         });
         assert!(
-            self.boxes.iter_mut().all(|agent| !agent.process().has_ended()),
+            self.boxes
+                .iter_mut()
+                .all(|agent| !agent.process().has_ended()),
             "an agent has died by itself"
         );
-        let with = |status| self.lab.ctl(&format!("--json jobs --status {status}")).ok().json();
+        let with = |status| {
+            self.lab
+                .ctl(&format!("--json jobs --status {status}"))
+                .ok()
+                .json()
+        };
         let open = || [with("queued"), with("running")].concat();
         let mut left = open();
         while let Some(job) = left.last() {
@@ -223,22 +287,32 @@ fn in_a_storm_of_faults_each_command_ends_in_a_true_status_takes_effect_once_and
 #[test]
 #[ignore = "needs faketime"]
 fn clocks_that_jump_both_ways_in_the_storm_change_none_of_that() {
-    weather(Storm::new((0..=BOXES).map(|_| FakeClock::ahead_by(0)).collect()));
+    weather(Storm::new(
+        (0..=BOXES).map(|_| FakeClock::ahead_by(0)).collect(),
+    ));
 }
 
 fn weather(mut storm: Storm) {
-    let (commands, faults, seed) =
-        (setting("COMMANDS", 300), setting("FAULTS", 25), setting("SEED", 2) as u64);
-    let (mut for_commands, mut for_faults) = (Rng::with_seed(seed), Rng::with_seed(!seed));
-    let (mut sent, mut last_sent, mut next_fault) = (0, Instant::now(), Instant::now());
+    let commands = setting("COMMANDS", 300);
+    let faults = setting("FAULTS", 25);
+    let seed = setting("SEED", 2) as u64;
+    let mut for_commands = Rng::with_seed(seed);
+    let mut for_faults = Rng::with_seed(!seed);
+    let mut sent = 0;
+    let mut last_sent = Instant::now();
+    let mut next_fault = Instant::now();
     while sent < commands || storm.fault_count() < faults {
         storm.tend_senders();
         storm.mend_slow_links(Instant::now());
         if storm.senders.len() < SENDERS {
             storm.send(&mut for_commands);
-            (sent, last_sent) = (sent + BOXES, Instant::now());
+            sent += BOXES;
+            last_sent = Instant::now();
         }
-        assert!(last_sent.elapsed() < PATIENCE, "no command is accepted any more");
+        assert!(
+            last_sent.elapsed() < PATIENCE,
+            "no command is accepted any more"
+        );
         // The faults keep pace with the commands, whatever the machine's speed.
         if storm.fault_count() * commands < faults * sent && Instant::now() >= next_fault {
             storm.strike(&mut for_faults);
@@ -247,8 +321,11 @@ fn weather(mut storm: Storm) {
         std::thread::sleep(Duration::from_millis(2));
     }
     let jobs = storm.calm();
-    let effects =
-        storm.boxes.iter().enumerate().map(|(index, agent)| (format!("pi{index}"), agent.lines("effects")));
+    let effects = storm
+        .boxes
+        .iter()
+        .enumerate()
+        .map(|(index, agent)| (format!("pi{index}"), agent.lines("effects")));
     let outcomes = storm.model.check(&jobs, effects);
     println!(
         "seed {seed}: {sent} commands {outcomes:?}, {} faults {:?}",

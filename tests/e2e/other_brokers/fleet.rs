@@ -12,9 +12,13 @@ use serde_json::Value;
 use super::{Mosquitto, Site, take_on, vacant};
 
 fn request(web: SocketAddr, path: &str, login: &str) -> TcpStream {
-    let (mut socket, login) =
-        (TcpStream::connect(web).unwrap(), data_encoding::BASE64.encode(login.as_bytes()));
-    write!(socket, "GET {path} HTTP/1.0\r\nHost: {web}\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
+    let mut socket = TcpStream::connect(web).unwrap();
+    let login = data_encoding::BASE64.encode(login.as_bytes());
+    write!(
+        socket,
+        "GET {path} HTTP/1.0\r\nHost: {web}\r\nAuthorization: Basic {login}\r\n\r\n"
+    )
+    .unwrap();
     socket.set_read_timeout(Some(roost_rig::PATIENCE)).unwrap();
     socket
 }
@@ -27,20 +31,33 @@ fn get(web: SocketAddr, path: &str, login: &str) -> String {
 /// With the password `secret`.
 fn let_admin_see_the_page(site: &Site) {
     let hash = SecretHash::of_generated(b"secret");
-    site.edit("logins.toml", |logins| format!("{logins}admin.page_password_hash = \"{hash}\"\n"));
+    site.edit("logins.toml", |logins| {
+        format!("{logins}admin.page_password_hash = \"{hash}\"\n")
+    });
 }
 
 #[test]
 #[ignore = "needs mosquitto"]
 fn the_history_has_what_ran_while_the_service_was_dead_and_the_status_page_shows_it() {
     let broker = Mosquitto::start();
-    let ((mut fleet, _), _pi1) = (broker.fleet(), broker.agent("pi1"));
+    let (mut fleet, _) = broker.fleet();
+    let _pi1 = broker.agent("pi1");
     broker.wait_until("pi1", "up");
     fleet.end(Signal::KILL);
     broker.ctl("send pi1 greet who=ana --id meanwhile").ok();
     let (mut fleet, web) = broker.fleet();
-    assert_eq!(broker.ctl("job meanwhile --wait").ok().stdout, "hello ana\n");
-    assert_eq!(broker.site.ctl(&broker.login("ana"), "--json jobs").ok().stdout, "");
+    assert_eq!(
+        broker.ctl("job meanwhile --wait").ok().stdout,
+        "hello ana\n"
+    );
+    assert_eq!(
+        broker
+            .site
+            .ctl(&broker.login("ana"), "--json jobs")
+            .ok()
+            .stdout,
+        ""
+    );
 
     assert!(get(web, "/health", "").ends_with("ok\n"));
     assert!(get(web, "/api/state", "admin:secret").starts_with("HTTP/1.0 401"));
@@ -59,16 +76,27 @@ fn the_history_has_what_ran_while_the_service_was_dead_and_the_status_page_shows
 #[ignore = "needs mosquitto"]
 fn home_assistant_discovers_a_box_and_presses_its_button() {
     let site = Site::new("mosquitto");
-    site.edit("logins.toml", |logins| logins + "ha.role = 'homeassistant'\n");
-    let mut serve =
-        site.script("examples/mosquitto/serve", &format!("no rules.toml logins.toml {}", vacant()));
-    run(&mut serve).exits(2).says("cannot express role `homeassistant`").says("List the trees");
+    site.edit("logins.toml", |logins| {
+        logins + "ha.role = 'homeassistant'\n"
+    });
+    let mut serve = site.script(
+        "examples/mosquitto/serve",
+        &format!("no rules.toml logins.toml {}", vacant()),
+    );
+    run(&mut serve)
+        .exits(2)
+        .says("cannot express role `homeassistant`")
+        .says("List the trees");
     site.edit("rules.toml", |rules| {
-        rules.replace(r##"{ topic = "#", except = ["roost/#"] }"##, r#""homeassistant/#""#)
+        rules.replace(
+            r##"{ topic = "#", except = ["roost/#"] }"##,
+            r#""homeassistant/#""#,
+        )
     });
 
     let broker = Mosquitto::on(site, vacant().to_string());
-    let (_fleet, _pi1) = (broker.fleet(), broker.agent("pi1"));
+    let _fleet = broker.fleet();
+    let _pi1 = broker.agent("pi1");
     let mut ha = Mqtt::connect(&broker.login("ha"));
     ha.subscribe("homeassistant/device/+/pi1/config");
     let button = eventually("the box has a button", || {
@@ -81,7 +109,8 @@ fn home_assistant_discovers_a_box_and_presses_its_button() {
     let mut ha = Mqtt::connect(&broker.login("ha"));
     ha.subscribe("roost/reply/ha/#");
     ha.publish(roost_rig::mqtt::message(&button, r#"{"id":"press"}"#));
-    let reply: Value = serde_json::from_slice(&take_on(&mut ha, "roost/reply/ha/pi1").payload).unwrap();
+    let reply: Value =
+        serde_json::from_slice(&take_on(&mut ha, "roost/reply/ha/pi1").payload).unwrap();
     assert_eq!(reply["stdout"], "pong\n");
 }
 
@@ -98,27 +127,46 @@ fn what_only_roosts_own_broker_can_do_is_refused_with_the_reason() {
         "user remove ana",
         "acl denials",
     ] {
-        broker.ctl(line).exits(3).says("needs Roost's own broker").says("docs/other-brokers.md");
+        broker
+            .ctl(line)
+            .exits(3)
+            .says("needs Roost's own broker")
+            .says("docs/other-brokers.md");
     }
-    broker.ctl("send pi2 ping").exits(3).says("has never connected").says("start its agent once");
+    broker
+        .ctl("send pi2 ping")
+        .exits(3)
+        .says("has never connected")
+        .says("start its agent once");
     broker.ctl("send pi9 ping").exits(3).says("no such agent");
-    run(&mut broker.site.command("roost-broker", &broker.login("admin"), "fleet --data other --web off"))
-        .exits(1)
-        .says("must log in as `fleet`");
+    run(&mut broker.site.command(
+        "roost-broker",
+        &broker.login("admin"),
+        "fleet --data other --web off",
+    ))
+    .exits(1)
+    .says("must log in as `fleet`");
 }
 
 #[test]
 #[ignore = "needs mosquitto"]
 fn a_queued_command_is_never_called_withdrawn_or_expired_on_the_brokers_behalf() {
     let broker = Mosquitto::start();
-    let (_fleet, mut pi1) = (broker.fleet(), broker.agent("pi1"));
+    let _fleet = broker.fleet();
+    let mut pi1 = broker.agent("pi1");
     broker.wait_until("pi1", "up");
     pi1.stop();
-    broker.ctl("send pi1 note n=1 --id late --ttl 3s --detach").ok();
+    broker
+        .ctl("send pi1 note n=1 --id late --ttl 3s --detach")
+        .ok();
     broker.ctl("send pi1 note n=2 --id regret --detach").ok();
-    broker.ctl("cancel regret").exits(4).says("it may have reached its box");
+    broker
+        .ctl("cancel regret")
+        .exits(4)
+        .says("it may have reached its box");
     let late = eventually("its deadline has passed", || {
-        Some(broker.ctl("--json job late").exits(4).json().remove(0)).filter(|job| job["reason"].is_string())
+        Some(broker.ctl("--json job late").exits(4).json().remove(0))
+            .filter(|job| job["reason"].is_string())
     });
     assert_eq!(late["status"], "queued", "{late}");
 
@@ -126,7 +174,10 @@ fn a_queued_command_is_never_called_withdrawn_or_expired_on_the_brokers_behalf()
     // The request to cancel queues behind the command, so the box may have run that already.
     let regret = broker.ctl("--json job regret --wait 50s").json().remove(0);
     let ran = pi1.lines("notes").contains(&"2".into());
-    assert!(regret["status"] == "cancelled" || (regret["status"] == "ok" && ran), "{regret}");
+    assert!(
+        regret["status"] == "cancelled" || (regret["status"] == "ok" && ran),
+        "{regret}"
+    );
 }
 
 #[test]
@@ -134,14 +185,23 @@ fn a_queued_command_is_never_called_withdrawn_or_expired_on_the_brokers_behalf()
 fn an_open_status_page_goes_dark_when_the_service_loses_its_broker() {
     let mut broker = Mosquitto::start();
     let_admin_see_the_page(&broker.site);
-    let ((_fleet, web), _pi1) = (broker.fleet(), broker.agent("pi1"));
-    let mut lines = BufReader::new(request(web, "/api/stream", "admin:secret")).lines().take(240);
-    let mut shows =
-        |state| lines.any(|line| line.unwrap().contains(&format!(r#""name":"pi1","state":"{state}""#)));
+    let (_fleet, web) = broker.fleet();
+    let _pi1 = broker.agent("pi1");
+    let mut lines = BufReader::new(request(web, "/api/stream", "admin:secret"))
+        .lines()
+        .take(240);
+    let mut shows = |state| {
+        lines.any(|line| {
+            line.unwrap()
+                .contains(&format!(r#""name":"pi1","state":"{state}""#))
+        })
+    };
     assert!(shows("up"));
     broker.process.end(Signal::KILL);
     assert!(shows("down"));
     eventually("its health says why", || {
-        get(web, "/health", "").ends_with("the fleet service is not connected\n").then_some(())
+        get(web, "/health", "")
+            .ends_with("the fleet service is not connected\n")
+            .then_some(())
     });
 }

@@ -9,7 +9,10 @@ use roost_rig::{Proxy, run};
 use super::{Mosquitto, Site, vacant};
 
 fn address(socket: std::net::SocketAddr) -> Address {
-    Address { host: socket.ip().to_string(), port: socket.port() }
+    Address {
+        host: socket.ip().to_string(),
+        port: socket.port(),
+    }
 }
 
 fn new_ca(site: &Site, file: &str) -> CertifiedIssuer<'static, KeyPair> {
@@ -24,7 +27,9 @@ fn new_ca(site: &Site, file: &str) -> CertifiedIssuer<'static, KeyPair> {
 #[test]
 #[ignore = "needs mosquitto"]
 fn tls_trusts_a_given_ca_or_the_systems_and_checks_the_brokers_name() {
-    let (site, tls, key) = (Site::new("mosquitto"), vacant(), KeyPair::generate().unwrap());
+    let site = Site::new("mosquitto");
+    let tls = vacant();
+    let key = KeyPair::generate().unwrap();
     let params = CertificateParams::new([tls.ip().to_string()]).unwrap();
     fs::create_dir(site.path("mosquitto")).unwrap();
     let certificate = params.signed_by(&key, &new_ca(&site, "ca.pem")).unwrap();
@@ -33,7 +38,11 @@ fn tls_trusts_a_given_ca_or_the_systems_and_checks_the_brokers_name() {
     new_ca(&site, "stranger.pem");
     let broker = Mosquitto::on(site, format!("{} {tls}", vacant()));
     let site = &broker.site;
-    let secure = |name, security| Profile { addresses: vec![address(tls)], security, ..broker.login(name) };
+    let secure = |name, security| Profile {
+        addresses: vec![address(tls)],
+        security,
+        ..broker.login(name)
+    };
     let given = |name, file| secure(name, Security::CaFile(site.path(file)));
     let with_system = |file| {
         let mut ping = site.command("ctl", &secure("ana", Security::SystemCas), "send pi1 ping");
@@ -41,14 +50,29 @@ fn tls_trusts_a_given_ca_or_the_systems_and_checks_the_brokers_name() {
     };
 
     let _pi1 = site.agent(given("pi1", "ca.pem"));
-    assert_eq!(site.ctl(&given("ana", "ca.pem"), "send pi1 ping").ok().stdout, "pong\n");
+    assert_eq!(
+        site.ctl(&given("ana", "ca.pem"), "send pi1 ping")
+            .ok()
+            .stdout,
+        "pong\n"
+    );
     assert_eq!(with_system("ca.pem").ok().stdout, "pong\n");
     broker.process.wait_for(" as ana (p5");
 
-    site.ctl(&given("ana", "stranger.pem"), "send pi1 ping").exits(6).says("TLS failed").says("?ca=");
+    site.ctl(&given("ana", "stranger.pem"), "send pi1 ping")
+        .exits(6)
+        .says("TLS failed")
+        .says("?ca=");
     with_system("stranger.pem").exits(6).says("TLS failed");
-    site.ctl(&Proxy::to(tls).reroute(&given("ana", "ca.pem")), "send pi1 ping").exits(6).says("TLS failed");
-    site.ctl(&given("ana", "missing.pem"), "send pi1 ping").exits(2).says("cannot read the CA file");
+    site.ctl(
+        &Proxy::to(tls).reroute(&given("ana", "ca.pem")),
+        "send pi1 ping",
+    )
+    .exits(6)
+    .says("TLS failed");
+    site.ctl(&given("ana", "missing.pem"), "send pi1 ping")
+        .exits(2)
+        .says("cannot read the CA file");
 }
 
 #[test]
@@ -56,8 +80,13 @@ fn tls_trusts_a_given_ca_or_the_systems_and_checks_the_brokers_name() {
 fn the_agent_and_ctl_pass_over_dead_addresses_and_move_on_when_theirs_dies() {
     let broker = Mosquitto::start();
     let [first, second] = [(); 2].map(|()| Proxy::to(broker.addresses.parse().unwrap()));
-    let addresses = [vacant(), first.address, second.address].map(address).to_vec();
-    let login = |name| Profile { addresses: addresses.clone(), ..broker.login(name) };
+    let addresses = [vacant(), first.address, second.address]
+        .map(address)
+        .to_vec();
+    let login = |name| Profile {
+        addresses: addresses.clone(),
+        ..broker.login(name)
+    };
     let mut pi1 = broker.site.agent(login("pi1"));
     broker.site.ctl(&login("ana"), "send pi1 note n=1").ok();
     drop(first);
@@ -78,5 +107,8 @@ fn an_address_that_lets_clients_in_and_then_serves_none_is_passed_over() {
         login
     };
     let _pi1 = broker.site.agent(login("pi1"));
-    assert_eq!(broker.site.ctl(&login("ana"), "send pi1 ping").ok().stdout, "pong\n");
+    assert_eq!(
+        broker.site.ctl(&login("ana"), "send pi1 ping").ok().stdout,
+        "pong\n"
+    );
 }

@@ -133,7 +133,8 @@ impl Connection {
     pub(super) fn tick(&mut self, now: &Now, deaf_ms: i64) -> bool {
         self.outbox.shrink();
         self.last_heard = now.uptime().min(self.last_heard + deaf_ms);
-        self.patience_ms.is_some_and(|patience_ms| now.uptime() - self.last_heard > patience_ms)
+        self.patience_ms
+            .is_some_and(|patience_ms| now.uptime() - self.last_heard > patience_ms)
     }
 
     pub(crate) fn feeds_store(&self) -> bool {
@@ -169,14 +170,19 @@ impl Connection {
         max_topic_bytes: usize,
     ) -> Result<ByteString, Fault> {
         match alias.map(u16::from) {
-            None if topic.is_empty() => Err(Fault::protocol("a PUBLISH has neither a topic nor an alias")),
+            None if topic.is_empty() => Err(Fault::protocol(
+                "a PUBLISH has neither a topic nor an alias",
+            )),
             None => Ok(topic),
-            Some(alias) if alias > TOPIC_ALIAS_MAXIMUM => {
-                Err(Fault::new(Code::BadAlias, "a topic alias is above the maximum"))
-            }
-            Some(alias) if topic.is_empty() => {
-                self.aliases.get(&alias).cloned().ok_or(Fault::protocol("a topic alias has not been set"))
-            }
+            Some(alias) if alias > TOPIC_ALIAS_MAXIMUM => Err(Fault::new(
+                Code::BadAlias,
+                "a topic alias is above the maximum",
+            )),
+            Some(alias) if topic.is_empty() => self
+                .aliases
+                .get(&alias)
+                .cloned()
+                .ok_or(Fault::protocol("a topic alias has not been set")),
             Some(alias) => {
                 // A topic that is past the limit is refused, and so is each use of its alias: a byte more shows that.
                 let kept = &topic[..topic.ceil_char_boundary(max_topic_bytes + 1)];

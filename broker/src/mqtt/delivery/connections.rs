@@ -32,11 +32,19 @@ pub(crate) struct Connections {
 
 impl Connections {
     pub(crate) fn new(now: &Now) -> Self {
-        Self { slab: Slab::new(), waiting: Vec::new(), settled: None, last_tick: now.uptime() }
+        Self {
+            slab: Slab::new(),
+            waiting: Vec::new(),
+            settled: None,
+            last_tick: now.uptime(),
+        }
     }
 
     pub(crate) fn insert(&mut self, connection: Connection) -> ConnectionId {
-        ConnectionId(self.slab.insert(Entry { connection, is_listed: false }))
+        ConnectionId(self.slab.insert(Entry {
+            connection,
+            is_listed: false,
+        }))
     }
 
     pub(crate) fn remove(&mut self, id: ConnectionId) {
@@ -48,12 +56,18 @@ impl Connections {
     }
 
     pub(crate) fn has_unwritten(&self) -> bool {
-        self.slab.iter().any(|(_, entry)| !entry.connection.outbox().unwritten().is_empty())
+        self.slab
+            .iter()
+            .any(|(_, entry)| !entry.connection.outbox().unwritten().is_empty())
     }
 
     /// Writes a packet that leaves in its turn.
     #[inline]
-    pub(crate) fn send_in_turn(&mut self, id: ConnectionId, write: impl FnOnce(Dialect, &mut Vec<u8>)) {
+    pub(crate) fn send_in_turn(
+        &mut self,
+        id: ConnectionId,
+        write: impl FnOnce(Dialect, &mut Vec<u8>),
+    ) {
         self.send_after(id, None, Held::InTurn, write);
     }
 
@@ -71,7 +85,9 @@ impl Connections {
             self.wake_after_commit(id);
         }
         let dialect = self[id].dialect();
-        self[id].outbox_mut().send_in_turn(pending, held, |out| write(dialect, out));
+        self[id]
+            .outbox_mut()
+            .send_in_turn(pending, held, |out| write(dialect, out));
     }
 
     pub(crate) fn wake_after_commit(&mut self, id: ConnectionId) {
@@ -85,7 +101,9 @@ impl Connections {
         self.settled = Some(commit);
         let mut broken = Vec::new();
         self.waiting.retain(|&id| {
-            let Some(entry) = self.slab.get_mut(id.0) else { return false };
+            let Some(entry) = self.slab.get_mut(id.0) else {
+                return false;
+            };
             let dialect = entry.connection.dialect();
             let outbox = entry.connection.outbox_mut();
             if failure.is_some_and(|fault| !outbox.retract(commit, fault, dialect)) {

@@ -32,16 +32,29 @@ pub(crate) struct Offer<'a> {
 
 impl<'a> Offer<'a> {
     pub(crate) fn new(message: &'a Message, origin: Origin) -> Self {
-        Self { message, origin, addressee: None, is_vouched: false, detached: None }
+        Self {
+            message,
+            origin,
+            addressee: None,
+            is_vouched: false,
+            detached: None,
+        }
     }
 
     pub(crate) fn addressed(self, addressee: &'a Name, is_vouched: bool) -> Self {
-        Self { addressee: Some(addressee), is_vouched, ..self }
+        Self {
+            addressee: Some(addressee),
+            is_vouched,
+            ..self
+        }
     }
 
     /// A retained message for a new subscription. It is already in a buffer of its own.
     pub(crate) fn of_retained(message: &'a Message) -> Self {
-        Self { detached: Some(message.clone()), ..Self::new(message, Origin::Unlimited) }
+        Self {
+            detached: Some(message.clone()),
+            ..Self::new(message, Origin::Unlimited)
+        }
     }
 
     /// Gives the row in which the message is stored, if it is.
@@ -56,8 +69,8 @@ impl<'a> Offer<'a> {
             self.deliver_live(sender, id, options);
             return None;
         }
-        let must_make_room =
-            sender.sessions[id].when_full() == WhenFull::DropOldest && self.origin != Origin::Unlimited;
+        let must_make_room = sender.sessions[id].when_full() == WhenFull::DropOldest
+            && self.origin != Origin::Unlimited;
         if must_make_room && !make_room(sender, id, self.message.size()) {
             return None;
         }
@@ -67,8 +80,12 @@ impl<'a> Offer<'a> {
     #[inline]
     fn deliver_live(&mut self, sender: &mut Sender<'_>, id: SessionId, options: &SendOptions) {
         let session = &mut sender.sessions[id];
-        let Some(connection) = session.connection() else { return };
-        if !session.queue().has_live() && sender.connections[connection].takes(self.message, options) {
+        let Some(connection) = session.connection() else {
+            return;
+        };
+        if !session.queue().has_live()
+            && sender.connections[connection].takes(self.message, options)
+        {
             return sender.send_live(connection, self.message, options);
         }
         while self.origin != Origin::Unlimited
@@ -82,7 +99,12 @@ impl<'a> Offer<'a> {
         sender.pump(id);
     }
 
-    fn enqueue(&mut self, sender: &mut Sender<'_>, id: SessionId, options: &SendOptions) -> Option<RowId> {
+    fn enqueue(
+        &mut self,
+        sender: &mut Sender<'_>,
+        id: SessionId,
+        options: &SendOptions,
+    ) -> Option<RowId> {
         let message = self.message;
         let size = message.size() as u32;
         let session = &mut sender.sessions[id];
@@ -101,39 +123,74 @@ impl<'a> Offer<'a> {
         });
         let packet_id = open_way.map(|_| session.queue_mut().next_packet_id());
         let row = session.key().map(|session| {
-            let row = NewRow { session, packet_id, is_refusable, is_vouched: self.is_vouched };
+            let row = NewRow {
+                session,
+                packet_id,
+                is_refusable,
+                is_vouched: self.is_vouched,
+            };
             sender.store.insert(row, message, options)
         });
         let commit = row.and_then(|_| sender.store.barrier());
         if let Some((connection, packet_id)) = open_way.zip(packet_id) {
-            session.queue_mut().launch(InFlight::new(packet_id, options.qos, row, size, message.expires));
+            session.queue_mut().launch(InFlight::new(
+                packet_id,
+                options.qos,
+                row,
+                size,
+                message.expires,
+            ));
             sender.transmit(
                 id,
                 connection,
                 (commit, Held::Message),
-                Transmission { message, options, packet_id, dup: false },
+                Transmission {
+                    message,
+                    options,
+                    packet_id,
+                    dup: false,
+                },
             );
         } else {
             let body = match row {
-                Some(row) => Body::Stored { row, size, is_addressed },
+                Some(row) => Body::Stored {
+                    row,
+                    size,
+                    is_addressed,
+                },
                 None => Body::Held(self.outbound(options)),
             };
-            session.queue_mut().push(Waiting { body, expires: message.expires }, sender.now);
+            session.queue_mut().push(
+                Waiting {
+                    body,
+                    expires: message.expires,
+                },
+                sender.now,
+            );
             sender.pump(id);
         }
         row
     }
 
     fn outbound(&mut self, options: &SendOptions) -> Rc<Outbound> {
-        let message = self.detached.get_or_insert_with(|| self.message.detached()).clone();
-        Rc::new(Outbound { message, options: options.clone() })
+        let message = self
+            .detached
+            .get_or_insert_with(|| self.message.detached())
+            .clone();
+        Rc::new(Outbound {
+            message,
+            options: options.clone(),
+        })
     }
 }
 
 /// Drops the oldest messages until a new one fits. False if the new one has to go instead.
 fn make_room(sender: &mut Sender<'_>, id: SessionId, size: usize) -> bool {
     loop {
-        let room = Room { limits: sender.limits, stored_bytes: sender.store.queued_bytes() };
+        let room = Room {
+            limits: sender.limits,
+            stored_bytes: sender.store.queued_bytes(),
+        };
         let session = &mut sender.sessions[id];
         let is_store_full = room.is_store_full(session, size);
         if !is_store_full && !session.queue().is_full(size, sender.limits) {

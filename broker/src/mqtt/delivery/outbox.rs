@@ -103,7 +103,11 @@ impl Outbox {
     fn hold(&mut self, commit: Option<Commit>, held: Held, write: impl FnOnce(&mut Vec<u8>)) {
         let start = self.held.len();
         write(&mut self.held);
-        self.marks.push_back(Mark { commit, held, length: self.held.len() - start });
+        self.marks.push_back(Mark {
+            commit,
+            held,
+            length: self.held.len() - start,
+        });
         self.unanswered += usize::from(matches!(held, Held::Success(..)));
     }
 
@@ -135,7 +139,9 @@ impl Outbox {
             let start = self.held.len();
             match mark.held.fate(dialect) {
                 _ if mark.commit != Some(failed) => self.held.extend_from_slice(bytes),
-                Fate::Refusal(kind, packet_id) => dialect.refusal(&mut self.held, kind, packet_id, fault),
+                Fate::Refusal(kind, packet_id) => {
+                    dialect.refusal(&mut self.held, kind, packet_id, fault)
+                }
                 Fate::Dropped => {}
                 Fate::EndsConnection => {
                     self.drop_held();
@@ -173,7 +179,11 @@ impl Outbox {
     /// Whether a new message goes straight in. A socket that keeps up may be handed a whole turn's burst.
     #[inline]
     pub(super) fn takes_news(&self) -> bool {
-        let limit = if self.keeps_up { BURST_BYTES } else { CONGESTED_BYTES };
+        let limit = if self.keeps_up {
+            BURST_BYTES
+        } else {
+            CONGESTED_BYTES
+        };
         self.len() <= limit
     }
 
@@ -234,8 +244,11 @@ mod tests {
     }
 
     fn fail(outbox: &mut Outbox, commit: Commit, v5: bool) -> bool {
-        let goes_on =
-            outbox.retract(commit, &Fault::new(Code::QuotaExceeded, "full"), Dialect::new(v5, None));
+        let goes_on = outbox.retract(
+            commit,
+            &Fault::new(Code::QuotaExceeded, "full"),
+            Dialect::new(v5, None),
+        );
         outbox.release(commit);
         goes_on
     }
@@ -243,14 +256,20 @@ mod tests {
     #[test]
     fn acknowledgements_keep_their_order_behind_a_commit_and_live_bytes_go_past() {
         let [first, second] = commits();
-        let mut outbox =
-            holding(&[(Some(first), SUCCESS, "a"), (None, SUCCESS, "b"), (Some(second), SUCCESS, "c")]);
+        let mut outbox = holding(&[
+            (Some(first), SUCCESS, "a"),
+            (None, SUCCESS, "b"),
+            (Some(second), SUCCESS, "c"),
+        ]);
         outbox.send(|out| out.push(b'L'));
         assert_eq!(outbox.unwritten(), b"L");
         outbox.release(first);
         assert_eq!((outbox.unwritten(), outbox.unanswered()), (&b"Lab"[..], 1));
         outbox.release(second);
-        assert_eq!((outbox.unwritten(), outbox.is_holding()), (&b"Labc"[..], false));
+        assert_eq!(
+            (outbox.unwritten(), outbox.is_holding()),
+            (&b"Labc"[..], false)
+        );
     }
 
     #[test]

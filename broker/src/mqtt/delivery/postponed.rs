@@ -53,16 +53,30 @@ impl Postponed {
         self.bytes > MAX_BYTES
     }
 
-    pub(crate) fn push(&mut self, commit: Option<Commit>, message: &Message, receivers: Vec<Receiver>) {
-        let entry = Entry { commit, message: message.detached(), receivers };
+    pub(crate) fn push(
+        &mut self,
+        commit: Option<Commit>,
+        message: &Message,
+        receivers: Vec<Receiver>,
+    ) {
+        let entry = Entry {
+            commit,
+            message: message.detached(),
+            receivers,
+        };
         self.bytes += entry.bytes();
-        *self.by_topic.entry(entry.message.topic.clone()).or_default() += 1;
+        *self
+            .by_topic
+            .entry(entry.message.topic.clone())
+            .or_default() += 1;
         self.entries.push_back(entry);
     }
 
     /// The next that waits for no later commit.
     pub(crate) fn pop(&mut self, ended: Commit) -> Option<Entry> {
-        let entry = self.entries.pop_front_if(|entry| entry.commit <= Some(ended))?;
+        let entry = self
+            .entries
+            .pop_front_if(|entry| entry.commit <= Some(ended))?;
         self.bytes -= entry.bytes();
         match self.by_topic.get_mut(&entry.message.topic) {
             Some(count) if *count > 1 => *count -= 1,

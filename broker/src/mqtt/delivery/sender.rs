@@ -41,7 +41,12 @@ pub(super) struct Transmission<'a> {
 
 impl<'a> Transmission<'a> {
     fn of(Outbound { message, options }: &'a Outbound, packet_id: u16, dup: bool) -> Self {
-        Self { message, options, packet_id, dup }
+        Self {
+            message,
+            options,
+            packet_id,
+            dup,
+        }
     }
 }
 
@@ -61,11 +66,15 @@ pub(crate) struct Sender<'a> {
 impl Sender<'_> {
     /// Sends what waits, as far as the socket and the client's Receive Maximum allow.
     pub(crate) fn pump(&mut self, id: SessionId) {
-        let Some(connection) = self.sessions[id].connection() else { return };
+        let Some(connection) = self.sessions[id].connection() else {
+            return;
+        };
         while !self.connections[connection].outbox().is_congested() {
             let queue = self.sessions[id].queue_mut();
             if let Some(outbound) = queue.pop_live() {
-                if !outbound.message.expires.has_passed(self.now) && self.fits(id, connection, &outbound) {
+                if !outbound.message.expires.has_passed(self.now)
+                    && self.fits(id, connection, &outbound)
+                {
                     self.send_live(connection, &outbound.message, &outbound.options);
                 }
                 continue;
@@ -94,7 +103,12 @@ impl Sender<'_> {
     }
 
     #[inline]
-    pub(super) fn send_live(&mut self, connection: ConnectionId, message: &Message, options: &SendOptions) {
+    pub(super) fn send_live(
+        &mut self,
+        connection: ConnectionId,
+        message: &Message,
+        options: &SendOptions,
+    ) {
         self.log.count_delivered();
         self.connections[connection]
             .send(|dialect, out| dialect.publish(out, message, options, 0, false, self.now));
@@ -107,7 +121,12 @@ impl Sender<'_> {
         id: SessionId,
         connection: ConnectionId,
         (commit, held): (Option<Commit>, Held),
-        Transmission { message, options, packet_id, dup }: Transmission<'_>,
+        Transmission {
+            message,
+            options,
+            packet_id,
+            dup,
+        }: Transmission<'_>,
     ) {
         self.log.count_delivered();
         let write = |dialect: Dialect, out: &mut Vec<u8>| {
@@ -126,7 +145,9 @@ impl Sender<'_> {
         connection: ConnectionId,
         Outbound { message, options }: &Outbound,
     ) -> bool {
-        let fits = self.connections[connection].dialect().fits(message, options);
+        let fits = self.connections[connection]
+            .dialect()
+            .fits(message, options);
         if !fits {
             let login = self.sessions[id].login();
             let topic = quoted(&message.topic);
@@ -140,7 +161,12 @@ impl Sender<'_> {
     }
 
     /// Nothing stored is sent while the store cannot record that it was, nor what may be past its deadline.
-    fn load(&mut self, id: SessionId, row: RowId, expires: Deadline) -> Result<Outbound, Unsendable> {
+    fn load(
+        &mut self,
+        id: SessionId,
+        row: RowId,
+        expires: Deadline,
+    ) -> Result<Outbound, Unsendable> {
         let session = &self.sessions[id];
         if session.may_be_too_late(expires, self.now)
             || !self.store.is_readable(row)
@@ -151,11 +177,15 @@ impl Sender<'_> {
         self.store.read(row).map_err(|error| match error {
             ReadError::Damaged => {
                 self.log.count_dropped();
-                tracing::error!("a message for login {} is damaged on disk, and is dropped", session.login());
+                tracing::error!(
+                    "a message for login {} is damaged on disk, and is dropped",
+                    session.login()
+                );
                 Unsendable::Damaged
             }
             ReadError::Failed(error) => {
-                self.log.complain(self.now, format_args!("cannot read the store: {error:#}"));
+                self.log
+                    .complain(self.now, format_args!("cannot read the store: {error:#}"));
                 Unsendable::NotYet
             }
         })
@@ -163,8 +193,14 @@ impl Sender<'_> {
 
     fn send_next(&mut self, id: SessionId, connection: ConnectionId) -> Result<(), Stalled> {
         let loaded = match self.sessions[id].queue().front().ok_or(Stalled)? {
-            Waiting { body: Body::Held(outbound), .. } => Some(outbound.clone()),
-            &Waiting { body: Body::Stored { row, .. }, expires } => match self.load(id, row, expires) {
+            Waiting {
+                body: Body::Held(outbound),
+                ..
+            } => Some(outbound.clone()),
+            &Waiting {
+                body: Body::Stored { row, .. },
+                expires,
+            } => match self.load(id, row, expires) {
                 Ok(outbound) => Some(Rc::new(outbound)),
                 Err(Unsendable::Damaged) => None,
                 Err(Unsendable::NotYet) => return Err(Stalled),
@@ -190,7 +226,9 @@ impl Sender<'_> {
                     waiting.expires,
                 ));
                 // The store must know that it may have been sent before it is.
-                let commit = waiting.row().and_then(|row| self.mark_sent(id, row, packet_id, false));
+                let commit = waiting
+                    .row()
+                    .and_then(|row| self.mark_sent(id, row, packet_id, false));
                 self.transmit(
                     id,
                     connection,
@@ -202,15 +240,35 @@ impl Sender<'_> {
         Ok(())
     }
 
-    fn mark_sent(&mut self, id: SessionId, row: RowId, packet_id: u16, released: bool) -> Option<Commit> {
+    fn mark_sent(
+        &mut self,
+        id: SessionId,
+        row: RowId,
+        packet_id: u16,
+        released: bool,
+    ) -> Option<Commit> {
         let session = &mut self.sessions[id];
-        session.save(self.store, |_| Change::Sent { row, packet_id, released });
+        session.save(self.store, |_| Change::Sent {
+            row,
+            packet_id,
+            released,
+        });
         session.until_saved(self.store)
     }
 
     /// Repeats what an earlier connection left unconfirmed, expired or not: only the receiver knows whether it arrived.
-    fn send_again(&mut self, id: SessionId, connection: ConnectionId, sent: InFlight) -> Result<(), Stalled> {
-        let InFlight { packet_id, stage, expires, .. } = sent;
+    fn send_again(
+        &mut self,
+        id: SessionId,
+        connection: ConnectionId,
+        sent: InFlight,
+    ) -> Result<(), Stalled> {
+        let InFlight {
+            packet_id,
+            stage,
+            expires,
+            ..
+        } = sent;
         let is_this = |other: &InFlight| other.packet_id == packet_id;
         let is_hopeless = stage == Stage::PubAck
             && sent.resends >= MAX_RESENDS
@@ -240,20 +298,36 @@ impl Sender<'_> {
         Ok(())
     }
 
-    fn send_release(&mut self, connection: ConnectionId, commit: Option<Commit>, packet_id: u16, code: u8) {
-        self.connections.send_after(connection, commit, Held::Promise, |dialect, out| {
-            dialect.ack(out, AckKind::PubRel, packet_id, code);
-        });
+    fn send_release(
+        &mut self,
+        connection: ConnectionId,
+        commit: Option<Commit>,
+        packet_id: u16,
+        code: u8,
+    ) {
+        self.connections
+            .send_after(connection, commit, Held::Promise, |dialect, out| {
+                dialect.ack(out, AckKind::PubRel, packet_id, code);
+            });
     }
 
     /// The last acknowledgement of a message. An unknown packet id is no fault: its message may have been revoked.
-    pub(crate) fn on_ack(&mut self, id: SessionId, packet_id: u16, stage: Stage) -> Result<(), Fault> {
-        let was_awaited = self.finish(id, |sent| sent.packet_id == packet_id && sent.stage == stage);
+    pub(crate) fn on_ack(
+        &mut self,
+        id: SessionId,
+        packet_id: u16,
+        stage: Stage,
+    ) -> Result<(), Fault> {
+        let was_awaited = self.finish(id, |sent| {
+            sent.packet_id == packet_id && sent.stage == stage
+        });
         if !was_awaited
             && stage != Stage::PubComp
             && self.sessions[id].queue_mut().in_flight(packet_id).is_some()
         {
-            return Err(Fault::protocol("an acknowledgement is of the wrong kind for its QoS"));
+            return Err(Fault::protocol(
+                "an acknowledgement is of the wrong kind for its QoS",
+            ));
         }
         Ok(())
     }
@@ -274,14 +348,18 @@ impl Sender<'_> {
         }
         sent.stage = Stage::PubComp;
         // After PUBREL the client forgets the id, so the PUBLISH must never be sent again.
-        let commit = sent.row.and_then(|row| self.mark_sent(id, row, packet_id, true));
+        let commit = sent
+            .row
+            .and_then(|row| self.mark_sent(id, row, packet_id, true));
         self.send_release(connection, commit, packet_id, 0);
         Ok(())
     }
 
     /// Removes a message in flight. False if there was none to pick.
     fn finish(&mut self, id: SessionId, pick: impl Fn(&InFlight) -> bool) -> bool {
-        let Some(sent) = self.sessions[id].queue_mut().land(pick) else { return false };
+        let Some(sent) = self.sessions[id].queue_mut().land(pick) else {
+            return false;
+        };
         if let Some(row) = sent.row {
             self.store.remove(row, sent.size);
         }
@@ -304,7 +382,9 @@ impl Sender<'_> {
         why: Loss,
         mut pick: impl FnMut(&Waiting, &Store) -> bool,
     ) -> usize {
-        let dropped = self.sessions[id].queue_mut().extract(|waiting| pick(waiting, self.store));
+        let dropped = self.sessions[id]
+            .queue_mut()
+            .extract(|waiting| pick(waiting, self.store));
         for waiting in &dropped {
             self.discard(id, waiting, why);
         }
@@ -313,7 +393,14 @@ impl Sender<'_> {
 
     /// Forgets a message that has left its queue unsent.
     pub(crate) fn discard(&mut self, id: SessionId, waiting: &Waiting, why: Loss) {
-        let Body::Stored { row, size, is_addressed } = waiting.body else { return };
+        let Body::Stored {
+            row,
+            size,
+            is_addressed,
+        } = waiting.body
+        else {
+            return;
+        };
         if is_addressed {
             self.report_loss(id, row, why);
         }
@@ -323,10 +410,13 @@ impl Sender<'_> {
     fn report_loss(&mut self, id: SessionId, row: RowId, why: Loss) {
         let addressee = self.sessions[id].login();
         let notice = match self.store.read(row) {
-            Ok(outbound) => self.policy.on_lost(addressee, row, Some(&outbound.message), why),
+            Ok(outbound) => self
+                .policy
+                .on_lost(addressee, row, Some(&outbound.message), why),
             Err(ReadError::Damaged) => self.policy.on_lost(addressee, row, None, Loss::Damaged),
             Err(ReadError::Failed(_)) => None,
         };
-        self.notices.extend(notice.map(|message| Publication::notice(message, Origin::Unlimited)));
+        self.notices
+            .extend(notice.map(|message| Publication::notice(message, Origin::Unlimited)));
     }
 }

@@ -22,7 +22,10 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
-    pub(crate) fn await_commit(&mut self, commit: Option<Commit>) -> oneshot::Receiver<Result<(), Fault>> {
+    pub(crate) fn await_commit(
+        &mut self,
+        commit: Option<Commit>,
+    ) -> oneshot::Receiver<Result<(), Fault>> {
         let (answer, answered) = oneshot::channel();
         match commit {
             Some(commit) => self.for_commit.push((commit, answer)),
@@ -32,14 +35,25 @@ impl Waiters {
     }
 
     pub(crate) fn settle(&mut self, commit: Commit, failure: Option<&Fault>) {
-        for (_, answer) in self.for_commit.extract_if(.., |(awaited, _)| *awaited <= commit) {
+        for (_, answer) in self
+            .for_commit
+            .extract_if(.., |(awaited, _)| *awaited <= commit)
+        {
             _ = answer.send(failure.cloned().map_or(Ok(()), Err));
         }
     }
 
-    pub(crate) fn await_drain(&mut self, session: SessionRef, last_row: RowId) -> oneshot::Receiver<()> {
+    pub(crate) fn await_drain(
+        &mut self,
+        session: SessionRef,
+        last_row: RowId,
+    ) -> oneshot::Receiver<()> {
         let (done, drained) = oneshot::channel();
-        self.for_drain.push(Drain { session, last_row, done });
+        self.for_drain.push(Drain {
+            session,
+            last_row,
+            done,
+        });
         drained
     }
 
@@ -50,7 +64,9 @@ impl Waiters {
             return;
         }
         let is_over = |drain: &mut Drain| {
-            let oldest = sessions.resolve(drain.session).and_then(|id| sessions[id].queue().rows().next());
+            let oldest = sessions
+                .resolve(drain.session)
+                .and_then(|id| sessions[id].queue().rows().next());
             drain.done.is_closed() || oldest.is_none_or(|oldest| oldest > drain.last_row)
         };
         for drain in self.for_drain.extract_if(.., is_over) {

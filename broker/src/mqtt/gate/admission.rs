@@ -28,8 +28,16 @@ pub(crate) fn check_client_id(client_id: &str) -> Result<(), Fault> {
 pub(crate) fn check_connection(growth: Growth, limits: &Limits) -> Result<(), Fault> {
     for (count, limit, key) in [
         (growth.connections, limits.connections, "connections"),
-        (growth.connections_of_login, limits.connections_per_login, "connections_per_login"),
-        (growth.sessions_of_login, limits.sessions_per_login, "sessions_per_login"),
+        (
+            growth.connections_of_login,
+            limits.connections_per_login,
+            "connections_per_login",
+        ),
+        (
+            growth.sessions_of_login,
+            limits.sessions_per_login,
+            "sessions_per_login",
+        ),
     ] {
         if count.is_some_and(|count| count >= limit) {
             let reason = format!("the limit of {limit} is reached (limits.{key})");
@@ -40,7 +48,11 @@ pub(crate) fn check_connection(growth: Growth, limits: &Limits) -> Result<(), Fa
 }
 
 /// For a new subscription, given how many there are.
-pub(crate) fn check_subscription(of_session: usize, in_all: usize, limits: &Limits) -> Result<(), Fault> {
+pub(crate) fn check_subscription(
+    of_session: usize,
+    in_all: usize,
+    limits: &Limits,
+) -> Result<(), Fault> {
     let reason = if of_session >= limits.subscriptions_per_session {
         "the session has too many subscriptions (limits.subscriptions_per_session)"
     } else if in_all >= limits.subscriptions {

@@ -52,7 +52,12 @@ pub(super) struct Denials {
 
 impl Default for Denials {
     fn default() -> Self {
-        Self { kinds: HashMap::default(), bytes: 0, total: 0, pace: Pace::for_logs() }
+        Self {
+            kinds: HashMap::default(),
+            bytes: 0,
+            total: 0,
+            pace: Pace::for_logs(),
+        }
     }
 }
 
@@ -66,21 +71,30 @@ impl Denials {
         topic: &str,
         now: &Now,
     ) -> Result<(), Fault> {
-        let Some(refusal) = role.refusal(operation, login, topic) else { return Ok(()) };
+        let Some(refusal) = role.refusal(operation, login, topic) else {
+            return Ok(());
+        };
         self.total += 1;
         if self.kinds.len() >= 2 * MAX_KINDS || self.bytes >= 2 * MAX_BYTES {
             self.forget_oldest();
         }
-        let attempt = Attempt { login: login.clone(), operation: refusal.operation, topic: topic.into() };
-        let denial = self.kinds.entry(attempt).or_insert_with_key(|attempt| Denial {
-            attempt: attempt.clone(),
-            role: role.name.clone(),
-            fix: String::new(),
-            count: 0,
-            last: now.stamp(),
-            number: 0,
-            quiet_until: 0,
-        });
+        let attempt = Attempt {
+            login: login.clone(),
+            operation: refusal.operation,
+            topic: topic.into(),
+        };
+        let denial = self
+            .kinds
+            .entry(attempt)
+            .or_insert_with_key(|attempt| Denial {
+                attempt: attempt.clone(),
+                role: role.name.clone(),
+                fix: String::new(),
+                count: 0,
+                last: now.stamp(),
+                number: 0,
+                quiet_until: 0,
+            });
         // The fix for a retained publish also allows a plain one.
         if denial.count == 0 || operation == Operation::Retain {
             denial.fix = refusal.fix.to_string();
@@ -112,7 +126,11 @@ impl Denials {
             bytes += denial.bytes();
             bytes <= MAX_BYTES
         };
-        denials.into_iter().take(MAX_KINDS).take_while(fits).collect()
+        denials
+            .into_iter()
+            .take(MAX_KINDS)
+            .take_while(fits)
+            .collect()
     }
 
     fn forget_oldest(&mut self) {
@@ -123,7 +141,8 @@ impl Denials {
 
     /// Forgets the denials that the rules no longer cause.
     pub(super) fn retain(&mut self, still_denied: impl Fn(&Name, Operation, &str) -> bool) {
-        self.kinds.retain(|attempt, _| still_denied(&attempt.login, attempt.operation, &attempt.topic));
+        self.kinds
+            .retain(|attempt, _| still_denied(&attempt.login, attempt.operation, &attempt.topic));
     }
 
     pub(super) fn list(&self) -> Vec<Denial> {

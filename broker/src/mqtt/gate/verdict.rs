@@ -25,17 +25,28 @@ pub(crate) fn verdict(
         return Verdict::Remove;
     }
     // A login whose role is missing cannot connect, so its queue can stay as it is.
-    let is_readable =
-        directory.role_of(receiver).is_none_or(|role| role.allows(Operation::Subscribe, receiver, topic));
-    let Some(Envelope { author, .. }) = envelope.filter(|envelope| envelope.addressee == *receiver) else {
-        return if is_readable { Verdict::Deliver } else { Verdict::Remove };
+    let is_readable = directory
+        .role_of(receiver)
+        .is_none_or(|role| role.allows(Operation::Subscribe, receiver, topic));
+    let Some(Envelope { author, .. }) = envelope.filter(|envelope| envelope.addressee == *receiver)
+    else {
+        return if is_readable {
+            Verdict::Deliver
+        } else {
+            Verdict::Remove
+        };
     };
     if depends_on_author && !directory.logins.contains_key(&author) {
         return Verdict::Remove;
     }
-    let may_publish =
-        directory.role_of(&author).is_some_and(|role| role.allows(Operation::Publish, &author, topic));
-    if is_readable && (may_publish || !depends_on_author) { Verdict::Deliver } else { Verdict::Withhold }
+    let may_publish = directory
+        .role_of(&author)
+        .is_some_and(|role| role.allows(Operation::Publish, &author, topic));
+    if is_readable && (may_publish || !depends_on_author) {
+        Verdict::Deliver
+    } else {
+        Verdict::Withhold
+    }
 }
 
 #[cfg(test)]
@@ -53,11 +64,19 @@ mod tests {
         is_addressed: bool,
     ) -> Verdict {
         let [bob, ana] = ["bob", "ana"].map(Name::known);
-        let mut directory = Directory { rules: RULES.parse().unwrap(), logins: Default::default() };
+        let mut directory = Directory {
+            rules: RULES.parse().unwrap(),
+            logins: Default::default(),
+        };
         for (login, role) in [(&bob, Some(receivers_role)), (&ana, authors_role)] {
-            directory.logins.extend(role.map(|role| (login.clone(), Login::of_role(Name::known(role)))));
+            directory
+                .logins
+                .extend(role.map(|role| (login.clone(), Login::of_role(Name::known(role)))));
         }
-        let envelope = is_addressed.then(|| Envelope { addressee: bob.clone(), author: ana });
+        let envelope = is_addressed.then(|| Envelope {
+            addressee: bob.clone(),
+            author: ana,
+        });
         verdict(&directory, &bob, "to/bob", envelope, true)
     }
 

@@ -10,12 +10,18 @@ use crate::mqtt::{
     wire::{Code, Fault},
 };
 
-pub(super) fn on_disconnect(parts: &mut Parts, peer: Peer, packet: &v5::Disconnect) -> Result<(), Fault> {
+pub(super) fn on_disconnect(
+    parts: &mut Parts,
+    peer: Peer,
+    packet: &v5::Disconnect,
+) -> Result<(), Fault> {
     let session = &mut parts.sessions[peer.session];
     match packet.session_expiry_interval_secs {
         Some(expiry_s) if session.expiry_s() > 0 => session.set_expiry(expiry_s, &mut parts.store),
         Some(1..) if session.role().persistent => {
-            return Err(Fault::protocol("a session that began with no expiry interval cannot be given one"));
+            return Err(Fault::protocol(
+                "a session that began with no expiry interval cannot be given one",
+            ));
         }
         _ => {}
     }
@@ -28,7 +34,9 @@ pub(super) fn on_disconnect(parts: &mut Parts, peer: Peer, packet: &v5::Disconne
 
 /// Parts a connection from its session, telling the client why if the broker is the one that ends it.
 pub(super) fn close(parts: &mut Parts, connection: ConnectionId, fault: Option<Fault>) {
-    let Some((session, will)) = parts.connections[connection].close() else { return };
+    let Some((session, will)) = parts.connections[connection].close() else {
+        return;
+    };
     parts.sessions.detach(session);
     let expiry_s = parts.sessions[session].expiry_s();
     let now = parts.clock.now();
@@ -40,7 +48,14 @@ pub(super) fn close(parts: &mut Parts, connection: ConnectionId, fault: Option<F
         None => {}
     }
     if let Some(fault) = fault {
-        say_why(parts, Peer { connection, session }, fault);
+        say_why(
+            parts,
+            Peer {
+                connection,
+                session,
+            },
+            fault,
+        );
     }
     if expiry_s == 0 {
         lifecycle::expire(parts, session);
@@ -66,12 +81,21 @@ fn say_why(parts: &mut Parts, peer: Peer, fault: Fault) {
         );
     }
     // A CONNACK that was taken back leaves the CONNECT unanswered.
-    let is_unanswered = !parts.store.is_saved(connection.accepted_by()) && !connection.outbox().is_holding();
-    parts.connections.send_in_turn(peer.connection, |dialect, out| {
-        if is_unanswered {
-            dialect.reject(out, &Fault { code: Code::Unavailable, ..fault });
-        } else {
-            dialect.disconnect(out, &fault);
-        }
-    });
+    let is_unanswered =
+        !parts.store.is_saved(connection.accepted_by()) && !connection.outbox().is_holding();
+    parts
+        .connections
+        .send_in_turn(peer.connection, |dialect, out| {
+            if is_unanswered {
+                dialect.reject(
+                    out,
+                    &Fault {
+                        code: Code::Unavailable,
+                        ..fault
+                    },
+                );
+            } else {
+                dialect.disconnect(out, &fault);
+            }
+        });
 }

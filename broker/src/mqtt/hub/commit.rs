@@ -66,7 +66,10 @@ fn undo(parts: &mut Parts, failed: Commit, unstored: &Unstored) {
         // The rows are deleted too: a write that failed at its fsync may still turn up after a restart.
         parts.sender().finish_all(id, |sent| unstored.has(sent.row));
         let session = &mut parts.sessions[id];
-        for waiting in session.queue_mut().extract(|waiting| unstored.has(waiting.row())) {
+        for waiting in session
+            .queue_mut()
+            .extract(|waiting| unstored.has(waiting.row()))
+        {
             if let Body::Stored { row, size, .. } = waiting.body {
                 parts.store.remove(row, size);
             }

@@ -35,19 +35,36 @@ struct Claim {
 }
 
 pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<ConnectionId, Fault> {
-    let Applicant { peer, dialect, login, connect } = applicant;
+    let Applicant {
+        peer,
+        dialect,
+        login,
+        connect,
+    } = applicant;
     let role = parts.gate.admit(&login)?;
     let (login, _) = login;
     gate::check_client_id(&connect.client_id)?;
-    let will = connect.last_will.as_ref().map(|will| read_will(parts, &login, &role, will)).transpose()?;
-    let assigned_id =
-        connect.client_id.is_empty().then(|| ByteString::from(format!("auto-{}", roost_proto::random_id())));
-    let client_id = assigned_id.clone().unwrap_or_else(|| ByteString::from(&*connect.client_id));
+    let will = connect
+        .last_will
+        .as_ref()
+        .map(|will| read_will(parts, &login, &role, will))
+        .transpose()?;
+    let assigned_id = connect
+        .client_id
+        .is_empty()
+        .then(|| ByteString::from(format!("auto-{}", roost_proto::random_id())));
+    let client_id = assigned_id
+        .clone()
+        .unwrap_or_else(|| ByteString::from(&*connect.client_id));
 
     let old = parts.sessions.find(&login, &client_id);
     let may_persist = role.persistent || old.is_some_and(|old| parts.sessions[old].is_guarded());
     let is_expiry_cut = !may_persist && connect.session_expiry_interval_secs > 0;
-    let expiry_s = if is_expiry_cut { 0 } else { connect.session_expiry_interval_secs };
+    let expiry_s = if is_expiry_cut {
+        0
+    } else {
+        connect.session_expiry_interval_secs
+    };
     if is_expiry_cut {
         parts.complain(format_args!(
             "login {login} asked for a persistent session, which role {} may not have",
@@ -72,28 +89,49 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
         max_packet_size: Some(parts.limits.packet_bytes),
         assigned_client_id: assigned_id,
         topic_alias_max: TOPIC_ALIAS_MAXIMUM,
-        user_properties: greeting.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        user_properties: greeting
+            .into_iter()
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect(),
         ..Default::default()
     };
-    parts.connections.send_after(id, claim.commit, Held::Promise, |dialect, out| dialect.accept(out, ack));
+    parts
+        .connections
+        .send_after(id, claim.commit, Held::Promise, |dialect, out| {
+            dialect.accept(out, ack)
+        });
     parts.connections[id].outbox_mut().fence();
     parts.sender().pump(claim.session);
     Ok(id)
 }
 
-fn read_will(parts: &mut Parts, login: &Name, role: &Role, will: &v5::LastWill) -> Result<Will, Fault> {
+fn read_will(
+    parts: &mut Parts,
+    login: &Name,
+    role: &Role,
+    will: &v5::LastWill,
+) -> Result<Will, Fault> {
     let now = parts.clock.now();
     let will = Will::read(will, now)?;
-    match parts.gate.authorize_publish(login, role, will.publication(), now) {
+    match parts
+        .gate
+        .authorize_publish(login, role, will.publication(), now)
+    {
         Ok(()) => Ok(will),
-        Err(fault) => {
-            Err(Fault { reason: format!("the will is not allowed: {}", fault.reason).into(), ..fault })
-        }
+        Err(fault) => Err(Fault {
+            reason: format!("the will is not allowed: {}", fault.reason).into(),
+            ..fault
+        }),
     }
 }
 
 /// Checks the limits, and ends the connection that has the session.
-fn make_way(parts: &mut Parts, login: &Name, old: Option<SessionId>, expiry_s: u32) -> Result<(), Fault> {
+fn make_way(
+    parts: &mut Parts,
+    login: &Name,
+    old: Option<SessionId>,
+    expiry_s: u32,
+) -> Result<(), Fault> {
     let old = old.map(|id| &parts.sessions[id]);
     let taken_over = old.and_then(Session::connection);
     let usage = parts.sessions.usage_of(login);
@@ -108,7 +146,10 @@ fn make_way(parts: &mut Parts, login: &Name, old: Option<SessionId>, expiry_s: u
     }
     gate::check_connection(growth, &parts.limits)?;
     if let Some(connection) = taken_over {
-        let fault = Fault::new(Code::TakenOver, "another client has connected with this client id");
+        let fault = Fault::new(
+            Code::TakenOver,
+            "another client has connected with this client id",
+        );
         close::close(parts, connection, Some(fault));
         route::publish_own(parts);
     }
@@ -126,7 +167,11 @@ fn claim_session(
     if let Some(old) = parts.sessions.find(login, &client_id) {
         if !clean_start && !parts.sessions[old].has_expired(parts.clock.now()) {
             let was_present = parts.sessions[old].resume(expiry_s, &mut parts.store);
-            return Claim { session: old, was_present, commit: None };
+            return Claim {
+                session: old,
+                was_present,
+                commit: None,
+            };
         }
         lifecycle::end(parts, old);
         route::publish_own(parts);
@@ -134,6 +179,12 @@ fn claim_session(
     }
     let key = (expiry_s > 0).then(|| parts.store.new_session_key());
     let session = lifecycle::start(parts, Session::new(login.clone(), client_id, key, expiry_s));
-    let commit = parts.sessions[session].until_saved(&mut parts.store).or(ended_by);
-    Claim { session, was_present: false, commit }
+    let commit = parts.sessions[session]
+        .until_saved(&mut parts.store)
+        .or(ended_by);
+    Claim {
+        session,
+        was_present: false,
+        commit,
+    }
 }

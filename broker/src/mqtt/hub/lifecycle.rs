@@ -13,8 +13,12 @@ use crate::mqtt::{
 };
 
 /// What an addressee is expected to ask for itself, so that its own SUBSCRIBE changes nothing.
-const PROVIDED: SubscriptionOptions =
-    SubscriptionOptions { qos: QoS::AtLeastOnce, no_local: false, retain_as_published: true, id: None };
+const PROVIDED: SubscriptionOptions = SubscriptionOptions {
+    qos: QoS::AtLeastOnce,
+    no_local: false,
+    retain_as_published: true,
+    id: None,
+};
 
 /// Gives a session its login's role, and a place. Nothing is written.
 pub(super) fn register(parts: &mut Parts, mut session: Session) -> SessionId {
@@ -37,7 +41,9 @@ pub(super) fn end(parts: &mut Parts, id: SessionId) {
     let session = &mut parts.sessions[id];
     session.log_drops(parts.clock.now());
     session.save(&mut parts.store, Change::EndSession);
-    parts.own_publications.extend(session.take_will_if(|_, _| true));
+    parts
+        .own_publications
+        .extend(session.take_will_if(|_, _| true));
     parts.sessions.remove(id);
 }
 
@@ -50,21 +56,32 @@ pub(super) fn expire(parts: &mut Parts, id: SessionId) {
 
 /// Makes sure that messages queue for an addressee, even one that has never connected.
 pub(super) fn provide(parts: &mut Parts, login: &Name) {
-    let Treatment::Addressee { filter } = parts.treatment_of(login) else { return };
-    let id = parts.sessions.find(login, &(**login).into()).unwrap_or_else(|| {
-        let key = parts.store.new_session_key();
-        start(parts, Session::unclaimed(login, key))
-    });
+    let Treatment::Addressee { filter } = parts.treatment_of(login) else {
+        return;
+    };
+    let id = parts
+        .sessions
+        .find(login, &(**login).into())
+        .unwrap_or_else(|| {
+            let key = parts.store.new_session_key();
+            start(parts, Session::unclaimed(login, key))
+        });
     if parts.sessions[id].is_stored() && parts.subscriptions.options(id, &filter).is_none() {
         subscribe(parts, id, filter.into(), PROVIDED);
     }
 }
 
 /// Adds or changes a subscription. Repeating one writes nothing.
-pub(super) fn subscribe(parts: &mut Parts, id: SessionId, filter: ByteString, options: SubscriptionOptions) {
+pub(super) fn subscribe(
+    parts: &mut Parts,
+    id: SessionId,
+    filter: ByteString,
+    options: SubscriptionOptions,
+) {
     if parts.subscriptions.options(id, &filter) != Some(options) {
-        parts.sessions[id]
-            .save(&mut parts.store, |key| Change::Subscription(key, filter.clone(), Some(options)));
+        parts.sessions[id].save(&mut parts.store, |key| {
+            Change::Subscription(key, filter.clone(), Some(options))
+        });
         parts.subscriptions.insert(id, filter, options);
     }
 }
@@ -73,7 +90,9 @@ pub(super) fn subscribe(parts: &mut Parts, id: SessionId, filter: ByteString, op
 pub(super) fn unsubscribe(parts: &mut Parts, id: SessionId, filter: &str) -> bool {
     let existed = parts.subscriptions.remove(id, filter);
     if existed {
-        parts.sessions[id].save(&mut parts.store, |key| Change::Subscription(key, filter.into(), None));
+        parts.sessions[id].save(&mut parts.store, |key| {
+            Change::Subscription(key, filter.into(), None)
+        });
     }
     existed
 }

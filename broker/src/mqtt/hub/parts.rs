@@ -81,11 +81,15 @@ impl Parts {
     }
 
     pub(super) fn room(&self) -> Room<'_> {
-        Room { limits: &self.limits, stored_bytes: self.store.queued_bytes() }
+        Room {
+            limits: &self.limits,
+            stored_bytes: self.store.queued_bytes(),
+        }
     }
 
     pub(super) fn treatment_of(&self, login: &Name) -> Treatment {
-        self.policy.treatment(login, &self.gate.role_of(login).unwrap_or_default())
+        self.policy
+            .treatment(login, &self.gate.role_of(login).unwrap_or_default())
     }
 
     pub(super) fn complain(&mut self, line: fmt::Arguments<'_>) {
@@ -98,7 +102,11 @@ impl Parts {
             connections: self.sessions.connected(),
             sessions: self.sessions.len(),
             subscriptions: self.subscriptions.len(),
-            queued_messages: self.sessions.iter().map(|(_, session)| session.queue().len()).sum(),
+            queued_messages: self
+                .sessions
+                .iter()
+                .map(|(_, session)| session.queue().len())
+                .sum(),
             stored_queue_bytes: self.store.queued_bytes(),
             retained_messages: self.retained.len(),
             is_store_failing: self.store.failing().is_some(),

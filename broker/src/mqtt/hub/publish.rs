@@ -36,25 +36,59 @@ pub(super) fn on_publish(
     publish: Publish,
     following: &[Packet],
 ) -> Result<(), Fault> {
-    let Publish { dup, retain, qos, topic, packet_id, payload, properties } = publish;
+    let Publish {
+        dup,
+        retain,
+        qos,
+        topic,
+        packet_id,
+        payload,
+        properties,
+    } = publish;
     let properties = properties.unwrap_or_default();
     if (dup && packet_id.is_none()) || !properties.subscription_ids.is_empty() {
-        return Err(Fault::protocol("a PUBLISH has DUP at QoS 0, or a subscription identifier"));
+        return Err(Fault::protocol(
+            "a PUBLISH has DUP at QoS 0, or a subscription identifier",
+        ));
     }
     let connection = &mut parts.connections[peer.connection];
-    let topic = connection.resolve_alias(topic, properties.topic_alias, parts.limits.topic_bytes)?;
+    let topic =
+        connection.resolve_alias(topic, properties.topic_alias, parts.limits.topic_bytes)?;
     let message = read_message(topic, &properties, payload, parts.clock.now())?;
-    let origin = Origin::Client { session: peer.session, is_answered: packet_id.is_some() };
-    let mut publication = Publication { message, qos, retain, origin };
+    let origin = Origin::Client {
+        session: peer.session,
+        is_answered: packet_id.is_some(),
+    };
+    let mut publication = Publication {
+        message,
+        qos,
+        retain,
+        origin,
+    };
     parts.log.count_received();
 
-    let kind = if qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck };
-    let answer = packet_id.map(|packet_id| Answer { kind, packet_id: packet_id.get() });
+    let kind = if qos == QoS::ExactlyOnce {
+        AckKind::PubRec
+    } else {
+        AckKind::PubAck
+    };
+    let answer = packet_id.map(|packet_id| Answer {
+        kind,
+        packet_id: packet_id.get(),
+    });
     if let Some(answer) = answer {
         if kind == AckKind::PubRec
             && let Some(commit) = parts.sessions[peer.session].received(answer.packet_id)
         {
-            succeed(parts, peer, answer, Routed { is_matched: true, commit });
+            succeed(
+                parts,
+                peer,
+                answer,
+                Routed {
+                    is_matched: true,
+                    commit,
+                },
+            );
             return Ok(());
         }
         connection.check_receive_maximum()?;
@@ -65,8 +99,11 @@ pub(super) fn on_publish(
     };
     let Some(answer) = answer else { return Ok(()) };
     if kind == AckKind::PubRec {
-        routed.commit =
-            parts.sessions[peer.session].note_received(answer.packet_id, routed.commit, &mut parts.store);
+        routed.commit = parts.sessions[peer.session].note_received(
+            answer.packet_id,
+            routed.commit,
+            &mut parts.store,
+        );
         parts.connections[peer.connection].note_unreleased();
     }
     succeed(parts, peer, answer, routed);
@@ -82,13 +119,22 @@ fn admit(
     let login = parts.sessions[session].login();
     let role = parts.sessions[session].role();
     let topic = &*publication.message.topic;
-    if !parts.gate.allows_publish(login, role, topic, publication.retain) {
-        parts.gate.authorize_publish(login, role, publication, parts.clock.now())?;
+    if !parts
+        .gate
+        .allows_publish(login, role, topic, publication.retain)
+    {
+        parts
+            .gate
+            .authorize_publish(login, role, publication, parts.clock.now())?;
     }
     if !following.is_empty() && !parts.subscriptions.knows(topic) {
-        let is_allowed =
-            |topic: &&str| filter::is_topic(topic) && parts.gate.allows_publish(login, role, topic, false);
-        let topics: Vec<_> = coming_topics(following).filter(is_allowed).chain([topic]).collect();
+        let is_allowed = |topic: &&str| {
+            filter::is_topic(topic) && parts.gate.allows_publish(login, role, topic, false)
+        };
+        let topics: Vec<_> = coming_topics(following)
+            .filter(is_allowed)
+            .chain([topic])
+            .collect();
         parts.subscriptions.learn(&topics);
     }
     route::route(parts, publication)
@@ -97,14 +143,19 @@ fn admit(
 /// Up to the next SUBSCRIBE, whose filters could void the router's answers.
 fn coming_topics(following: &[Packet]) -> impl Iterator<Item = &str> {
     let near = following.iter().take(LOOK_AHEAD);
-    near.take_while(|packet| !matches!(packet, Packet::Subscribe(_))).filter_map(|packet| match packet {
-        Packet::Publish(publish) => Some(&*publish.topic),
-        _ => None,
-    })
+    near.take_while(|packet| !matches!(packet, Packet::Subscribe(_)))
+        .filter_map(|packet| match packet {
+            Packet::Publish(publish) => Some(&*publish.topic),
+            _ => None,
+        })
 }
 
 fn succeed(parts: &mut Parts, peer: Peer, Answer { kind, packet_id }: Answer, routed: Routed) {
-    let code = if routed.is_matched { 0 } else { NO_MATCHING_SUBSCRIBERS };
+    let code = if routed.is_matched {
+        0
+    } else {
+        NO_MATCHING_SUBSCRIBERS
+    };
     parts.connections.send_after(
         peer.connection,
         routed.commit,
@@ -124,18 +175,29 @@ fn refuse(
     fault: Fault,
 ) -> Result<(), Fault> {
     let login = parts.sessions[peer.session].login().clone();
-    if let Some(notice) = parts.policy.on_refused(&login, message, &fault.reason, parts.clock.now()) {
-        parts.own_publications.push(Publication::notice(notice, Origin::Broker));
+    if let Some(notice) = parts
+        .policy
+        .on_refused(&login, message, &fault.reason, parts.clock.now())
+    {
+        parts
+            .own_publications
+            .push(Publication::notice(notice, Origin::Broker));
     }
     // A denial has its own line.
     if fault.code != Code::NotAuthorized {
-        parts.complain(format_args!("refused login {login} on {}: {}", quoted(&message.topic), fault.reason));
+        parts.complain(format_args!(
+            "refused login {login} on {}: {}",
+            quoted(&message.topic),
+            fault.reason
+        ));
     }
     match answer {
         Some(Answer { kind, packet_id }) if parts.connections[peer.connection].dialect().v5 => {
             parts
                 .connections
-                .send_in_turn(peer.connection, |dialect, out| dialect.refusal(out, kind, packet_id, &fault));
+                .send_in_turn(peer.connection, |dialect, out| {
+                    dialect.refusal(out, kind, packet_id, &fault)
+                });
         }
         _ if parts.sessions[peer.session].role().when_refused == WhenRefused::Disconnect => {
             return Err(fault);
@@ -143,7 +205,15 @@ fn refuse(
         // 3.1.1 can only acknowledge. That stops a client from repeating what will never be allowed, but a full
         // queue passes, so the client must keep its message.
         Some(_) if fault.code == Code::QuotaExceeded => return Err(fault),
-        Some(answer) => succeed(parts, peer, answer, Routed { is_matched: true, commit: None }),
+        Some(answer) => succeed(
+            parts,
+            peer,
+            answer,
+            Routed {
+                is_matched: true,
+                commit: None,
+            },
+        ),
         None => {}
     }
     Ok(())
@@ -158,7 +228,9 @@ pub(super) fn on_release(parts: &mut Parts, peer: Peer, packet_id: u16) {
     }
     // Once told, the client may use the id for a new message, which must not be taken for a duplicate after a crash.
     let commit = session.until_saved(&mut parts.store);
-    parts.connections.send_after(peer.connection, commit, Held::Promise, |dialect, out| {
-        dialect.ack(out, AckKind::PubComp, packet_id, code);
-    });
+    parts
+        .connections
+        .send_after(peer.connection, commit, Held::Promise, |dialect, out| {
+            dialect.ack(out, AckKind::PubComp, packet_id, code);
+        });
 }

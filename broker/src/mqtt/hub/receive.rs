@@ -17,7 +17,15 @@ pub(super) fn receive(parts: &mut Parts, connection: ConnectionId, packets: &mut
     while let Some(session) = parts.connections[connection].session()
         && let Some(packet) = packets.next()
     {
-        if let Err(fault) = on_packet(parts, Peer { connection, session }, packet, packets.as_slice()) {
+        if let Err(fault) = on_packet(
+            parts,
+            Peer {
+                connection,
+                session,
+            },
+            packet,
+            packets.as_slice(),
+        ) {
             close::close(parts, connection, Some(fault));
         }
     }
@@ -27,26 +35,52 @@ pub(super) fn receive(parts: &mut Parts, connection: ConnectionId, packets: &mut
 }
 
 #[inline]
-fn on_packet(parts: &mut Parts, peer: Peer, packet: Packet, following: &[Packet]) -> Result<(), Fault> {
-    let Peer { connection, session } = peer;
+fn on_packet(
+    parts: &mut Parts,
+    peer: Peer,
+    packet: Packet,
+    following: &[Packet],
+) -> Result<(), Fault> {
+    let Peer {
+        connection,
+        session,
+    } = peer;
     match packet {
         Packet::Publish(packet) => publish::on_publish(parts, peer, *packet, following)?,
-        Packet::PublishRelease(release) => publish::on_release(parts, peer, release.packet_id.get()),
-        Packet::PublishAck(ack) => parts.sender().on_ack(session, ack.packet_id.get(), Stage::PubAck)?,
+        Packet::PublishRelease(release) => {
+            publish::on_release(parts, peer, release.packet_id.get())
+        }
+        Packet::PublishAck(ack) => {
+            parts
+                .sender()
+                .on_ack(session, ack.packet_id.get(), Stage::PubAck)?
+        }
         Packet::PublishReceived(refusal) if u8::from(refusal.reason_code) >= 0x80 => {
-            parts.sender().on_ack(session, refusal.packet_id.get(), Stage::PubRec)?;
+            parts
+                .sender()
+                .on_ack(session, refusal.packet_id.get(), Stage::PubRec)?;
         }
         Packet::PublishReceived(ack) => {
-            parts.sender().on_received(session, connection, ack.packet_id.get())?
+            parts
+                .sender()
+                .on_received(session, connection, ack.packet_id.get())?
         }
         Packet::PublishComplete(ack) => {
-            parts.sender().on_ack(session, ack.packet_id.get(), Stage::PubComp)?
+            parts
+                .sender()
+                .on_ack(session, ack.packet_id.get(), Stage::PubComp)?
         }
         Packet::Subscribe(packet) => subscribe::on_subscribe(parts, peer, &packet)?,
         Packet::Unsubscribe(packet) => subscribe::on_unsubscribe(parts, peer, &packet),
-        Packet::PingRequest => parts.connections[connection].send(|dialect, out| dialect.ping_response(out)),
+        Packet::PingRequest => {
+            parts.connections[connection].send(|dialect, out| dialect.ping_response(out))
+        }
         Packet::Disconnect(packet) => close::on_disconnect(parts, peer, &packet)?,
-        Packet::Auth(_) => return Err(Fault::protocol("this connection has no enhanced authentication")),
+        Packet::Auth(_) => {
+            return Err(Fault::protocol(
+                "this connection has no enhanced authentication",
+            ));
+        }
         _ => return Err(Fault::protocol("a client may not send this packet now")),
     }
     Ok(())

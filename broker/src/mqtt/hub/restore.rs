@@ -31,7 +31,9 @@ pub(super) fn restore(parts: &mut Parts) -> Result<()> {
         }
     }
     for retained in stored.retained {
-        parts.retained.load(&retained.message.topic.clone(), Some(retained));
+        parts
+            .retained
+            .load(&retained.message.topic.clone(), Some(retained));
     }
     restore_queues(parts, &by_key)
 }
@@ -42,7 +44,9 @@ fn restore_queues(parts: &mut Parts, by_key: &HashMap<SessionKey, SessionId>) ->
     let mut in_doubt = 0;
     let mut untimed = 0;
     parts.store.reader().scan(|row| {
-        let Some(&id) = by_key.get(&row.session) else { return };
+        let Some(&id) = by_key.get(&row.session) else {
+            return;
+        };
         let session = &mut parts.sessions[id];
         bytes += u64::from(row.size);
         let envelope = parts.policy.envelope(row.topic);
@@ -50,11 +54,25 @@ fn restore_queues(parts: &mut Parts, by_key: &HashMap<SessionKey, SessionId>) ->
         if is_addressed {
             session.guard();
             in_doubt += usize::from(row.expires.is_in_doubt(now));
-            untimed += usize::from(row.expires.stamp().is_some_and(|stamp| now.has_lost_track_of(stamp)));
+            untimed += usize::from(
+                row.expires
+                    .stamp()
+                    .is_some_and(|stamp| now.has_lost_track_of(stamp)),
+            );
         }
         let Some(packet_id) = row.packet_id else {
-            let body = Body::Stored { row: row.id, size: row.size, is_addressed };
-            return session.queue_mut().push(Waiting { body, expires: row.expires }, now);
+            let body = Body::Stored {
+                row: row.id,
+                size: row.size,
+                is_addressed,
+            };
+            return session.queue_mut().push(
+                Waiting {
+                    body,
+                    expires: row.expires,
+                },
+                now,
+            );
         };
         let mut sent = InFlight::new(packet_id, row.qos, Some(row.id), row.size, row.expires);
         if row.is_released {

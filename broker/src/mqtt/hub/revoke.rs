@@ -25,7 +25,9 @@ pub(super) fn add_login(parts: &mut Parts, new: &NewLogin) -> Result<()> {
             disconnect(parts, id, "the login has a new password".into());
         }
     }
-    parts.store.change(Change::Login(new.name.clone(), Some(added.login)));
+    parts
+        .store
+        .change(Change::Login(new.name.clone(), Some(added.login)));
     lifecycle::provide(parts, &new.name);
     Ok(())
 }
@@ -48,10 +50,16 @@ pub(super) fn set_rules(parts: &mut Parts, rules: Rules) -> Result<()> {
 
 pub(super) fn withdraw(parts: &mut Parts, login: &Name, pick: impl Fn(&Message) -> bool) {
     for id in parts.sessions.ids_of(login) {
-        parts.sender().discard_all(id, Loss::Withdrawn, |waiting, store| match waiting.body {
-            Body::Stored { row, is_addressed: true, .. } => store.read(row).is_ok_and(|it| pick(&it.message)),
-            _ => false,
-        });
+        parts
+            .sender()
+            .discard_all(id, Loss::Withdrawn, |waiting, store| match waiting.body {
+                Body::Stored {
+                    row,
+                    is_addressed: true,
+                    ..
+                } => store.read(row).is_ok_and(|it| pick(&it.message)),
+                _ => false,
+            });
     }
 }
 
@@ -59,7 +67,11 @@ fn disconnect(parts: &mut Parts, id: SessionId, reason: String) {
     if parts.sessions.contains(id)
         && let Some(connection) = parts.sessions[id].connection()
     {
-        close::close(parts, connection, Some(Fault::new(Code::NotAuthorized, reason)));
+        close::close(
+            parts,
+            connection,
+            Some(Fault::new(Code::NotAuthorized, reason)),
+        );
     }
 }
 
@@ -111,7 +123,8 @@ fn enforce_on_session(parts: &mut Parts, id: SessionId) -> Option<String> {
         return None;
     }
     let role = session.role().clone();
-    let is_forbidden = |will: &Publication| !role.allows_publish(&login, &will.message.topic, will.retain);
+    let is_forbidden =
+        |will: &Publication| !role.allows_publish(&login, &will.message.topic, will.retain);
     session.take_will_if(|_, will| is_forbidden(will));
     if let Some(connection) = session.connection() {
         parts.connections[connection].cancel_will_if(is_forbidden);
@@ -121,9 +134,16 @@ fn enforce_on_session(parts: &mut Parts, id: SessionId) -> Option<String> {
     }
     let refused = |text: &ByteString| {
         let (_, inner) = filter::split_shared(text)?;
-        Some((text.clone(), role.refusal(Operation::Subscribe, &login, inner)?))
+        Some((
+            text.clone(),
+            role.refusal(Operation::Subscribe, &login, inner)?,
+        ))
     };
-    let refusals: Vec<_> = parts.subscriptions.filters_of(id).filter_map(refused).collect();
+    let refusals: Vec<_> = parts
+        .subscriptions
+        .filters_of(id)
+        .filter_map(refused)
+        .collect();
     for (text, refusal) in refusals {
         lifecycle::unsubscribe(parts, id, &text);
         reason.get_or_insert(refusal.cause);
@@ -146,13 +166,21 @@ fn enforce_on_queues(parts: &mut Parts) -> Result<()> {
     for id in parts.sessions.ids() {
         let login = parts.sessions[id].login().clone();
         let role = parts.sessions[id].role().clone();
-        let is_readable = |message: &Message| role.allows(Operation::Subscribe, &login, &message.topic);
-        parts.sessions[id].queue_mut().retain_live(|outbound| is_readable(&outbound.message));
-        let mut removed = parts.sender().discard_all(id, Loss::Revoked, |waiting, _| match &waiting.body {
-            Body::Stored { row, .. } => is_doomed(*row),
-            Body::Held(outbound) => !is_readable(&outbound.message),
-        });
-        removed += parts.sender().finish_all(id, |sent| sent.row.is_some_and(is_doomed));
+        let is_readable =
+            |message: &Message| role.allows(Operation::Subscribe, &login, &message.topic);
+        parts.sessions[id]
+            .queue_mut()
+            .retain_live(|outbound| is_readable(&outbound.message));
+        let mut removed =
+            parts
+                .sender()
+                .discard_all(id, Loss::Revoked, |waiting, _| match &waiting.body {
+                    Body::Stored { row, .. } => is_doomed(*row),
+                    Body::Held(outbound) => !is_readable(&outbound.message),
+                });
+        removed += parts
+            .sender()
+            .finish_all(id, |sent| sent.row.is_some_and(is_doomed));
         if removed > 0 {
             tracing::warn!(
                 "removed {removed} queued messages of login {login}: their grant or their sender is gone"
@@ -163,19 +191,28 @@ fn enforce_on_queues(parts: &mut Parts) -> Result<()> {
             .queue_mut()
             .withhold(|row| forbidden.to_withhold.contains(&row), scanned.is_ok());
         if withheld > 0 {
-            tracing::warn!("withholding {withheld} messages for {login} until the rules allow them again");
+            tracing::warn!(
+                "withholding {withheld} messages for {login} until the rules allow them again"
+            );
         }
     }
     scanned
 }
 
 fn find_forbidden(parts: &Parts, forbidden: &mut Forbidden) -> Result<()> {
-    let judged = parts.sessions.iter().map(|(_, session)| session).filter(|session| !session.is_witness());
-    let logins: HashMap<_, _> =
-        judged.filter_map(|session| Some((session.key()?, session.login()))).collect();
+    let judged = parts
+        .sessions
+        .iter()
+        .map(|(_, session)| session)
+        .filter(|session| !session.is_witness());
+    let logins: HashMap<_, _> = judged
+        .filter_map(|session| Some((session.key()?, session.login())))
+        .collect();
     let directory = parts.gate.directory();
     parts.store.reader().scan(|row| {
-        let Some(login) = logins.get(&row.session) else { return };
+        let Some(login) = logins.get(&row.session) else {
+            return;
+        };
         let envelope = parts.policy.envelope(row.topic);
         let depends_on_author = row.is_vouched && row.packet_id.is_none();
         match verdict(&directory, login, row.topic, envelope, depends_on_author) {

@@ -23,7 +23,12 @@ pub(super) struct Routed {
 /// For a message that has passed the gate. It reaches all its receivers, or none.
 pub(super) fn route(parts: &mut Parts, publication: &mut Publication) -> Result<Routed, Fault> {
     let routing = parts.policy.admit(publication, parts.clock.now())?;
-    parts.subscriptions.find_targets(publication, &parts.sessions, &parts.limits, &mut parts.targets);
+    parts.subscriptions.find_targets(
+        publication,
+        &parts.sessions,
+        &parts.limits,
+        &mut parts.targets,
+    );
     let mut targets = parts.targets.take();
     let routed = route_to(parts, publication, &routing, &mut targets);
     parts.targets.give_back(targets);
@@ -37,7 +42,10 @@ pub(super) fn publish_own(parts: &mut Parts) {
         for mut publication in std::mem::take(&mut parts.own_publications) {
             if let Err(fault) = route(parts, &mut publication) {
                 let topic = quoted(&publication.message.topic);
-                parts.complain(format_args!("dropped a will or notice on {topic}: {}", fault.reason));
+                parts.complain(format_args!(
+                    "dropped a will or notice on {topic}: {}",
+                    fault.reason
+                ));
             }
         }
     }
@@ -56,7 +64,10 @@ fn route_to(
             targets.retain(|target| **parts.sessions[target.session].login() != **login)
         }
         Routing::Addressed(addressed, refusal) => {
-            if !targets.iter().any(|target| is_addressee(&parts.sessions, target, addressed)) {
+            if !targets
+                .iter()
+                .any(|target| is_addressee(&parts.sessions, target, addressed))
+            {
                 return Err(refusal(&addressed.addressee));
             }
             envelope = Some(addressed);
@@ -68,7 +79,11 @@ fn route_to(
     check_room(parts, publication, targets)?;
     let is_matched = !targets.is_empty();
     let has_stored = fan_out(parts, publication, envelope, targets);
-    let commit = if has_stored { parts.store.barrier() } else { None };
+    let commit = if has_stored {
+        parts.store.barrier()
+    } else {
+        None
+    };
     Ok(Routed { is_matched, commit })
 }
 
@@ -86,14 +101,23 @@ fn is_addressee(sessions: &Sessions, target: &Target, envelope: &Envelope) -> bo
 /// Refuses the message for everybody if anybody who refuses when full has no room for it.
 fn check_room(parts: &Parts, publication: &Publication, targets: &[Target]) -> Result<(), Fault> {
     if publication.retain {
-        parts.retained.check_room(&publication.message, &parts.limits)?;
+        parts
+            .retained
+            .check_room(&publication.message, &parts.limits)?;
     }
     if publication.qos == QoS::AtMostOnce || publication.origin == Origin::Unlimited {
         return Ok(());
     }
-    let copies = targets.iter().filter(|target| is_stored(&parts.sessions, target)).count();
-    parts.room().check_copies(copies, publication.message.size())?;
-    targets.iter().try_for_each(|target| check_target(parts, publication, target))
+    let copies = targets
+        .iter()
+        .filter(|target| is_stored(&parts.sessions, target))
+        .count();
+    parts
+        .room()
+        .check_copies(copies, publication.message.size())?;
+    targets
+        .iter()
+        .try_for_each(|target| check_target(parts, publication, target))
 }
 
 fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Result<(), Fault> {
@@ -104,7 +128,9 @@ fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Re
     parts.room().check(session, publication.message.size())?;
     match parts.store.failing() {
         // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
-        Some(fault) if session.is_stored() && !publication.origin.is_refusable() => Err(fault.clone()),
+        Some(fault) if session.is_stored() && !publication.origin.is_refusable() => {
+            Err(fault.clone())
+        }
         _ => Ok(()),
     }
 }
@@ -112,10 +138,15 @@ fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Re
 /// Nobody can send a will again, so a receiver that cannot take it must not keep it from the others.
 fn pass_over_full(parts: &mut Parts, will: &Publication, targets: &mut Vec<Target>) {
     targets.retain(|target| {
-        let Err(fault) = check_target(parts, will, target) else { return true };
+        let Err(fault) = check_target(parts, will, target) else {
+            return true;
+        };
         let login = parts.sessions[target.session].login().clone();
         let topic = quoted(&will.message.topic);
-        parts.complain(format_args!("login {login} misses the will or notice on {topic}: {}", fault.reason));
+        parts.complain(format_args!(
+            "login {login} misses the will or notice on {topic}: {}",
+            fault.reason
+        ));
         false
     });
 }
@@ -130,8 +161,12 @@ fn fan_out(
     let is_exactly_once = publication.qos == QoS::ExactlyOnce;
     let must_be_sure = publication.origin.is_refusable() && (is_exactly_once || envelope.is_some());
     let is_behind = parts.postponed.has(&publication.message.topic);
-    let addressees =
-        |envelope| targets.iter().filter(|target| is_addressee(&parts.sessions, target, envelope)).count();
+    let addressees = |envelope| {
+        targets
+            .iter()
+            .filter(|target| is_addressee(&parts.sessions, target, envelope))
+            .count()
+    };
     let has_one_addressee = envelope.is_some_and(|envelope| addressees(envelope) == 1);
     let mut unstored = Vec::new();
     if must_be_sure || is_behind {
@@ -140,7 +175,9 @@ fn fan_out(
 
     let has_retained = publication.retain && parts.retained.keep(publication, &mut parts.store);
     let has_queued = match envelope {
-        Some(envelope) => deliver_addressed(parts, publication, envelope, has_one_addressee, targets),
+        Some(envelope) => {
+            deliver_addressed(parts, publication, envelope, has_one_addressee, targets)
+        }
         None => deliver_each(parts, publication, targets),
     };
     let has_stored = has_queued || (has_retained && publication.qos != QoS::AtMostOnce);
@@ -155,7 +192,11 @@ fn fan_out(
     let commit = (must_be_sure && (has_stored || is_noted)).then(|| parts.store.next_commit());
     if commit.is_some() || is_behind {
         let receiver = |target: Target| (parts.sessions.refer_to(target.session), target.options);
-        parts.postponed.push(commit, &publication.message, unstored.into_iter().map(receiver).collect());
+        parts.postponed.push(
+            commit,
+            &publication.message,
+            unstored.into_iter().map(receiver).collect(),
+        );
     } else {
         deliver_each(parts, publication, &unstored);
     }
@@ -169,7 +210,9 @@ fn deliver_each(parts: &mut Parts, publication: &Publication, targets: &[Target]
     let mut sender = parts.sender();
     let mut has_stored = false;
     for target in targets {
-        has_stored |= offer.deliver(&mut sender, target.session, &target.options).is_some();
+        has_stored |= offer
+            .deliver(&mut sender, target.session, &target.options)
+            .is_some();
     }
     has_stored
 }
@@ -183,9 +226,12 @@ fn deliver_addressed(
     has_one_addressee: bool,
     targets: &mut [Target],
 ) -> bool {
-    let Publication { message, origin, .. } = publication;
-    let is_vouched =
-        origin.publisher().is_some_and(|publisher| *parts.sessions[publisher].login() == envelope.author);
+    let Publication {
+        message, origin, ..
+    } = publication;
+    let is_vouched = origin
+        .publisher()
+        .is_some_and(|publisher| *parts.sessions[publisher].login() == envelope.author);
     let mut offer = Offer::new(message, *origin).addressed(&envelope.addressee, is_vouched);
     targets.sort_by_key(|target| !is_addressee(&parts.sessions, target, envelope));
     let mut sender = parts.sender();

@@ -18,13 +18,24 @@ use crate::mqtt::{
     wire::{Code, Fault},
 };
 
-pub(super) fn on_subscribe(parts: &mut Parts, peer: Peer, packet: &v5::Subscribe) -> Result<(), Fault> {
+pub(super) fn on_subscribe(
+    parts: &mut Parts,
+    peer: Peer,
+    packet: &v5::Subscribe,
+) -> Result<(), Fault> {
     // A protocol error in any filter voids the whole packet.
     for (text, asked) in &packet.topic_filters {
         match filter::split_shared(text).filter(|_| is_clean_text(text)) {
-            None => return Err(Fault::malformed(format!("{} is not a topic filter", quoted(text)))),
+            None => {
+                return Err(Fault::malformed(format!(
+                    "{} is not a topic filter",
+                    quoted(text)
+                )));
+            }
             Some((Some(_), _)) if asked.no_local => {
-                return Err(Fault::protocol("a shared subscription cannot have No Local"));
+                return Err(Fault::protocol(
+                    "a shared subscription cannot have No Local",
+                ));
             }
             Some(_) => {}
         }
@@ -52,9 +63,11 @@ pub(super) fn on_subscribe(parts: &mut Parts, peer: Peer, packet: &v5::Subscribe
         }
     }
     let commit = parts.sessions[peer.session].until_saved(&mut parts.store);
-    parts.connections.send_after(peer.connection, commit, Held::Promise, |dialect, out| {
-        dialect.sub_ack(out, packet.packet_id, &outcomes);
-    });
+    parts
+        .connections
+        .send_after(peer.connection, commit, Held::Promise, |dialect, out| {
+            dialect.sub_ack(out, packet.packet_id, &outcomes);
+        });
     parts.connections[peer.connection].outbox_mut().fence();
     for (filter, options) in replays {
         replay_retained(parts, peer.session, filter, options)?;
@@ -65,7 +78,9 @@ pub(super) fn on_subscribe(parts: &mut Parts, peer: Peer, packet: &v5::Subscribe
 fn admit(parts: &mut Parts, id: SessionId, text: &str, is_new: bool) -> Result<(), Fault> {
     let session = &parts.sessions[id];
     let now = parts.clock.now();
-    let mut outcome = parts.gate.authorize_subscribe(session.login(), session.role(), text, now);
+    let mut outcome = parts
+        .gate
+        .authorize_subscribe(session.login(), session.role(), text, now);
     if outcome.is_ok() && is_new {
         outcome = gate::check_subscription(
             parts.subscriptions.count_of(id),
@@ -80,7 +95,11 @@ fn admit(parts: &mut Parts, id: SessionId, text: &str, is_new: bool) -> Result<(
         let login = session.login();
         parts.log.complain(
             now,
-            format_args!("refused login {login} the subscription {}: {}", quoted(text), fault.reason),
+            format_args!(
+                "refused login {login} the subscription {}: {}",
+                quoted(text),
+                fault.reason
+            ),
         );
     }
     outcome
@@ -93,17 +112,25 @@ fn replay_retained(
     filter: &str,
     subscription: SubscriptionOptions,
 ) -> Result<(), Fault> {
-    let found = parts.retained.search(filter, &parts.limits, parts.clock.now())?;
+    let found = parts
+        .retained
+        .search(filter, &parts.limits, parts.clock.now())?;
     if found.is_empty() {
         return Ok(());
     }
     let session = &parts.sessions[id];
-    let stored =
-        found.iter().filter(|it| session.is_stored() && subscription.qos.min(it.qos) != QoS::AtMostOnce);
-    parts.room().check_retained(session, stored.map(|it| it.message.size() as u64).sum())?;
+    let stored = found
+        .iter()
+        .filter(|it| session.is_stored() && subscription.qos.min(it.qos) != QoS::AtMostOnce);
+    parts
+        .room()
+        .check_retained(session, stored.map(|it| it.message.size() as u64).sum())?;
     let mut sender = parts.sender();
     for retained in found {
-        let options = SendOptions { retain: true, ..subscription.for_message(retained.qos, true) };
+        let options = SendOptions {
+            retain: true,
+            ..subscription.for_message(retained.qos, true)
+        };
         Offer::of_retained(&retained.message).deliver(&mut sender, id, &options);
     }
     Ok(())
@@ -121,7 +148,9 @@ pub(super) fn on_unsubscribe(parts: &mut Parts, peer: Peer, packet: &v5::Unsubsc
         });
     }
     let commit = parts.sessions[peer.session].until_saved(&mut parts.store);
-    parts.connections.send_after(peer.connection, commit, Held::Promise, |dialect, out| {
-        dialect.unsub_ack(out, packet.packet_id, codes);
-    });
+    parts
+        .connections
+        .send_after(peer.connection, commit, Held::Promise, |dialect, out| {
+            dialect.unsub_ack(out, packet.packet_id, codes);
+        });
 }

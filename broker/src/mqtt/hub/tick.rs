@@ -19,13 +19,18 @@ const TICKS_PER_SECOND: u64 = 5;
 /// `count` is how many ticks there have been.
 pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
     if parts.clock.tend(clocks) {
-        parts.store.change(Change::Boot(parts.clock.now().boot().clone()));
+        parts
+            .store
+            .change(Change::Boot(parts.clock.now().boot().clone()));
     }
     for id in parts.connections.tick(parts.clock.now()) {
         close::close(
             parts,
             id,
-            Some(Fault::new(Code::KeepAliveTimeout, "silent for one and a half keep-alives")),
+            Some(Fault::new(
+                Code::KeepAliveTimeout,
+                "silent for one and a half keep-alives",
+            )),
         );
     }
     expire(parts);
@@ -50,9 +55,12 @@ fn expire(parts: &mut Parts) {
     let mut messages = Vec::new();
     let mut sessions = Vec::new();
     // A notice is made from its message's row, so that has to be on disk.
-    let is_on_disk = |waiting: &Waiting| waiting.row().is_none_or(|row| parts.store.is_readable(row));
+    let is_on_disk =
+        |waiting: &Waiting| waiting.row().is_none_or(|row| parts.store.is_readable(row));
     for (id, session) in parts.sessions.iter_mut() {
-        parts.own_publications.extend(session.take_will_if(|due, _| due.has_passed(now)));
+        parts
+            .own_publications
+            .extend(session.take_will_if(|due, _| due.has_passed(now)));
         if !session.is_witness() {
             let expired = session.queue_mut().extract_expired(now, is_on_disk);
             messages.extend(expired.into_iter().map(|waiting| (id, waiting)));

@@ -43,7 +43,10 @@ impl Net {
         verifier: Arc<Verifier>,
         is_open: watch::Receiver<bool>,
     ) -> Self {
-        let scratch = Scratch { bytes: vec![0; READ_BYTES].into(), packets: Vec::new() };
+        let scratch = Scratch {
+            bytes: vec![0; READ_BYTES].into(),
+            packets: Vec::new(),
+        };
         Self {
             hub,
             limits,
@@ -95,7 +98,9 @@ impl Net {
             && let Some(((_, oldest), task)) = handshakes.pop_first()
         {
             task.abort();
-            self.complain(format_args!("no handshake with {oldest}: too many are under way"));
+            self.complain(format_args!(
+                "no handshake with {oldest}: too many are under way"
+            ));
         }
     }
 

@@ -56,7 +56,10 @@ pub(super) async fn perform(
         granted_s = earned_s;
     };
     outcome.unwrap_or_else(|error| {
-        net.complain(format_args!("no handshake with {peer}: {}", report::line(&error)));
+        net.complain(format_args!(
+            "no handshake with {peer}: {}",
+            report::line(&error)
+        ));
         None
     })
 }
@@ -70,8 +73,9 @@ async fn try_perform(
 ) -> Result<Option<Pump<'_>>> {
     // Counted below TLS and WebSocket, which pass on nothing until a whole record or message is there.
     let counter = bytes_read.clone();
-    let socket =
-        InspectReader::new(socket, move |bytes: &[u8]| counter.update(|count| count + bytes.len() as u64));
+    let socket = InspectReader::new(socket, move |bytes: &[u8]| {
+        counter.update(|count| count + bytes.len() as u64)
+    });
     let mut stream: Box<dyn Stream> = match tls {
         Some(tls) => Box::new(Box::pin(tls.accept(socket)).await.context("TLS failed")?),
         None => Box::new(socket),
@@ -83,7 +87,9 @@ async fn try_perform(
     }
     let packet_bytes = net.limits().packet_bytes;
     match bytes[0] {
-        HTTP_START => stream = Box::pin(websocket::accept(stream, bytes.split_off(0), packet_bytes)).await?,
+        HTTP_START => {
+            stream = Box::pin(websocket::accept(stream, bytes.split_off(0), packet_bytes)).await?
+        }
         TLS_START => bail!("it speaks TLS, and this is the plain port"),
         _ => {}
     }
@@ -102,7 +108,13 @@ async fn try_perform(
     }
     let connect = take_connect(&mut packets, &decoded);
     let dialect = Dialect::new(decoder.is_v5() == Some(true), connect.as_deref().ok());
-    let who = describe(net, connect.as_ref().ok().and_then(|connect| connect.username.as_deref()));
+    let who = describe(
+        net,
+        connect
+            .as_ref()
+            .ok()
+            .and_then(|connect| connect.username.as_deref()),
+    );
     match async { log_in(net, peer, dialect, connect?).await }.await {
         Ok(id) => {
             websocket::trust(&mut *stream);
@@ -133,7 +145,9 @@ pub(crate) fn take_connect(
 
 /// A name that is no login is left out of the log: it may be a password in the wrong field.
 fn describe(net: &Net, typed: Option<&str>) -> String {
-    let Some(typed) = typed else { return "a client".into() };
+    let Some(typed) = typed else {
+        return "a client".into();
+    };
     match net.hub().peek(|hub| hub.credentials(typed)) {
         Some((name, _)) => format!("login {}", quoted(&name)),
         None => "an unknown login".into(),
@@ -153,18 +167,40 @@ async fn log_in(
         ));
     }
     if connect.auth_data.is_some() {
-        return Err(Fault::protocol("there is authentication data without a method"));
+        return Err(Fault::protocol(
+            "there is authentication data without a method",
+        ));
     }
     let Some(name) = &connect.username else {
         let fault = Fault::new(Code::NotAuthorized, "nobody connects without a login");
         return Err(fault.hint("make one with `ctl user add`"));
     };
-    let login = net.log_in(peer.ip(), name, connect.password.as_deref().unwrap_or_default()).await;
-    let login = login.ok_or(Fault::new(Code::BadLogin, "the name or the password is wrong"))?;
-    net.hub().step(|hub| hub.connect(Applicant { peer, dialect, login, connect }))
+    let login = net
+        .log_in(
+            peer.ip(),
+            name,
+            connect.password.as_deref().unwrap_or_default(),
+        )
+        .await;
+    let login = login.ok_or(Fault::new(
+        Code::BadLogin,
+        "the name or the password is wrong",
+    ))?;
+    net.hub().step(|hub| {
+        hub.connect(Applicant {
+            peer,
+            dialect,
+            login,
+            connect,
+        })
+    })
 }
 
-async fn reject(stream: &mut Box<dyn Stream>, dialect: Dialect, fault: &Fault) -> std::io::Result<()> {
+async fn reject(
+    stream: &mut Box<dyn Stream>,
+    dialect: Dialect,
+    fault: &Fault,
+) -> std::io::Result<()> {
     let mut answer = Vec::new();
     dialect.reject(&mut answer, fault);
     stream.write_all(&answer).await?;

@@ -36,7 +36,14 @@ impl<'a> Pump<'a> {
         bytes_read: Rc<Cell<u64>>,
         decoder: Decoder,
     ) -> Self {
-        Self { net, id, stream, bytes_read, was_blocked: false, decoder }
+        Self {
+            net,
+            id,
+            stream,
+            bytes_read,
+            was_blocked: false,
+            decoder,
+        }
     }
 
     pub(super) async fn run(mut self) {
@@ -54,7 +61,10 @@ impl<'a> Pump<'a> {
         let id = self.id;
         // After a failed write, what the client sent before it left is still read.
         let writable = !matches!(self.poll_write(cx), Poll::Ready(Err(_)));
-        let (open, wants_input) = self.net.hub().peek(|hub| (hub.is_open(id), hub.wants_input(id)));
+        let (open, wants_input) = self
+            .net
+            .hub()
+            .peek(|hub| (hub.is_open(id), hub.wants_input(id)));
         if !open {
             return Poll::Ready(());
         }
@@ -77,8 +87,14 @@ impl<'a> Pump<'a> {
                 Poll::Pending => {}
             }
         }
-        self.net.hub().peek(|hub| hub.outbox(id).wake_on_news(cx.waker()));
-        if writable { Poll::Pending } else { Poll::Ready(()) }
+        self.net
+            .hub()
+            .peek(|hub| hub.outbox(id).wake_on_news(cx.waker()));
+        if writable {
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
     }
 
     /// Writes the rest, including what still waits for its commit.
@@ -105,7 +121,11 @@ impl<'a> Pump<'a> {
             }
             let written = ready!(stream.as_mut().poll_write(cx, outbox.unwritten()))?;
             outbox.advance(written);
-            Poll::Ready(if written == 0 { Err(io::Error::from(io::ErrorKind::WriteZero)) } else { Ok(true) })
+            Poll::Ready(if written == 0 {
+                Err(io::Error::from(io::ErrorKind::WriteZero))
+            } else {
+                Ok(true)
+            })
         });
         let was_blocked = std::mem::replace(&mut self.was_blocked, wrote.is_pending());
         if ready!(wrote)? {
@@ -115,7 +135,11 @@ impl<'a> Pump<'a> {
             if self.net.hub().peek(|hub| hub.has_backlog(id)) {
                 self.net.hub().step(|hub| hub.refill(id));
             }
-            if self.net.hub().peek(|hub| !hub.outbox(id).unwritten().is_empty()) {
+            if self
+                .net
+                .hub()
+                .peek(|hub| !hub.outbox(id).unwritten().is_empty())
+            {
                 cx.waker().wake_by_ref();
             }
         }

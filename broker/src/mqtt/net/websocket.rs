@@ -10,7 +10,9 @@ use std::{
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Chain, Join, ReadBuf, ReadHalf, Take, WriteHalf};
+use tokio::io::{
+    AsyncRead, AsyncReadExt, AsyncWrite, Chain, Join, ReadBuf, ReadHalf, Take, WriteHalf,
+};
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{
@@ -24,7 +26,8 @@ use tokio_tungstenite::{
 use super::stream::{READ_BYTES, Stream};
 use crate::mqtt::wire::MAX_CONNECT_BYTES;
 
-type Socket = Join<Take<Chain<Cursor<Vec<u8>>, ReadHalf<Box<dyn Stream>>>>, WriteHalf<Box<dyn Stream>>>;
+type Socket =
+    Join<Take<Chain<Cursor<Vec<u8>>, ReadHalf<Box<dyn Stream>>>>, WriteHalf<Box<dyn Stream>>>;
 
 /// Answers the HTTP request whose first bytes have been read.
 pub(super) async fn accept(
@@ -34,7 +37,12 @@ pub(super) async fn accept(
 ) -> Result<Box<dyn Stream>> {
     let (reader, writer) = tokio::io::split(stream);
     // A message is buffered whole before MQTT sees any of it, so a stranger's bytes are rationed here.
-    let stream = tokio::io::join(Cursor::new(first).chain(reader).take(2 * MAX_CONNECT_BYTES as u64), writer);
+    let stream = tokio::io::join(
+        Cursor::new(first)
+            .chain(reader)
+            .take(2 * MAX_CONNECT_BYTES as u64),
+        writer,
+    );
     // A message may hold more than one packet.
     let limit = Some(2 * packet_bytes as usize);
     let config = WebSocketConfig::default()
@@ -44,15 +52,28 @@ pub(super) async fn accept(
         .max_frame_size(limit);
     #[allow(clippy::result_large_err, reason = "the library's signature")]
     let choose_protocol = |request: &Request, mut response: Response| {
-        let offers =
-            request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|offer| offer.to_str().ok());
-        let offered: Vec<_> = offers.flat_map(|offer| offer.split(',')).map(str::trim).collect();
-        if let Some(protocol) = ["mqtt", "mqttv3.1"].into_iter().find(|protocol| offered.contains(protocol)) {
-            response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(protocol));
+        let offers = request
+            .headers()
+            .get_all(SEC_WEBSOCKET_PROTOCOL)
+            .iter()
+            .filter_map(|offer| offer.to_str().ok());
+        let offered: Vec<_> = offers
+            .flat_map(|offer| offer.split(','))
+            .map(str::trim)
+            .collect();
+        if let Some(protocol) = ["mqtt", "mqttv3.1"]
+            .into_iter()
+            .find(|protocol| offered.contains(protocol))
+        {
+            response
+                .headers_mut()
+                .insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(protocol));
         }
         Ok(response)
     };
-    let socket = tokio_tungstenite::accept_hdr_async_with_config(stream, choose_protocol, Some(config)).await;
+    let socket =
+        tokio_tungstenite::accept_hdr_async_with_config(stream, choose_protocol, Some(config))
+            .await;
     Ok(Box::new(Binary {
         socket: socket.context("it sent HTTP that is not a WebSocket request")?,
         unread: Bytes::new(),
@@ -103,10 +124,16 @@ impl AsyncRead for Binary {
 }
 
 impl AsyncWrite for Binary {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         ready!(self.socket.poll_ready_unpin(cx)).map_err(io::Error::other)?;
         let length = bytes.len().min(READ_BYTES);
-        self.socket.start_send_unpin(Message::binary(bytes[..length].to_vec())).map_err(io::Error::other)?;
+        self.socket
+            .start_send_unpin(Message::binary(bytes[..length].to_vec()))
+            .map_err(io::Error::other)?;
         Poll::Ready(Ok(length))
     }
 

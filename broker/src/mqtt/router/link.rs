@@ -60,21 +60,43 @@ impl Link {
         };
         let link = LinkBuilder::new("roost", Router::new(0, config).spawn()).build();
         let (tx, rx, _) = link.expect("a new router takes its first link");
-        let link =
-            Self { tx, rx, filters: Vec::new(), subscribed: HashSet::default(), topic_bytes: 0, batches: 0 };
-        MARKERS.into_iter().for_each(|marker| link.subscribe(marker.into(), None));
+        let link = Self {
+            tx,
+            rx,
+            filters: Vec::new(),
+            subscribed: HashSet::default(),
+            topic_bytes: 0,
+            batches: 0,
+        };
+        for marker in MARKERS {
+            link.subscribe(marker.into(), None);
+        }
         link
     }
 
     fn subscribe(&self, path: String, id: Option<usize>) {
-        let (qos, retain_forward_rule) = (QoS::AtMostOnce, RetainForwardRule::Never);
-        let filters = vec![Filter { path, qos, nolocal: false, preserve_retain: false, retain_forward_rule }];
-        let properties = SubscribeProperties { id, user_properties: Vec::new() };
-        self.tx.buffer().push_back(Packet::Subscribe(Subscribe { pkid: 0, filters }, Some(properties)));
+        let qos = QoS::AtMostOnce;
+        let retain_forward_rule = RetainForwardRule::Never;
+        let filters = vec![Filter {
+            path,
+            qos,
+            nolocal: false,
+            preserve_retain: false,
+            retain_forward_rule,
+        }];
+        let properties = SubscribeProperties {
+            id,
+            user_properties: Vec::new(),
+        };
+        self.tx.buffer().push_back(Packet::Subscribe(
+            Subscribe { pkid: 0, filters },
+            Some(properties),
+        ));
     }
 
     pub(super) fn is_overgrown(&self, needed_filters: usize) -> bool {
-        self.filters.len() > SPARE_FILTERS + 2 * needed_filters || self.topic_bytes > MAX_TOPIC_BYTES
+        self.filters.len() > SPARE_FILTERS + 2 * needed_filters
+            || self.topic_bytes > MAX_TOPIC_BYTES
     }
 
     /// Calls `found` with the index of a topic and each filter that matches it: any of `filters`, or one from before.
@@ -104,26 +126,36 @@ impl Link {
             }
             batch_bytes += bytes;
             self.topic_bytes += 2 * topic.len() + 256;
-            let entry = Publish::new(Bytes::from(topic), Bytes::copy_from_slice(&index.to_ne_bytes()), false);
+            let entry = Publish::new(
+                Bytes::from(topic),
+                Bytes::copy_from_slice(&index.to_ne_bytes()),
+                false,
+            );
             self.tx.buffer().push_back(Packet::Publish(entry, None));
         }
         self.finish_batch(&mut found)
     }
 
     /// Publishes a marker, which hands the batch over, and reads forwards until the marker returns.
-    fn finish_batch(&mut self, found: &mut impl FnMut(usize, &Rc<str>)) -> Result<(), Box<LinkError>> {
+    fn finish_batch(
+        &mut self,
+        found: &mut impl FnMut(usize, &Rc<str>),
+    ) -> Result<(), Box<LinkError>> {
         self.batches += 1;
         self.tx.publish(MARKERS[self.batches % 2], "m")?;
         loop {
             match self.rx.recv_deadline(Instant::now() + PATIENCE)? {
                 Some(Notification::Forward(forward)) => {
-                    let Some(&id) =
-                        forward.properties.as_ref().and_then(|it| it.subscription_identifiers.first())
+                    let Some(&id) = forward
+                        .properties
+                        .as_ref()
+                        .and_then(|it| it.subscription_identifiers.first())
                     else {
                         return Ok(());
                     };
-                    let index =
-                        (*forward.publish.payload).try_into().expect("an entry holds its topic's index");
+                    let index = (*forward.publish.payload)
+                        .try_into()
+                        .expect("an entry holds its topic's index");
                     found(usize::from_ne_bytes(index), &self.filters[id - 1]);
                 }
                 Some(Notification::Unschedule) => self.rx.ready()?,

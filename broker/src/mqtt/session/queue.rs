@@ -70,9 +70,26 @@ pub(crate) struct InFlight {
 }
 
 impl InFlight {
-    pub(crate) fn new(packet_id: u16, qos: QoS, row: Option<RowId>, size: u32, expires: Deadline) -> Self {
-        let stage = if qos == QoS::ExactlyOnce { Stage::PubRec } else { Stage::PubAck };
-        Self { packet_id, stage, row, size, expires, resends: 0 }
+    pub(crate) fn new(
+        packet_id: u16,
+        qos: QoS,
+        row: Option<RowId>,
+        size: u32,
+        expires: Deadline,
+    ) -> Self {
+        let stage = if qos == QoS::ExactlyOnce {
+            Stage::PubRec
+        } else {
+            Stage::PubAck
+        };
+        Self {
+            packet_id,
+            stage,
+            row,
+            size,
+            expires,
+            resends: 0,
+        }
     }
 }
 
@@ -103,7 +120,8 @@ impl Queue {
 
     /// An empty queue takes any one message.
     pub(crate) fn is_full(&self, size: usize, limits: &Limits) -> bool {
-        self.len() >= limits.queue_messages || (self.bytes + size > limits.queue_bytes && self.len() > 0)
+        self.len() >= limits.queue_messages
+            || (self.bytes + size > limits.queue_bytes && self.len() > 0)
     }
 
     /// Whether a new message has nothing before it.
@@ -144,9 +162,14 @@ impl Queue {
             waiting.append(&mut self.withheld);
             waiting.sort_by_key(Waiting::row);
         }
-        self.withheld.extend(waiting.extract_if(.., |waiting| waiting.row().is_some_and(&forbidden)));
+        self.withheld
+            .extend(waiting.extract_if(.., |waiting| waiting.row().is_some_and(&forbidden)));
         self.waiting = waiting.into();
-        let in_flight = self.in_flight.iter().filter(|(_, sent)| sent.row.is_some_and(&forbidden)).count();
+        let in_flight = self
+            .in_flight
+            .iter()
+            .filter(|(_, sent)| sent.row.is_some_and(&forbidden))
+            .count();
         self.is_paused = in_flight > 0 || (self.is_paused && !release);
         self.withheld.len() + in_flight
     }
@@ -159,7 +182,11 @@ impl Queue {
 
     fn note_deadline(&mut self, deadline: Deadline, now: &Now) {
         if let Some(left) = deadline.left_ms(now) {
-            self.recheck = Some(self.recheck.unwrap_or(i64::MAX).min(now.uptime() + left.min(RECHECK_MS)));
+            self.recheck = Some(
+                self.recheck
+                    .unwrap_or(i64::MAX)
+                    .min(now.uptime() + left.min(RECHECK_MS)),
+            );
         }
     }
 
@@ -179,18 +206,31 @@ impl Queue {
         let mut taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
         taken.extend(self.withheld.extract_if(.., |waiting| doomed(waiting)));
         self.waiting = waiting.into();
-        self.bytes -= taken.iter().map(|waiting| waiting.size() as usize).sum::<usize>();
+        self.bytes -= taken
+            .iter()
+            .map(|waiting| waiting.size() as usize)
+            .sum::<usize>();
         taken
     }
 
     /// Takes out what has expired and passes `ready`. It looks only when something may have.
-    pub(crate) fn extract_expired(&mut self, now: &Now, ready: impl Fn(&Waiting) -> bool) -> Vec<Waiting> {
-        if self.recheck.take_if(|recheck| *recheck <= now.uptime()).is_none() {
+    pub(crate) fn extract_expired(
+        &mut self,
+        now: &Now,
+        ready: impl Fn(&Waiting) -> bool,
+    ) -> Vec<Waiting> {
+        if self
+            .recheck
+            .take_if(|recheck| *recheck <= now.uptime())
+            .is_none()
+        {
             return Vec::new();
         }
         let expired = self.extract(|waiting| waiting.expires.has_passed(now) && ready(waiting));
-        if let Some(next) =
-            self.unsent().map(|waiting| waiting.expires).min_by_key(|it| it.left_ms(now).unwrap_or(i64::MAX))
+        if let Some(next) = self
+            .unsent()
+            .map(|waiting| waiting.expires)
+            .min_by_key(|it| it.left_ms(now).unwrap_or(i64::MAX))
         {
             self.note_deadline(next, now);
         }
@@ -204,7 +244,10 @@ impl Queue {
             self.ids_handed_out += 1;
             let id = ((self.ids_handed_out - 1) % IDS) as u16 + 1;
             // Only a message that has been in flight for a whole round of ids can have this one.
-            let mut old = self.in_flight.iter().take_while(|(before, _)| before + IDS <= self.ids_handed_out);
+            let mut old = self
+                .in_flight
+                .iter()
+                .take_while(|(before, _)| before + IDS <= self.ids_handed_out);
             if !old.any(|(_, sent)| sent.packet_id == id) {
                 return id;
             }
@@ -237,7 +280,10 @@ impl Queue {
     }
 
     pub(crate) fn in_flight(&mut self, packet_id: u16) -> Option<&mut InFlight> {
-        self.in_flight.iter_mut().map(|(_, sent)| sent).find(|sent| sent.packet_id == packet_id)
+        self.in_flight
+            .iter_mut()
+            .map(|(_, sent)| sent)
+            .find(|sent| sent.packet_id == packet_id)
     }
 
     /// Takes out the first message in flight that `pick` picks.
@@ -270,7 +316,11 @@ impl Queue {
 
     pub(crate) fn retain_live(&mut self, keep: impl Fn(&Outbound) -> bool) {
         self.live.retain(|outbound| keep(outbound));
-        self.live_bytes = self.live.iter().map(|outbound| outbound.message.size()).sum();
+        self.live_bytes = self
+            .live
+            .iter()
+            .map(|outbound| outbound.message.size())
+            .sum();
     }
 
     /// Gives back the memory of a backlog that has drained.
@@ -292,15 +342,22 @@ mod tests {
 
     #[test]
     fn a_packet_id_is_never_handed_out_while_it_is_in_flight() {
-        let (mut rng, mut queue) = (fastrand::Rng::with_seed(5), Queue::default());
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut queue = Queue::default();
         let sent = |packet_id| InFlight::new(packet_id, QoS::AtLeastOnce, None, 1, Deadline::NEVER);
         let mut stuck = vec![65_535, 3, 2];
-        stuck.iter().for_each(|&id| queue.restore_in_flight(sent(id)));
+        for &id in stuck.iter() {
+            queue.restore_in_flight(sent(id));
+        }
         for _ in 0..200_000 {
             let id = queue.next_packet_id();
             assert!(id != 0 && !stuck.contains(&id), "{id}");
             queue.launch(sent(id));
-            if rng.u32(..20_000) == 0 { stuck.push(id) } else { _ = queue.land(|sent| sent.packet_id == id) }
+            if rng.u32(..20_000) == 0 {
+                stuck.push(id)
+            } else {
+                _ = queue.land(|sent| sent.packet_id == id)
+            }
         }
         assert_eq!(queue.len(), stuck.len());
     }

@@ -55,7 +55,8 @@ impl Sessions {
             self.change_usage(session.login().clone(), |usage| usage.stored_sessions -= 1);
         }
         self.stalled.remove(&id);
-        self.by_client.remove(&(session.login().clone(), session.client_id().clone()));
+        self.by_client
+            .remove(&(session.login().clone(), session.client_id().clone()));
     }
 
     pub(crate) fn attach(&mut self, id: SessionId, connection: ConnectionId) {
@@ -92,7 +93,9 @@ impl Sessions {
     }
 
     pub(crate) fn find(&self, login: &Name, client_id: &ByteString) -> Option<SessionId> {
-        self.by_client.get(&(login.clone(), client_id.clone())).copied()
+        self.by_client
+            .get(&(login.clone(), client_id.clone()))
+            .copied()
     }
 
     pub(crate) fn contains(&self, id: SessionId) -> bool {
@@ -100,11 +103,15 @@ impl Sessions {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (SessionId, &Session)> {
-        self.slab.iter().map(|(id, (_, session))| (SessionId(id), session))
+        self.slab
+            .iter()
+            .map(|(id, (_, session))| (SessionId(id), session))
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (SessionId, &mut Session)> {
-        self.slab.iter_mut().map(|(id, (_, session))| (SessionId(id), session))
+        self.slab
+            .iter_mut()
+            .map(|(id, (_, session))| (SessionId(id), session))
     }
 
     pub(crate) fn ids(&self) -> Vec<SessionId> {
@@ -112,11 +119,17 @@ impl Sessions {
     }
 
     pub(crate) fn ids_of(&self, login: &Name) -> Vec<SessionId> {
-        self.iter().filter(|(_, session)| session.login() == login).map(|(id, _)| id).collect()
+        self.iter()
+            .filter(|(_, session)| session.login() == login)
+            .map(|(id, _)| id)
+            .collect()
     }
 
     pub(crate) fn refer_to(&self, id: SessionId) -> SessionRef {
-        SessionRef { id, serial: self.slab[id.0].0 }
+        SessionRef {
+            id,
+            serial: self.slab[id.0].0,
+        }
     }
 
     /// `None` if that session has ended.

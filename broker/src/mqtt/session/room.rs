@@ -37,13 +37,18 @@ impl Room<'_> {
             return Ok(());
         }
         if session.queue().is_full(size, self.limits) {
-            let fault =
-                Fault::new(Code::QuotaExceeded, format!("the queue of `{}` is full", session.login()));
+            let fault = Fault::new(
+                Code::QuotaExceeded,
+                format!("the queue of `{}` is full", session.login()),
+            );
             return Err(fault
                 .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"));
         }
         if self.is_store_full(session, size) {
-            return Err(Fault::new(Code::QuotaExceeded, "the broker's store is full (limits.store_bytes)"));
+            return Err(Fault::new(
+                Code::QuotaExceeded,
+                "the broker's store is full (limits.store_bytes)",
+            ));
         }
         Ok(())
     }
@@ -61,21 +66,26 @@ impl Room<'_> {
 
     /// The retained messages of a new subscription are queued even past the queue's limit. So that this cannot be
     /// repeated without end, a queue that is already twice past it is refused.
-    pub(crate) fn check_retained(self, session: &Session, bytes_to_store: u64) -> Result<(), Fault> {
+    pub(crate) fn check_retained(
+        self,
+        session: &Session,
+        bytes_to_store: u64,
+    ) -> Result<(), Fault> {
         let twice = Limits {
             queue_messages: 2 * self.limits.queue_messages,
             queue_bytes: 2 * self.limits.queue_bytes,
             ..*self.limits
         };
         // Like a backlog that can be dropped, they leave a quarter of the store to others.
-        let reason =
-            if bytes_to_store > 0 && self.stored_bytes + bytes_to_store > self.limits.store_bytes / 4 * 3 {
-                "the store is too full for the retained messages of a subscription"
-            } else if session.queue().is_full(0, &twice) || session.queue().is_live_full(&twice) {
-                "the queue is too full for the retained messages of a subscription"
-            } else {
-                return Ok(());
-            };
+        let reason = if bytes_to_store > 0
+            && self.stored_bytes + bytes_to_store > self.limits.store_bytes / 4 * 3
+        {
+            "the store is too full for the retained messages of a subscription"
+        } else if session.queue().is_full(0, &twice) || session.queue().is_live_full(&twice) {
+            "the queue is too full for the retained messages of a subscription"
+        } else {
+            return Ok(());
+        };
         Err(Fault::new(Code::QuotaExceeded, reason))
     }
 }

@@ -49,7 +49,12 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(login: Name, client_id: ByteString, key: Option<SessionKey>, expiry_s: u32) -> Self {
+    pub(crate) fn new(
+        login: Name,
+        client_id: ByteString,
+        key: Option<SessionKey>,
+        expiry_s: u32,
+    ) -> Self {
         Self {
             login,
             client_id,
@@ -72,14 +77,22 @@ impl Session {
 
     /// One that waits for its login's first connection.
     pub(crate) fn unclaimed(login: &Name, key: SessionKey) -> Self {
-        Self { is_unclaimed: true, ..Self::new(login.clone(), (**login).into(), Some(key), NEVER_EXPIRES) }
+        Self {
+            is_unclaimed: true,
+            ..Self::new(login.clone(), (**login).into(), Some(key), NEVER_EXPIRES)
+        }
     }
 
     pub(crate) fn restored(record: SessionRecord) -> Self {
         Self {
             ends: Deadline::from_stamp(record.ends),
             is_unclaimed: record.is_unclaimed,
-            ..Self::new(record.login, record.client_id, Some(record.key), record.expiry_s)
+            ..Self::new(
+                record.login,
+                record.client_id,
+                Some(record.key),
+                record.expiry_s,
+            )
         }
     }
 
@@ -148,7 +161,11 @@ impl Session {
     }
 
     pub(crate) fn when_full(&self) -> WhenFull {
-        if self.is_guarded { WhenFull::Refuse } else { self.role.when_full }
+        if self.is_guarded {
+            WhenFull::Refuse
+        } else {
+            self.role.when_full
+        }
     }
 
     /// Whether a message with this expiry is too late for it.
@@ -234,7 +251,11 @@ impl Session {
         store: &mut Store,
     ) -> Option<Commit> {
         if let Some(session) = self.key {
-            store.change(Change::Received { session, packet_id, held: true });
+            store.change(Change::Received {
+                session,
+                packet_id,
+                held: true,
+            });
             commit = store.barrier();
         }
         self.received.insert(packet_id, commit);
@@ -249,7 +270,11 @@ impl Session {
     pub(crate) fn release(&mut self, packet_id: u16, store: &mut Store) -> bool {
         let was_known = self.received.remove(&packet_id).is_some();
         if was_known {
-            self.save(store, |session| Change::Received { session, packet_id, held: false });
+            self.save(store, |session| Change::Received {
+                session,
+                packet_id,
+                held: false,
+            });
         }
         was_known
     }
@@ -257,10 +282,17 @@ impl Session {
     /// Frees the packet ids whose messages a failed commit has not stored. Gives how many.
     pub(crate) fn forget_received(&mut self, failed: Commit, store: &mut Store) -> usize {
         let mut count = 0;
-        for (packet_id, _) in self.received.extract_if(|_, stored_by| *stored_by == Some(failed)) {
+        for (packet_id, _) in self
+            .received
+            .extract_if(|_, stored_by| *stored_by == Some(failed))
+        {
             count += 1;
             if let Some(session) = self.key {
-                store.change(Change::Received { session, packet_id, held: false });
+                store.change(Change::Received {
+                    session,
+                    packet_id,
+                    held: false,
+                });
             }
         }
         count
@@ -274,7 +306,9 @@ impl Session {
         &mut self,
         test: impl FnOnce(Deadline, &Publication) -> bool,
     ) -> Option<Publication> {
-        let (_, will) = *self.delayed_will.take_if(|delayed| test(delayed.0, &delayed.1))?;
+        let (_, will) = *self
+            .delayed_will
+            .take_if(|delayed| test(delayed.0, &delayed.1))?;
         Some(will)
     }
 

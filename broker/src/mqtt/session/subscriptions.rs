@@ -61,7 +61,10 @@ impl Subscriptions {
     }
 
     pub(crate) fn filters_of(&self, session: SessionId) -> impl Iterator<Item = &ByteString> {
-        self.by_session.get(&session).into_iter().flat_map(HashMap::keys)
+        self.by_session
+            .get(&session)
+            .into_iter()
+            .flat_map(HashMap::keys)
     }
 
     pub(crate) fn options(&self, session: SessionId, text: &str) -> Option<SubscriptionOptions> {
@@ -69,30 +72,58 @@ impl Subscriptions {
     }
 
     /// Adds or replaces a subscription.
-    pub(crate) fn insert(&mut self, session: SessionId, text: ByteString, options: SubscriptionOptions) {
+    pub(crate) fn insert(
+        &mut self,
+        session: SessionId,
+        text: ByteString,
+        options: SubscriptionOptions,
+    ) {
         self.remove(session, &text);
-        let Some((group, inner)) = filter::split_shared(&text) else { return };
+        let Some((group, inner)) = filter::split_shared(&text) else {
+            return;
+        };
         let (filter, audience) = self.router.entry(inner);
         let subscriber = Subscriber { session, options };
         let seat = match group {
             None => Seat::Own(audience.subscribers.insert(subscriber)),
             Some(group) => {
-                audience.groups.entry(group.into()).or_default().push_back(subscriber);
+                audience
+                    .groups
+                    .entry(group.into())
+                    .or_default()
+                    .push_back(subscriber);
                 Seat::Shared(group.into())
             }
         };
-        self.by_session.entry(session).or_default().insert(text, Subscription { filter, seat, options });
+        self.by_session.entry(session).or_default().insert(
+            text,
+            Subscription {
+                filter,
+                seat,
+                options,
+            },
+        );
         self.count += 1;
     }
 
     /// False if there was no such subscription.
     pub(crate) fn remove(&mut self, session: SessionId, text: &str) -> bool {
-        let removed = self.by_session.get_mut(&session).and_then(|own| own.remove(text));
-        removed.map(|subscription| self.leave_audience(session, subscription)).is_some()
+        let removed = self
+            .by_session
+            .get_mut(&session)
+            .and_then(|own| own.remove(text));
+        removed
+            .map(|subscription| self.leave_audience(session, subscription))
+            .is_some()
     }
 
     pub(crate) fn remove_all(&mut self, session: SessionId) {
-        for subscription in self.by_session.remove(&session).unwrap_or_default().into_values() {
+        for subscription in self
+            .by_session
+            .remove(&session)
+            .unwrap_or_default()
+            .into_values()
+        {
             self.leave_audience(session, subscription);
         }
     }
@@ -160,9 +191,12 @@ fn take_turn(
     limits: &Limits,
 ) -> Subscriber {
     let has_room = |member: &Subscriber| !sessions[member.session].queue().is_full(size, limits);
-    let is_ready = |member: &Subscriber| sessions[member.session].connection().is_some() && has_room(member);
+    let is_ready =
+        |member: &Subscriber| sessions[member.session].connection().is_some() && has_room(member);
     let ready = members.iter().position(is_ready);
-    let place = ready.or_else(|| members.iter().position(has_room)).unwrap_or(0);
+    let place = ready
+        .or_else(|| members.iter().position(has_room))
+        .unwrap_or(0);
     let member = members[place];
     members.rotate_left(place + 1);
     member

@@ -32,14 +32,21 @@ impl Targets {
             self.places.resize(session.0 + 1, 0);
         }
         let place = &mut self.places[session.0];
-        let Some(target) = self.list.get_mut(*place).filter(|target| target.session == session) else {
+        let Some(target) = self
+            .list
+            .get_mut(*place)
+            .filter(|target| target.session == session)
+        else {
             *place = self.list.len();
             return self.push(session, subscription, publication);
         };
         let more = subscription.for_message(publication.qos, publication.retain);
         target.options.qos = target.options.qos.max(more.qos);
         target.options.retain |= more.retain;
-        target.options.subscription_ids.extend(more.subscription_ids);
+        target
+            .options
+            .subscription_ids
+            .extend(more.subscription_ids);
     }
 
     /// Adds a copy of its own.

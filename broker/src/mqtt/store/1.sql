@@ -7,7 +7,7 @@ CREATE TABLE session (
   client_id TEXT NOT NULL,
   expiry_s INTEGER NOT NULL,
   ends INTEGER,             -- NULL also while its client is connected
-  unclaimed INTEGER NOT NULL -- made for an agent that has not connected yet
+  unclaimed INTEGER NOT NULL -- made for an addressee that has not connected yet
 );
 
 CREATE TABLE subscription (
@@ -30,7 +30,7 @@ CREATE TABLE message (
   -- Bits 0 to 15: the packet id, or 0 if it has never been sent. Bit 16: QoS 2, and its PUBREC has come.
   -- Bit 24 is always set, which keeps the column's width and so lets an update stay in place.
   progress INTEGER NOT NULL,
-  flags INTEGER NOT NULL,         -- QoS in bits 0 and 1, retain in bit 2; bit 3: a command from the login in its topic
+  flags INTEGER NOT NULL,         -- QoS in bits 0 and 1, retain in bit 2; bit 3: addressed, and published by its author
   expires INTEGER,
   subscription_ids BLOB NOT NULL, -- 4 bytes each, big-endian
   topic TEXT NOT NULL,

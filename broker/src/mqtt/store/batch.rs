@@ -73,17 +73,38 @@ impl Batch {
             + self.changes.len() * size_of::<Change>()
     }
 
-    pub(super) fn insert(&mut self, id: RowId, row: NewRow, message: &Message, options: &SendOptions) {
+    pub(super) fn insert(
+        &mut self,
+        id: RowId,
+        row: NewRow,
+        message: &Message,
+        options: &SendOptions,
+    ) {
         let mut bounds = [self.bytes.len(); 5];
-        self.bytes.extend(options.subscription_ids.iter().flat_map(|id| id.to_be_bytes()));
-        let parts = [message.topic.as_bytes(), &message.properties, &message.payload];
+        self.bytes.extend(
+            options
+                .subscription_ids
+                .iter()
+                .flat_map(|id| id.to_be_bytes()),
+        );
+        let parts = [
+            message.topic.as_bytes(),
+            &message.properties,
+            &message.payload,
+        ];
         for (bound, part) in bounds[1..].iter_mut().zip(parts) {
             *bound = self.bytes.len();
             self.bytes.extend_from_slice(part);
         }
         bounds[4] = self.bytes.len();
         let flags = Flags::new(options, row.is_vouched);
-        self.rows.push(Pending { id, row, flags, expires: message.expires.stamp(), bounds });
+        self.rows.push(Pending {
+            id,
+            row,
+            flags,
+            expires: message.expires.stamp(),
+            bounds,
+        });
     }
 
     pub(super) fn remove(&mut self, row: RowId) {
@@ -113,10 +134,20 @@ impl Batch {
 
     /// Takes on what a failed batch must try again, and gives the rest.
     pub(super) fn take_over(&mut self, failed: &mut Self) -> Unstored {
-        let rewritten: HashSet<_> = self.changes.iter().filter_map(Change::retained_topic).collect();
+        let rewritten: HashSet<_> = self
+            .changes
+            .iter()
+            .filter_map(Change::retained_topic)
+            .collect();
         let lost = failed.changes.iter().filter_map(Change::retained_topic);
-        let retained = lost.filter(|topic| !rewritten.contains(topic)).cloned().collect();
-        let retried = failed.changes.drain(..).filter(|change| change.retained_topic().is_none());
+        let retained = lost
+            .filter(|topic| !rewritten.contains(topic))
+            .cloned()
+            .collect();
+        let retried = failed
+            .changes
+            .drain(..)
+            .filter(|change| change.retained_topic().is_none());
         self.changes.splice(..0, retried);
         self.removed.append(&mut failed.removed);
         // A batch that is not empty has the store tried again.
@@ -174,7 +205,9 @@ impl Batch {
             ValueRef::Integer(pending.row.session.0),
             ValueRef::Integer(Progress::new(pending.row.packet_id, false).0),
             ValueRef::Integer(pending.flags.0.into()),
-            pending.expires.map_or(ValueRef::Null, |stamp| ValueRef::Integer(stamp.0)),
+            pending
+                .expires
+                .map_or(ValueRef::Null, |stamp| ValueRef::Integer(stamp.0)),
             ValueRef::Blob(&self.bytes[ids..topic]),
             ValueRef::Text(&self.bytes[topic..properties]),
             ValueRef::Blob(&self.bytes[properties..payload]),
@@ -186,5 +219,8 @@ impl Batch {
 
 fn insert_sql(rows: usize) -> String {
     let row = format!("({})", ["?"; COLUMNS].join(","));
-    format!("INSERT OR REPLACE INTO message VALUES {}", vec![row; rows].join(","))
+    format!(
+        "INSERT OR REPLACE INTO message VALUES {}",
+        vec![row; rows].join(",")
+    )
 }

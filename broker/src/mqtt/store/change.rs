@@ -87,14 +87,28 @@ impl Change {
         match self {
             Self::Boot(boot) => db::save_boot(db, boot),
             Self::KeyFloor(key) => db.run("UPDATE key_floor SET key = ?1", [key]),
-            Self::Login(name, Some(Login { role, hash, incarnation })) => db.run(
+            Self::Login(
+                name,
+                Some(Login {
+                    role,
+                    hash,
+                    incarnation,
+                }),
+            ) => db.run(
                 "REPLACE INTO login VALUES (?1, ?2, ?3, ?4)",
                 params![&**name, &**role, hash.as_deref(), incarnation.as_deref()],
             ),
             Self::Login(name, None) => db.run("DELETE FROM login WHERE name = ?1", [&**name]),
             Self::Session(it) => db.run(
                 "REPLACE INTO session VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-                params![it.key.0, &*it.login, &*it.client_id, it.expiry_s, it.ends, it.is_unclaimed],
+                params![
+                    it.key.0,
+                    &*it.login,
+                    &*it.client_id,
+                    it.expiry_s,
+                    it.ends,
+                    it.is_unclaimed
+                ],
             ),
             Self::EndSession(key) => {
                 db.run("DELETE FROM subscription WHERE session = ?1", [key.0])?;
@@ -103,32 +117,69 @@ impl Change {
             }
             Self::Subscription(session, filter, Some(it)) => db.run(
                 "REPLACE INTO subscription VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-                params![session.0, &**filter, it.qos.value(), it.no_local, it.retain_as_published, it.id],
+                params![
+                    session.0,
+                    &**filter,
+                    it.qos.value(),
+                    it.no_local,
+                    it.retain_as_published,
+                    it.id
+                ],
             ),
             Self::Subscription(session, filter, None) => db.run(
                 "DELETE FROM subscription WHERE session = ?1 AND filter = ?2",
                 params![session.0, &**filter],
             ),
-            Self::Received { session, packet_id, held: true } => {
-                db.run("REPLACE INTO received VALUES (?1, ?2)", params![session.0, packet_id])
-            }
-            Self::Received { session, packet_id, held: false } => db.run(
+            Self::Received {
+                session,
+                packet_id,
+                held: true,
+            } => db.run(
+                "REPLACE INTO received VALUES (?1, ?2)",
+                params![session.0, packet_id],
+            ),
+            Self::Received {
+                session,
+                packet_id,
+                held: false,
+            } => db.run(
                 "DELETE FROM received WHERE session = ?1 AND packet_id = ?2",
                 params![session.0, packet_id],
             ),
-            Self::Sent { row, packet_id, released } => {
+            Self::Sent {
+                row,
+                packet_id,
+                released,
+            } => {
                 let progress = Progress::new(Some(*packet_id), *released);
-                db.run("UPDATE message SET progress = ?2 WHERE id = ?1", [row.0, progress.0])
+                db.run(
+                    "UPDATE message SET progress = ?2 WHERE id = ?1",
+                    [row.0, progress.0],
+                )
             }
             Self::Retained(topic, Some(RetainedMessage { message, qos })) => {
-                let Message { properties, payload, expires, .. } = message;
+                let Message {
+                    properties,
+                    payload,
+                    expires,
+                    ..
+                } = message;
                 let checksum = checksum(expires.stamp(), &[topic.as_bytes(), properties, payload]);
                 db.run(
                     "REPLACE INTO retained VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-                    params![&**topic, qos.value(), expires.stamp(), &**properties, &**payload, checksum],
+                    params![
+                        &**topic,
+                        qos.value(),
+                        expires.stamp(),
+                        &**properties,
+                        &**payload,
+                        checksum
+                    ],
                 )
             }
-            Self::Retained(topic, None) => db.run("DELETE FROM retained WHERE topic = ?1", [&**topic]),
+            Self::Retained(topic, None) => {
+                db.run("DELETE FROM retained WHERE topic = ?1", [&**topic])
+            }
         }
     }
 }

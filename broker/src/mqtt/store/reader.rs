@@ -78,7 +78,10 @@ impl Reader {
     pub(super) fn connect(path: &Path) -> Result<Self> {
         let db = db::connect(path)?;
         db.execute_batch("PRAGMA cache_size = -512; PRAGMA query_only = ON")?;
-        Ok(Self { db, path: path.into() })
+        Ok(Self {
+            db,
+            path: path.into(),
+        })
     }
 
     fn explained<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -108,13 +111,19 @@ impl Reader {
                 sessions: db.rows(sessions, [], session)?,
                 subscriptions: db.rows(subscriptions, [], subscription)?,
                 received: db.rows("SELECT session, packet_id FROM received", [], received)?,
-                retained: db.rows(RETAINED, [], retained)?.into_iter().flatten().collect(),
+                retained: db
+                    .rows(RETAINED, [], retained)?
+                    .into_iter()
+                    .flatten()
+                    .collect(),
             })
         })
     }
 
     pub(crate) fn retained(&self, topic: &str) -> Result<Option<RetainedMessage>> {
-        let found = self.db.first(&format!("{RETAINED} WHERE topic = ?1"), [topic], retained)?;
+        let found = self
+            .db
+            .first(&format!("{RETAINED} WHERE topic = ?1"), [topic], retained)?;
         Ok(found.flatten())
     }
 
@@ -157,7 +166,8 @@ pub(crate) fn stored_logins(data: &Path) -> Result<BTreeMap<Name, Login>> {
     if !path.exists() {
         return Ok(BTreeMap::new());
     }
-    let reader = Reader::connect(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let reader =
+        Reader::connect(&path).with_context(|| format!("cannot read {}", path.display()))?;
     let login = |row: &Row<'_>| Ok((row.parsed(0)?, Login::of_role(row.parsed(1)?)));
     let logins = reader.explained(|db| db.rows("SELECT name, role FROM login", [], login))?;
     Ok(logins.into_iter().collect())
@@ -165,8 +175,14 @@ pub(crate) fn stored_logins(data: &Path) -> Result<BTreeMap<Name, Login>> {
 
 fn login(row: &Row<'_>) -> rusqlite::Result<(Name, Login)> {
     let hash = row.parsed(2)?;
-    let incarnation = row.parsed_or_null(3)?.unwrap_or_else(|| Incarnation::of(&hash));
-    let login = Login { role: row.parsed(1)?, hash: Some(hash), incarnation: Some(incarnation) };
+    let incarnation = row
+        .parsed_or_null(3)?
+        .unwrap_or_else(|| Incarnation::of(&hash));
+    let login = Login {
+        role: row.parsed(1)?,
+        hash: Some(hash),
+        incarnation: Some(incarnation),
+    };
     Ok((row.parsed(0)?, login))
 }
 
@@ -188,7 +204,11 @@ fn subscription(row: &Row<'_>) -> rusqlite::Result<(SessionKey, ByteString, Subs
         retain_as_published: row.get(4)?,
         id: row.get(5)?,
     };
-    Ok((SessionKey(row.get(0)?), row.get::<_, String>(1)?.into(), options))
+    Ok((
+        SessionKey(row.get(0)?),
+        row.get::<_, String>(1)?.into(),
+        options,
+    ))
 }
 
 /// Reads a row that starts with the topic, the properties, the payload, the expiry and the checksum.
@@ -203,7 +223,12 @@ fn message(row: &Row<'_>) -> Option<Message> {
     if stored.is_some_and(|stored| stored != checksum(expires, &[topic, properties, payload])) {
         return None;
     }
-    Some(Message::from_parts(str::from_utf8(topic).ok()?, properties, payload, Deadline::from_stamp(expires)))
+    Some(Message::from_parts(
+        str::from_utf8(topic).ok()?,
+        properties,
+        payload,
+        Deadline::from_stamp(expires),
+    ))
 }
 
 fn outbound(row: &Row<'_>) -> rusqlite::Result<Option<Outbound>> {
@@ -220,7 +245,10 @@ fn retained(row: &Row<'_>) -> rusqlite::Result<Option<RetainedMessage>> {
         );
         return Ok(None);
     };
-    Ok(Some(RetainedMessage { message, qos: Flags(row.get(5)?).qos() }))
+    Ok(Some(RetainedMessage {
+        message,
+        qos: Flags(row.get(5)?).qos(),
+    }))
 }
 
 fn summary<'a>(row: &'a Row<'_>) -> rusqlite::Result<RowSummary<'a>> {

@@ -78,7 +78,10 @@ impl Store {
                 finished.notify_one();
             }
         };
-        thread::Builder::new().name("store".into()).spawn(commit_each).context("cannot start a thread")?;
+        thread::Builder::new()
+            .name("store".into())
+            .spawn(commit_each)
+            .context("cannot start a thread")?;
         let mut open = Batch::default();
         open.change(Change::Boot(clock.now().boot().clone()));
         open.change(Change::KeyFloor(next_key + KEYS_PER_RUN));
@@ -119,7 +122,11 @@ impl Store {
 
     /// The commit to wait for until the changes up to `commit` are on disk, whatever became of that one.
     pub(crate) fn until_saved(&mut self, commit: Option<Commit>) -> Option<Commit> {
-        if self.is_saved(commit) { None } else { self.barrier() }
+        if self.is_saved(commit) {
+            None
+        } else {
+            self.barrier()
+        }
     }
 
     pub(crate) fn is_saved(&self, commit: Option<Commit>) -> bool {
@@ -170,7 +177,12 @@ impl Store {
         SessionKey(self.new_key())
     }
 
-    pub(crate) fn insert(&mut self, row: NewRow, message: &Message, options: &SendOptions) -> RowId {
+    pub(crate) fn insert(
+        &mut self,
+        row: NewRow,
+        message: &Message,
+        options: &SendOptions,
+    ) -> RowId {
         let id = RowId(self.new_key());
         self.queued_bytes += message.size() as u64;
         self.open.insert(id, row, message, options);
@@ -202,7 +214,9 @@ impl Store {
         if let Some(spare) = self.spare.take_if(|_| self.is_urgent) {
             self.is_urgent = false;
             self.submitted = Some((self.next_commit(), self.next_key));
-            _ = self.to_thread.send(std::mem::replace(&mut self.open, spare));
+            _ = self
+                .to_thread
+                .send(std::mem::replace(&mut self.open, spare));
         }
     }
 
@@ -236,7 +250,10 @@ impl Store {
             Err(error) => {
                 let fault = write_fault(&error);
                 if self.failing.replace(fault.clone()).is_none() {
-                    tracing::error!("{}; what needs storing is refused until that is mended", fault.reason);
+                    tracing::error!(
+                        "{}; what needs storing is refused until that is mended",
+                        fault.reason
+                    );
                 }
                 failure = Some((fault, self.open.take_over(&mut batch)));
             }

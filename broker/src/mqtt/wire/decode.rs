@@ -28,7 +28,11 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn new(max_bytes: u32) -> Self {
-        Self { v5: None, partial: Vec::new(), max_bytes: max_bytes as usize }
+        Self {
+            v5: None,
+            partial: Vec::new(),
+            max_bytes: max_bytes as usize,
+        }
     }
 
     pub(crate) fn is_v5(&self) -> Option<bool> {
@@ -46,7 +50,11 @@ impl Decoder {
             let used = self.decode_all(&partial, packets)?;
             partial.drain(..used);
             // While one large packet follows another, its buffer is kept. An idle connection has none.
-            self.partial = if partial.is_empty() { Vec::new() } else { partial };
+            self.partial = if partial.is_empty() {
+                Vec::new()
+            } else {
+                partial
+            };
         }
         Ok(())
     }
@@ -80,7 +88,11 @@ impl Decoder {
         if self.v5.is_none() && bytes.first().is_some_and(|&first| first != 0x10) {
             return Err(Fault::protocol("the first packet is not CONNECT"));
         }
-        let limit = if self.v5.is_some() { self.max_bytes } else { self.max_bytes.min(MAX_CONNECT_BYTES) };
+        let limit = if self.v5.is_some() {
+            self.max_bytes
+        } else {
+            self.max_bytes.min(MAX_CONNECT_BYTES)
+        };
         match lenient::check(bytes.iter(), Some(limit as u32)) {
             Ok(header) if header.frame_length() <= limit => Ok(Some(header.frame_length())),
             Err(mqttbytes::Error::InsufficientBytes(_)) => Ok(None),
@@ -97,7 +109,12 @@ impl Decoder {
             Some(v5) => v5,
             None => match VersionCodec.decode(&mut frame.into()) {
                 Ok(Some(version)) => *self.v5.insert(version == ProtocolVersion::MQTT5),
-                _ => return Err(Fault::new(Code::UnsupportedVersion, "the protocol is not MQTT 5 or 3.1.1")),
+                _ => {
+                    return Err(Fault::new(
+                        Code::UnsupportedVersion,
+                        "the protocol is not MQTT 5 or 3.1.1",
+                    ));
+                }
             },
         };
         let decoded = match v5 {
@@ -110,9 +127,14 @@ impl Decoder {
             DecodeError::PacketIdRequired | DecodeError::InvalidTopicFilter => {
                 Fault::new(Code::ProtocolError, error.to_string())
             }
-            DecodeError::InvalidClientId => Fault::new(Code::BadClientId, "a session needs a client id"),
+            DecodeError::InvalidClientId => {
+                Fault::new(Code::BadClientId, "a session needs a client id")
+            }
             _ => (v5.then(|| forbidden_zero(frame)).flatten()).unwrap_or_else(|| {
-                Fault::malformed(format!("malformed packet of type {}: {error}", frame[0] >> 4))
+                Fault::malformed(format!(
+                    "malformed packet of type {}: {error}",
+                    frame[0] >> 4
+                ))
             }),
         })?;
         check_strictly(&packet, frame, v5).map(|()| packet)
@@ -120,14 +142,18 @@ impl Decoder {
 }
 
 fn decode_v5(bytes: &mut BytesMut) -> Result<Packet, DecodeError> {
-    Ok(v5::Codec::default().decode(bytes)?.ok_or(DecodeError::InvalidLength)?.0)
+    Ok(v5::Codec::default()
+        .decode(bytes)?
+        .ok_or(DecodeError::InvalidLength)?
+        .0)
 }
 
 /// The codec refuses two things that MQTT 5 allows: a Message Expiry Interval of 0, and an empty client id without
 /// Clean Start. rumqttc's codec reads such a packet, which is then put in a form that the first one takes.
 #[cold]
 fn legal_after_all(frame: &[u8]) -> Option<Packet> {
-    let at_least_a_second = |expiry: &mut Option<u32>| *expiry == Some(0) && expiry.replace(1).is_some();
+    let at_least_a_second =
+        |expiry: &mut Option<u32>| *expiry == Some(0) && expiry.replace(1).is_some();
     let mut packet = read_leniently(frame)?;
     let changed = match &mut packet {
         lenient::Packet::Publish(publish) => {
@@ -135,9 +161,11 @@ fn legal_after_all(frame: &[u8]) -> Option<Packet> {
         }
         lenient::Packet::Connect(connect, will, _) => {
             // An assigned client id has no session yet, so Clean Start changes nothing.
-            let assigned = connect.client_id.is_empty() && !std::mem::replace(&mut connect.clean_start, true);
+            let assigned =
+                connect.client_id.is_empty() && !std::mem::replace(&mut connect.clean_start, true);
             let will = will.as_mut().and_then(|will| will.properties.as_mut());
-            will.is_some_and(|will| at_least_a_second(&mut will.message_expiry_interval)) || assigned
+            will.is_some_and(|will| at_least_a_second(&mut will.message_expiry_interval))
+                || assigned
         }
         _ => false,
     };
@@ -152,20 +180,24 @@ fn forbidden_zero(frame: &[u8]) -> Option<Fault> {
     match read_leniently(frame)? {
         lenient::Packet::Publish(publish) => (publish.properties?.topic_alias == Some(0))
             .then(|| Fault::new(Code::BadAlias, "a topic alias is 0")),
-        lenient::Packet::Subscribe(subscribe) => {
-            (subscribe.properties?.id == Some(0)).then(|| Fault::protocol("a subscription identifier is 0"))
-        }
-        lenient::Packet::Connect(lenient::Connect { properties: Some(it), .. }, ..) => {
-            (it.receive_maximum == Some(0) || it.max_packet_size == Some(0))
-                .then(|| Fault::protocol("Receive Maximum or Maximum Packet Size is 0"))
-        }
+        lenient::Packet::Subscribe(subscribe) => (subscribe.properties?.id == Some(0))
+            .then(|| Fault::protocol("a subscription identifier is 0")),
+        lenient::Packet::Connect(
+            lenient::Connect {
+                properties: Some(it),
+                ..
+            },
+            ..,
+        ) => (it.receive_maximum == Some(0) || it.max_packet_size == Some(0))
+            .then(|| Fault::protocol("Receive Maximum or Maximum Packet Size is 0")),
         _ => None,
     }
 }
 
 /// A CONNECT, PUBLISH or SUBSCRIBE, by rumqttc's codec.
 fn read_leniently(frame: &[u8]) -> Option<lenient::Packet> {
-    matches!(frame[0] >> 4, 1 | 3 | 8).then(|| lenient::Packet::read(&mut frame.into(), None).ok())?
+    matches!(frame[0] >> 4, 1 | 3 | 8)
+        .then(|| lenient::Packet::read(&mut frame.into(), None).ok())?
 }
 
 /// What MQTT forbids and the codec lets pass.
@@ -179,7 +211,10 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
             let flags = body()[usize::from(body()[1]) + 3];
             let will_flags_without_will = flags & 0x04 == 0 && flags & 0x38 != 0;
             // The password is the last field, and nobody gets in without one.
-            let bytes_left_over = connect.password.as_ref().is_some_and(|last| !frame.ends_with(last));
+            let bytes_left_over = connect
+                .password
+                .as_ref()
+                .is_some_and(|last| !frame.ends_with(last));
             will_flags_without_will
                 || flags & 1 != 0
                 || bytes_left_over
@@ -194,12 +229,21 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
         }
         _ => false,
     };
-    if broken { Err(Fault::malformed("a packet has reserved bits set, or bytes left over")) } else { Ok(()) }
+    if broken {
+        Err(Fault::malformed(
+            "a packet has reserved bits set, or bytes left over",
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 /// The MQTT 5 packet that means the same.
 fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
-    let ack = |packet_id| v5::PublishAck { packet_id, ..Default::default() };
+    let ack = |packet_id| v5::PublishAck {
+        packet_id,
+        ..Default::default()
+    };
     let ack2 = |packet_id| v5::PublishAck2 {
         packet_id,
         reason_code: v5::PublishAck2Reason::Success,
@@ -214,8 +258,19 @@ fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
         v3::Packet::PublishComplete { packet_id } => Packet::PublishComplete(ack2(packet_id)),
         v3::Packet::PingRequest => Packet::PingRequest,
         v3::Packet::Disconnect => Packet::Disconnect(v5::Disconnect::default()),
-        v3::Packet::Subscribe { packet_id, topic_filters } => {
-            let options = |(filter, qos)| (filter, v5::SubscriptionOptions { qos, ..Default::default() });
+        v3::Packet::Subscribe {
+            packet_id,
+            topic_filters,
+        } => {
+            let options = |(filter, qos)| {
+                (
+                    filter,
+                    v5::SubscriptionOptions {
+                        qos,
+                        ..Default::default()
+                    },
+                )
+            };
             let topic_filters = topic_filters.into_iter().map(options).collect();
             Packet::Subscribe(v5::Subscribe {
                 packet_id,
@@ -224,9 +279,14 @@ fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
                 topic_filters,
             })
         }
-        v3::Packet::Unsubscribe { packet_id, topic_filters } => {
-            Packet::Unsubscribe(v5::Unsubscribe { packet_id, user_properties: Vec::new(), topic_filters })
-        }
+        v3::Packet::Unsubscribe {
+            packet_id,
+            topic_filters,
+        } => Packet::Unsubscribe(v5::Unsubscribe {
+            packet_id,
+            user_properties: Vec::new(),
+            topic_filters,
+        }),
         v3::Packet::Connect(connect) => Packet::Connect(Box::new(v5::Connect {
             clean_start: connect.clean_session,
             session_expiry_interval_secs: if connect.clean_session { 0 } else { u32::MAX },

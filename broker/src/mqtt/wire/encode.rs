@@ -36,13 +36,23 @@ pub(crate) struct Dialect {
 
 impl Dialect {
     pub(crate) fn new(v5: bool, connect: Option<&v5::Connect>) -> Self {
-        let max_packet =
-            connect.and_then(|connect| connect.max_packet_size).map_or(u32::MAX, NonZeroU32::get) as usize;
-        Self { v5, max_packet, wants_reasons: connect.is_none_or(|connect| connect.request_problem_info) }
+        let max_packet = connect
+            .and_then(|connect| connect.max_packet_size)
+            .map_or(u32::MAX, NonZeroU32::get) as usize;
+        Self {
+            v5,
+            max_packet,
+            wants_reasons: connect.is_none_or(|connect| connect.request_problem_info),
+        }
     }
 
     /// The lengths of a PUBLISH's properties and of all that follows its fixed header.
-    fn publish_lengths(self, message: &Message, options: &SendOptions, expires: bool) -> (usize, usize) {
+    fn publish_lengths(
+        self,
+        message: &Message,
+        options: &SendOptions,
+        expires: bool,
+    ) -> (usize, usize) {
         let plain = 2
             + message.topic.len()
             + if options.qos == QoS::AtMostOnce { 0 } else { 2 }
@@ -50,7 +60,11 @@ impl Dialect {
         if !self.v5 {
             return (0, plain);
         }
-        let ids: usize = options.subscription_ids.iter().map(|&id| 1 + variable_len(id as usize)).sum();
+        let ids: usize = options
+            .subscription_ids
+            .iter()
+            .map(|&id| 1 + variable_len(id as usize))
+            .sum();
         let properties = message.properties.len() + ids + if expires { 5 } else { 0 };
         (properties, plain + variable_len(properties) + properties)
     }
@@ -110,12 +124,29 @@ impl Dialect {
 
     /// A PUBACK or PUBREC that refuses.
     pub(crate) fn refusal(self, out: &mut Vec<u8>, kind: AckKind, id: u16, fault: &Fault) {
-        let Some(packet_id) = NonZeroU16::new(id) else { return };
-        let reason_code = (fault.code as u8).try_into().unwrap_or(v5::PublishAckReason::UnspecifiedError);
-        self.explained(out, Some(fault).filter(|_| self.wants_reasons), |reason_string, properties| {
-            let ack = v5::PublishAck { packet_id, reason_code, properties, reason_string };
-            if kind == AckKind::PubAck { Packet::PublishAck(ack) } else { Packet::PublishReceived(ack) }
-        });
+        let Some(packet_id) = NonZeroU16::new(id) else {
+            return;
+        };
+        let reason_code = (fault.code as u8)
+            .try_into()
+            .unwrap_or(v5::PublishAckReason::UnspecifiedError);
+        self.explained(
+            out,
+            Some(fault).filter(|_| self.wants_reasons),
+            |reason_string, properties| {
+                let ack = v5::PublishAck {
+                    packet_id,
+                    reason_code,
+                    properties,
+                    reason_string,
+                };
+                if kind == AckKind::PubAck {
+                    Packet::PublishAck(ack)
+                } else {
+                    Packet::PublishReceived(ack)
+                }
+            },
+        );
     }
 
     pub(crate) fn accept(self, out: &mut Vec<u8>, ack: v5::ConnectAck) {
@@ -124,7 +155,10 @@ impl Dialect {
             true => put(out, v5::Codec::default(), Packet::ConnectAck(Box::new(ack))),
             false => put_v3(
                 out,
-                v3::Packet::ConnectAck(v3::ConnectAck { return_code, session_present: ack.session_present }),
+                v3::Packet::ConnectAck(v3::ConnectAck {
+                    return_code,
+                    session_present: ack.session_present,
+                }),
             ),
         }
     }
@@ -134,8 +168,9 @@ impl Dialect {
         use v3::ConnectAckReason::*;
         let return_code = match fault.code {
             _ if self.v5 => {
-                let reason_code =
-                    (fault.code as u8).try_into().unwrap_or(v5::ConnectAckReason::ServerUnavailable);
+                let reason_code = (fault.code as u8)
+                    .try_into()
+                    .unwrap_or(v5::ConnectAckReason::ServerUnavailable);
                 return self.explained(out, Some(fault), |reason_string, user_properties| {
                     Packet::ConnectAck(Box::new(v5::ConnectAck {
                         reason_code,
@@ -145,34 +180,57 @@ impl Dialect {
                     }))
                 });
             }
-            Code::MalformedPacket | Code::ProtocolError | Code::PacketTooLarge | Code::BadTopic => return,
+            Code::MalformedPacket | Code::ProtocolError | Code::PacketTooLarge | Code::BadTopic => {
+                return;
+            }
             Code::UnsupportedVersion => UnacceptableProtocolVersion,
             Code::BadClientId => IdentifierRejected,
             Code::BadLogin => BadUserNameOrPassword,
             Code::NotAuthorized => NotAuthorized,
             _ => ServiceUnavailable,
         };
-        put_v3(out, v3::Packet::ConnectAck(v3::ConnectAck { return_code, session_present: false }));
+        put_v3(
+            out,
+            v3::Packet::ConnectAck(v3::ConnectAck {
+                return_code,
+                session_present: false,
+            }),
+        );
     }
 
-    pub(crate) fn sub_ack(self, out: &mut Vec<u8>, packet_id: NonZeroU16, outcomes: &[Result<QoS, Fault>]) {
+    pub(crate) fn sub_ack(
+        self,
+        out: &mut Vec<u8>,
+        packet_id: NonZeroU16,
+        outcomes: &[Result<QoS, Fault>],
+    ) {
         if !self.v5 {
             let code = |outcome: &Result<QoS, _>| {
                 outcome
                     .as_ref()
-                    .map_or(v3::SubscribeReturnCode::Failure, |&qos| v3::SubscribeReturnCode::Success(qos))
+                    .map_or(v3::SubscribeReturnCode::Failure, |&qos| {
+                        v3::SubscribeReturnCode::Success(qos)
+                    })
             };
             return put_v3(
                 out,
-                v3::Packet::SubscribeAck { packet_id, status: outcomes.iter().map(code).collect() },
+                v3::Packet::SubscribeAck {
+                    packet_id,
+                    status: outcomes.iter().map(code).collect(),
+                },
             );
         }
         let code = |outcome: &Result<QoS, Fault>| {
-            let code = outcome.as_ref().map_or_else(|fault| fault.code as u8, QoS::value);
-            code.try_into().unwrap_or(v5::SubscribeAckReason::UnspecifiedError)
+            let code = outcome
+                .as_ref()
+                .map_or_else(|fault| fault.code as u8, QoS::value);
+            code.try_into()
+                .unwrap_or(v5::SubscribeAckReason::UnspecifiedError)
         };
-        let first_fault =
-            outcomes.iter().find_map(|outcome| outcome.as_ref().err()).filter(|_| self.wants_reasons);
+        let first_fault = outcomes
+            .iter()
+            .find_map(|outcome| outcome.as_ref().err())
+            .filter(|_| self.wants_reasons);
         self.explained(out, first_fault, |reason_string, properties| {
             Packet::SubscribeAck(v5::SubscribeAck {
                 packet_id,
@@ -189,7 +247,12 @@ impl Dialect {
         packet_id: NonZeroU16,
         status: Vec<v5::UnsubscribeAckReason>,
     ) {
-        let ack = v5::UnsubscribeAck { packet_id, properties: Vec::new(), reason_string: None, status };
+        let ack = v5::UnsubscribeAck {
+            packet_id,
+            properties: Vec::new(),
+            reason_string: None,
+            status,
+        };
         match self.v5 {
             true => put(out, v5::Codec::default(), Packet::UnsubscribeAck(ack)),
             false => put_v3(out, v3::Packet::UnsubscribeAck { packet_id }),
@@ -203,8 +266,9 @@ impl Dialect {
     /// A 3.1.1 server has no DISCONNECT, and just closes.
     pub(crate) fn disconnect(self, out: &mut Vec<u8>, fault: &Fault) {
         if self.v5 {
-            let reason_code =
-                (fault.code as u8).try_into().unwrap_or(v5::DisconnectReasonCode::UnspecifiedError);
+            let reason_code = (fault.code as u8)
+                .try_into()
+                .unwrap_or(v5::DisconnectReasonCode::UnspecifiedError);
             self.explained(out, Some(fault), |reason_string, user_properties| {
                 Packet::Disconnect(v5::Disconnect {
                     reason_code,
@@ -226,9 +290,18 @@ impl Dialect {
         let start = out.len();
         if let Some(fault) = fault {
             // A hint can hold a whole topic, and so outgrow what a property takes.
-            let hint = fault.hint.iter().filter(|hint| hint.len() <= u16::MAX.into());
-            let hint = hint.map(|hint| ("hint".into(), hint.as_str().into())).collect();
-            put(out, v5::Codec::default(), packet(Some((*fault.reason).into()), hint));
+            let hint = fault
+                .hint
+                .iter()
+                .filter(|hint| hint.len() <= u16::MAX.into());
+            let hint = hint
+                .map(|hint| ("hint".into(), hint.as_str().into()))
+                .collect();
+            put(
+                out,
+                v5::Codec::default(),
+                packet(Some((*fault.reason).into()), hint),
+            );
         }
         if fault.is_none() || out.len() - start > self.max_packet {
             out.truncate(start);

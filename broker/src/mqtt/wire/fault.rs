@@ -39,11 +39,18 @@ pub(crate) struct Fault {
 
 impl Fault {
     pub(crate) fn new(code: Code, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self { code, reason: reason.into(), hint: None }
+        Self {
+            code,
+            reason: reason.into(),
+            hint: None,
+        }
     }
 
     pub(crate) fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     pub(crate) fn protocol(reason: &'static str) -> Self {

@@ -24,11 +24,20 @@ struct Story {
 
 fn said(status: Status) -> Event {
     let never_started = matches!(status, Status::Expired | Status::Refused);
-    Event::Said { status, never_started }
+    Event::Said {
+        status,
+        never_started,
+    }
 }
 
 fn story(random: &mut Rng) -> Story {
-    let copy = |key| if random.u8(..5) == 0 { Copy::Untracked } else { Copy::Queued(CopyKey(key)) };
+    let copy = |key| {
+        if random.u8(..5) == 0 {
+            Copy::Untracked
+        } else {
+            Copy::Queued(CopyKey(key))
+        }
+    };
     let copies: Vec<_> = (0..=2).map(copy).collect();
     let copies = copies[..random.usize(1..=3)].to_vec();
     let mut chains = Vec::new();
@@ -45,11 +54,17 @@ fn story(random: &mut Rng) -> Story {
     let is_given_up = chains.len() == copies.len();
     let has_run = has_arrived && random.u8(..4) > 0;
     let outcomes: &[Status] = if has_run {
-        &[Status::Ok, Status::Failed, Status::Timeout, Status::Interrupted]
+        &[
+            Status::Ok,
+            Status::Failed,
+            Status::Timeout,
+            Status::Interrupted,
+        ]
     } else {
         &[Status::Expired, Status::Refused]
     };
-    let boxs_word = (has_arrived && random.u8(..4) > 0).then(|| outcomes[random.usize(..outcomes.len())]);
+    let boxs_word =
+        (has_arrived && random.u8(..4) > 0).then(|| outcomes[random.usize(..outcomes.len())]);
     if has_run && random.bool() {
         // Progress is not kept in order with the result.
         chains.push(vec![said(Status::Running)]);
@@ -65,7 +80,14 @@ fn story(random: &mut Rng) -> Story {
     if !is_given_up && random.u8(..4) == 0 {
         chains.push(vec![Event::CancelAsked]);
     }
-    Story { copies, chains, has_run, boxs_word, is_given_up, is_journal_lost }
+    Story {
+        copies,
+        chains,
+        has_run,
+        boxs_word,
+        is_given_up,
+        is_journal_lost,
+    }
 }
 
 /// Plays every order of what is left of the chains. Gives how many there were.
@@ -73,7 +95,9 @@ fn play(story: &Story, job: &Standing, chains: &mut [&[Event]]) -> usize {
     let mut orders = 0;
     for index in 0..chains.len() {
         let chain = chains[index];
-        let Some((event, rest)) = chain.split_first() else { continue };
+        let Some((event, rest)) = chain.split_first() else {
+            continue;
+        };
         let mut next = job.clone();
         next.apply(*event);
         check_step(story, job, &next);
@@ -88,21 +112,42 @@ fn play(story: &Story, job: &Standing, chains: &mut [&[Event]]) -> usize {
 }
 
 fn check_step(story: &Story, before: &Standing, after: &Standing) {
-    let says_never_ran = matches!(after.status, Status::Expired | Status::Refused | Status::Cancelled);
+    let says_never_ran = matches!(
+        after.status,
+        Status::Expired | Status::Refused | Status::Cancelled
+    );
     assert!(!(says_never_ran && story.has_run), "{after:?} in {story:?}");
-    assert!(after.status != Status::Ok || story.boxs_word == Some(Status::Ok), "{after:?} in {story:?}");
+    assert!(
+        after.status != Status::Ok || story.boxs_word == Some(Status::Ok),
+        "{after:?} in {story:?}"
+    );
     if before.from_agent || (before.status.is_final() && before.status != Status::Interrupted) {
-        assert_eq!(before.status, after.status, "a final status has changed in {story:?}");
+        assert_eq!(
+            before.status, after.status,
+            "a final status has changed in {story:?}"
+        );
     }
-    assert!(!before.status.is_final() || after.status.is_final(), "a job has reopened in {story:?}");
+    assert!(
+        !before.status.is_final() || after.status.is_final(),
+        "a job has reopened in {story:?}"
+    );
 }
 
 fn check_end(story: &Story, job: &Standing) {
     match story.boxs_word {
-        Some(word) if story.has_run || !story.is_journal_lost => assert_eq!(job.status, word, "{story:?}"),
-        Some(word) => assert!([word, Status::Interrupted].contains(&job.status), "{job:?} in {story:?}"),
+        Some(word) if story.has_run || !story.is_journal_lost => {
+            assert_eq!(job.status, word, "{story:?}")
+        }
+        Some(word) => assert!(
+            [word, Status::Interrupted].contains(&job.status),
+            "{job:?} in {story:?}"
+        ),
         None if story.is_journal_lost => assert_eq!(job.status, Status::Interrupted, "{story:?}"),
-        None => assert_eq!(job.status.is_final(), story.is_given_up, "{job:?} in {story:?}"),
+        None => assert_eq!(
+            job.status.is_final(),
+            story.is_given_up,
+            "{job:?} in {story:?}"
+        ),
     }
 }
 

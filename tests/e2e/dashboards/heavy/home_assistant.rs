@@ -31,7 +31,9 @@ impl HomeAssistant {
         listener.subscribe("homeassistant/status");
         let (input, calls) = std::io::pipe().unwrap();
         let mut command = Command::new(START);
-        command.arg(lab.path("home-assistant")).env("ROOST_URL", login.url());
+        command
+            .arg(lab.path("home-assistant"))
+            .env("ROOST_URL", login.url());
         let process = Process::spawn_with_input(&mut command, input.into());
         process.wait_for("states");
         assert_eq!(listener.take().payload, "online");
@@ -40,7 +42,11 @@ impl HomeAssistant {
 
     /// All that it has shown, oldest first.
     fn history(&self) -> Vec<Value> {
-        self.process.stdout().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        self.process
+            .stdout()
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     #[track_caller]
@@ -59,26 +65,44 @@ impl HomeAssistant {
     #[track_caller]
     fn wait_for(&self, entity: &str, state: &str) -> Value {
         let what = format!("{entity} is {state}");
-        self.wait_until(&what, |shown| shown["states"][entity] == state)["attributes"][entity].take()
+        self.wait_until(&what, |shown| shown["states"][entity] == state)["attributes"][entity]
+            .take()
     }
 
     /// Waits until it has these devices and these buttons, and no entity of another device.
     #[track_caller]
     fn wait_for_only(&self, devices: &[&str], buttons: &[&str]) {
-        self.wait_until(&format!("there are only {devices:?} and {buttons:?}"), |shown| {
-            let mut entities = shown["states"].as_object().unwrap().keys();
-            shown["devices"] == json!(devices)
-                && entities.clone().filter_map(|id| id.strip_prefix("button.")).eq(buttons.iter().copied())
-                && entities.all(|id| devices.iter().any(|device| id.contains(&format!(".{device}_"))))
-        });
+        self.wait_until(
+            &format!("there are only {devices:?} and {buttons:?}"),
+            |shown| {
+                let mut entities = shown["states"].as_object().unwrap().keys();
+                shown["devices"] == json!(devices)
+                    && entities
+                        .clone()
+                        .filter_map(|id| id.strip_prefix("button."))
+                        .eq(buttons.iter().copied())
+                    && entities.all(|id| {
+                        devices
+                            .iter()
+                            .any(|device| id.contains(&format!(".{device}_")))
+                    })
+            },
+        );
     }
 
     fn press(&mut self, action: &str) {
         let button = format!("button.garage_{action}");
         self.wait_until("the button is there", |shown| {
-            shown["states"][&button].as_str().is_some_and(|it| it != "unavailable")
+            shown["states"][&button]
+                .as_str()
+                .is_some_and(|it| it != "unavailable")
         });
-        writeln!(self.calls, "{}", json!(["button", "press", { "entity_id": button }])).unwrap();
+        writeln!(
+            self.calls,
+            "{}",
+            json!(["button", "press", { "entity_id": button }])
+        )
+        .unwrap();
     }
 
     /// Stops it, and gives the lines of its log, which has warnings and worse.
@@ -100,12 +124,19 @@ fn a_box_goes_on_and_off_with_its_measures_and_a_dead_one_is_never_lit() {
     let mut lab = Lab::start();
     let login = lab.login("ha", "homeassistant");
     let ha = HomeAssistant::start(&lab, &login);
-    let (mut garage, mut porch) = (lab.agent("garage", GARAGE), Sensor::add(&lab, "porch"));
+    let mut garage = lab.agent("garage", GARAGE);
+    let mut porch = Sensor::add(&lab, "porch");
     ha.wait_for(ONLINE, "on");
     ha.wait_for(QUEUED, "0");
     ha.wait_until("the measures are there", |shown| {
-        let state = |name| shown["states"][format!("sensor.garage_{name}")].as_str().unwrap_or_default();
-        ["load", "memory", "disk"].iter().all(|name| state(name).parse::<f64>().is_ok())
+        let state = |name| {
+            shown["states"][format!("sensor.garage_{name}")]
+                .as_str()
+                .unwrap_or_default()
+        };
+        ["load", "memory", "disk"]
+            .iter()
+            .all(|name| state(name).parse::<f64>().is_ok())
             && state(&"boot_time").parse::<jiff::Timestamp>().is_ok()
     });
 
@@ -113,11 +144,15 @@ fn a_box_goes_on_and_off_with_its_measures_and_a_dead_one_is_never_lit() {
     let mut beat = |celsius: f64| {
         eventually("the temperature is shown", || {
             porch.beat(json!({ "temp_c": celsius }));
-            (ha.history().pop()?["states"]["sensor.porch_temperature"] == json!(celsius.to_string()))
-                .then_some(())
+            (ha.history().pop()?["states"]["sensor.porch_temperature"]
+                == json!(celsius.to_string()))
+            .then_some(())
         });
-        let odd =
-            [r#"{"status":"up","temp_c":"warm"}"#, r#"{"status":"up","temp_c":true}"#, r#"{"status":"up"}"#];
+        let odd = [
+            r#"{"status":"up","temp_c":"warm"}"#,
+            r#"{"status":"up","temp_c":true}"#,
+            r#"{"status":"up"}"#,
+        ];
         odd.into_iter()
             .chain(["", "up", "[1]", "null", r#"{"status":"lost"}"#])
             .for_each(|it| porch.send(it));
@@ -132,7 +167,10 @@ fn a_box_goes_on_and_off_with_its_measures_and_a_dead_one_is_never_lit() {
     garage.start();
     ha.wait_for(ONLINE, "on");
     ha.stop_without_warnings();
-    assert!(lab.ctl("--json acl denials").ok().json().is_empty(), "the shipped role lacks a grant");
+    assert!(
+        lab.ctl("--json acl denials").ok().json().is_empty(),
+        "the shipped role lacks a grant"
+    );
 
     // Everything loses power, and the box does not come back.
     lab.broker.end(Signal::KILL);
@@ -142,7 +180,12 @@ fn a_box_goes_on_and_off_with_its_measures_and_a_dead_one_is_never_lit() {
     ha.wait_for(ONLINE, "off");
     for shown in ha.history() {
         assert_ne!(shown["states"][ONLINE], "on");
-        assert_eq!(shown["states"]["sensor.garage_load"].as_str().unwrap_or("unavailable"), "unavailable");
+        assert_eq!(
+            shown["states"]["sensor.garage_load"]
+                .as_str()
+                .unwrap_or("unavailable"),
+            "unavailable"
+        );
     }
     ha.stop_without_warnings();
 }
@@ -160,15 +203,23 @@ fn a_box_that_dies_while_the_broker_is_away_is_off_when_the_broker_is_back() {
     let before = ha.history().len();
     lab.start_broker();
     ha.wait_for(ONLINE, "off");
-    assert!(ha.history()[before..].iter().all(|shown| shown["states"][ONLINE] != "on"));
+    assert!(
+        ha.history()[before..]
+            .iter()
+            .all(|shown| shown["states"][ONLINE] != "on")
+    );
 }
 
 #[test]
 #[ignore = "needs Python 3.14"]
 fn a_press_runs_once_or_shows_that_it_expired_or_was_refused() {
-    let mut lab = Lab::with(Setup { config: "[limits]\nqueue_messages = 20", ..Setup::default() });
+    let mut lab = Lab::with(Setup {
+        config: "[limits]\nqueue_messages = 20",
+        ..Setup::default()
+    });
     grant_buttons(&mut lab);
-    let (mut garage, proxy) = (lab.agent("garage", GARAGE), Proxy::to(lab.plain));
+    let mut garage = lab.agent("garage", GARAGE);
+    let proxy = Proxy::to(lab.plain);
     let mut ha = HomeAssistant::start(&lab, &proxy.reroute(&lab.login("ha", "homeassistant")));
     ha.wait_for_only(&["garage"], &["garage_hurry", "garage_open", "garage_ping"]);
     ha.press("open");
@@ -184,7 +235,12 @@ fn a_press_runs_once_or_shows_that_it_expired_or_was_refused() {
         ha.wait_for(QUEUED, &queued.to_string());
     }
     ha.press("open");
-    assert!(ha.wait_for(LAST, "open: refused")["reason"].as_str().unwrap().contains("queue"));
+    assert!(
+        ha.wait_for(LAST, "open: refused")["reason"]
+            .as_str()
+            .unwrap()
+            .contains("queue")
+    );
     garage.start();
     ha.wait_for(QUEUED, "0");
     assert_eq!(garage.lines("opened").len(), 21);
@@ -192,9 +248,11 @@ fn a_press_runs_once_or_shows_that_it_expired_or_was_refused() {
 
     // The broker gets a press, and Home Assistant loses the acknowledgement and sends it again.
     let (copied, copies) = std::sync::mpsc::channel();
-    let (mut presses, mut cut) = (0, false);
+    let mut presses = 0;
+    let mut cut = false;
     proxy.judge(move |to_server, piece| {
-        let is_press = to_server && String::from_utf8_lossy(piece).contains("roost/cmd/garage/open/ha");
+        let is_press =
+            to_server && String::from_utf8_lossy(piece).contains("roost/cmd/garage/open/ha");
         presses += u32::from(is_press);
         _ = (is_press && presses == 2).then(|| copied.send(()));
         (!to_server && presses == 1 && !std::mem::replace(&mut cut, true)).then_some((0, false))
@@ -212,7 +270,8 @@ fn a_press_runs_once_or_shows_that_it_expired_or_was_refused() {
 fn removed_boxes_and_actions_leave_no_ghosts_even_if_it_was_down() {
     let mut lab = Lab::start();
     grant_buttons(&mut lab);
-    let (mut garage, login) = (lab.agent("garage", GARAGE), lab.login("ha", "homeassistant"));
+    let mut garage = lab.agent("garage", GARAGE);
+    let login = lab.login("ha", "homeassistant");
     let mut others = ["attic", "shed", "van"].map(|name| lab.agent(name, ""));
     let mut drop_actions = |actions: &[&str]| {
         garage.stop();
@@ -223,7 +282,14 @@ fn removed_boxes_and_actions_leave_no_ghosts_even_if_it_was_down() {
         garage.start();
     };
     let ha = HomeAssistant::start(&lab, &login);
-    let buttons = ["attic_ping", "garage_hurry", "garage_open", "garage_ping", "shed_ping", "van_ping"];
+    let buttons = [
+        "attic_ping",
+        "garage_hurry",
+        "garage_open",
+        "garage_ping",
+        "shed_ping",
+        "van_ping",
+    ];
     ha.wait_for_only(&["attic", "garage", "shed", "van"], &buttons);
     others.iter_mut().for_each(|agent| agent.stop());
     lab.ctl("user remove attic").ok();
@@ -244,7 +310,11 @@ fn removed_boxes_and_actions_leave_no_ghosts_even_if_it_was_down() {
     let ha = HomeAssistant::start(&lab, &login);
     ha.wait_for_only(&["garage", "van", "yard"], &["garage_ping"]);
     ha.wait_until("the new van has nothing of the old one", |shown| {
-        shown["states"].as_object().unwrap().keys().all(|id| !id.starts_with("sensor.van_"))
+        shown["states"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .all(|id| !id.starts_with("sensor.van_"))
     });
     ha.wait_for(ONLINE, "on");
     ha.stop_without_warnings();

@@ -18,8 +18,10 @@ const BOXES: usize = 10_000;
 #[ignore = "needs chromium"]
 fn a_page_with_ten_thousand_boxes_counts_all_and_finds_any() {
     let lab = Lab::start();
-    let (admin, password) = (lab.admin(), Secret(roost_proto::random_id()));
-    let (mut client, hash) = (Mqtt::connect(&admin), SecretHash::of_generated(password.0.as_bytes()));
+    let admin = lab.admin();
+    let password = Secret(roost_proto::random_id());
+    let mut client = Mqtt::connect(&admin);
+    let hash = SecretHash::of_generated(password.0.as_bytes());
     let names = || (0..BOXES).map(|n| format!("box{n:04}"));
     client.subscribe("roost/reply/admin/#");
     for name in names() {
@@ -31,10 +33,18 @@ fn a_page_with_ten_thousand_boxes_counts_all_and_finds_any() {
     browser.log_in(&admin);
     browser.wait_for("$('#counts').textContent", format!("0 of {BOXES} up"));
     for name in names().skip(1) {
-        let login = Profile { name: name.parse().unwrap(), password: password.clone(), ..admin.clone() };
-        let mut sensor =
-            Sensor { client: Mqtt::connect(&login), topic: format!("roost/control/heartbeat/{name}") };
-        sensor.beat(json!({ "load1": 0.25, "mem_used_pct": 31.0, "disk_used_pct": 12.0, "temp_c": 48.2 }));
+        let login = Profile {
+            name: name.parse().unwrap(),
+            password: password.clone(),
+            ..admin.clone()
+        };
+        let mut sensor = Sensor {
+            client: Mqtt::connect(&login),
+            topic: format!("roost/control/heartbeat/{name}"),
+        };
+        sensor.beat(
+            json!({ "load1": 0.25, "mem_used_pct": 31.0, "disk_used_pct": 12.0, "temp_c": 48.2 }),
+        );
     }
     let counts = format!("{} of {BOXES} up", BOXES - 1);
     browser.wait_for("$('#counts').textContent", &*counts);
@@ -44,11 +54,15 @@ fn a_page_with_ten_thousand_boxes_counts_all_and_finds_any() {
     browser.wait_for("!window.old && $('#counts').textContent", counts);
     println!("the page loaded in {:?}", reloaded.elapsed());
     assert_eq!(browser.eval("$$('#tiles li').length"), 300);
-    assert_eq!(browser.eval("$('#more').click(); $$('#tiles li').length"), 600);
-    let search =
-        "$('#search').value = '9999'; $('#search').dispatchEvent(new Event('input', { bubbles: true }))";
     assert_eq!(
-        browser.eval(&format!("{search}; $$('#tiles h3').map(it => it.textContent)")),
+        browser.eval("$('#more').click(); $$('#tiles li').length"),
+        600
+    );
+    let search = "$('#search').value = '9999'; $('#search').dispatchEvent(new Event('input', { bubbles: true }))";
+    assert_eq!(
+        browser.eval(&format!(
+            "{search}; $$('#tiles h3').map(it => it.textContent)"
+        )),
         json!(["box9999"])
     );
 }

@@ -23,12 +23,19 @@ struct Command {
 
 impl Model {
     pub(super) fn send(&mut self, repeatable: bool, short_lived: bool, cancelled: bool) -> usize {
-        self.commands.push(Command { repeatable, short_lived, cancelled, precedes: 0, told: Vec::new() });
+        self.commands.push(Command {
+            repeatable,
+            short_lived,
+            cancelled,
+            precedes: 0,
+            told: Vec::new(),
+        });
         self.commands.len() - 1
     }
 
     pub(super) fn accept(&mut self, n: usize, told: Vec<Value>) {
-        (self.commands[n].precedes, self.commands[n].told) = (self.commands.len(), told);
+        self.commands[n].precedes = self.commands.len();
+        self.commands[n].told = told;
     }
 
     pub(super) fn kill(&mut self, agent: &str) {
@@ -43,26 +50,44 @@ impl Model {
     ) -> BTreeMap<String, usize> {
         let mut outcomes = BTreeMap::new();
         for (agent, effects) in boxes {
-            let effects: Vec<usize> = effects.iter().filter_map(|line| line.parse().ok()).collect();
+            let effects: Vec<usize> = effects
+                .iter()
+                .filter_map(|line| line.parse().ok())
+                .collect();
             let of_box = history.iter().filter(|job| job["agent"] == agent);
             let mut jobs = HashMap::new();
             for job in of_box {
-                assert_eq!(jobs.insert(job["id"].as_str().unwrap(), job), None, "recorded twice: {job}");
+                assert_eq!(
+                    jobs.insert(job["id"].as_str().unwrap(), job),
+                    None,
+                    "recorded twice: {job}"
+                );
             }
-            let (mut harmed, mut completed) = (0, Vec::new());
+            let mut harmed = 0;
+            let mut completed = Vec::new();
             for (n, command) in self.commands.iter().enumerate() {
-                let job =
-                    jobs.get(&*format!("job{n}.")).unwrap_or_else(|| panic!("job{n} on {agent} is lost"));
-                let (status, runs) =
-                    (job["status"].as_str().unwrap(), effects.iter().filter(|it| **it == n).count());
-                let told = command.told.iter().find(|line| line["agent"] == agent).unwrap();
+                let job = jobs
+                    .get(&*format!("job{n}."))
+                    .unwrap_or_else(|| panic!("job{n} on {agent} is lost"));
+                let status = job["status"].as_str().unwrap();
+                let runs = effects.iter().filter(|it| **it == n).count();
+                let told = command
+                    .told
+                    .iter()
+                    .find(|line| line["agent"] == agent)
+                    .unwrap();
                 assert!(command.allows(job, runs), "{runs} effects of {job}");
                 assert!(
-                    ["queued", "running", status].map(Value::from).contains(&told["status"]),
+                    ["queued", "running", status]
+                        .map(Value::from)
+                        .contains(&told["status"]),
                     "{told}, but {job}"
                 );
-                harmed += runs.saturating_sub(1).max(usize::from(status == "interrupted"));
-                completed.extend((status == "ok").then(|| (effects.iter().position(|it| *it == n), n)));
+                harmed += runs
+                    .saturating_sub(1)
+                    .max(usize::from(status == "interrupted"));
+                completed
+                    .extend((status == "ok").then(|| (effects.iter().position(|it| *it == n), n)));
                 *outcomes.entry(status.to_owned()).or_default() += 1;
                 *outcomes.entry("repeats".into()).or_default() += runs.saturating_sub(1);
             }
@@ -73,7 +98,10 @@ impl Model {
             completed.sort_unstable();
             let mut newest = 0;
             for (_, n) in completed {
-                assert!(newest < self.commands[n].precedes, "job{newest} overtook job{n} on {agent}");
+                assert!(
+                    newest < self.commands[n].precedes,
+                    "job{newest} overtook job{n} on {agent}"
+                );
                 newest = newest.max(n);
             }
         }

@@ -1,4 +1,5 @@
 //! Heartbeats, and what they measure.
 
 pub(crate) mod heart;
+mod measures;
 mod temperature;

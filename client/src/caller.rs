@@ -24,7 +24,7 @@ const MAX_SET_ASIDE: usize = 65_536;
 /// How often the first connection may be cut short: by a sick node, or by another `ctl` that is given the same client id.
 const FALSE_STARTS: usize = 8;
 
-/// What kept a request from being carried out. It rides as a layer in the `anyhow` error of [`Caller::ask`].
+/// What kept a request from being carried out.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AskError {
     #[error("no fleet service is running on this broker")]
@@ -42,10 +42,41 @@ pub enum AskError {
     Declined(String),
 }
 
+/// A request that has failed: the kind to branch on, and the error for people, which has that kind among its layers.
+#[derive(Debug)]
+pub struct Unanswered {
+    pub kind: AskError,
+    pub report: anyhow::Error,
+}
+
 impl AskError {
-    /// The one among an error's layers.
-    pub fn of(error: &anyhow::Error) -> Option<&Self> {
-        error.downcast_ref()
+    fn alone(self) -> Unanswered {
+        Unanswered {
+            kind: self.clone(),
+            report: anyhow!(self),
+        }
+    }
+
+    fn because(self, cause: anyhow::Error) -> Unanswered {
+        Unanswered {
+            kind: self.clone(),
+            report: cause.context(self),
+        }
+    }
+}
+
+impl Hinted for Unanswered {
+    fn hint(self, hint: impl Into<String>) -> Self {
+        Self {
+            report: self.report.hint(hint),
+            ..self
+        }
+    }
+}
+
+impl From<Unanswered> for anyhow::Error {
+    fn from(unanswered: Unanswered) -> Self {
+        unanswered.report
     }
 }
 
@@ -115,7 +146,7 @@ impl Caller {
     }
 
     /// Fails if the broker has refused the subscription on which answers arrive.
-    pub fn check_can_hear_replies(&self) -> Result<()> {
+    pub fn check_can_hear_replies(&self) -> Result<(), Unanswered> {
         let replies = Topic::reply(&self.name, &Name::fleet()).to_string();
         match self
             .connected
@@ -123,7 +154,7 @@ impl Caller {
             .iter()
             .find(|(filter, _)| roost_proto::filter::covers(filter, &replies))
         {
-            Some((filter, reason)) => Err(anyhow!("{reason}").context(AskError::Denied).hint(
+            Some((filter, reason)) => Err(AskError::Denied.because(anyhow!("{reason}")).hint(
                 format!("use a login whose role may subscribe to {filter}, such as an operator"),
             )),
             None => Ok(()),
@@ -131,6 +162,11 @@ impl Caller {
     }
 
     pub async fn ask<V: Verb>(&mut self, request: &V) -> Result<V::Answer> {
+        Ok(self.try_ask(request).await?)
+    }
+
+    /// For a caller that branches on the failure.
+    pub async fn try_ask<V: Verb>(&mut self, request: &V) -> Result<V::Answer, Unanswered> {
         self.ask_within(PATIENCE, request).await
     }
 
@@ -139,7 +175,7 @@ impl Caller {
         &mut self,
         patience: Duration,
         request: &V,
-    ) -> Result<V::Answer> {
+    ) -> Result<V::Answer, Unanswered> {
         self.check_can_hear_replies()?;
         let topic = Topic::Request {
             verb: Name::known(V::NAME),
@@ -156,31 +192,34 @@ impl Caller {
             .clone()
             .within(patience, self.exchange(request))
             .await;
-        let answer = answer
-            .ok_or_else(|| anyhow!(AskError::NoAnswer).hint("see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs"))??;
-        match answer.encoding().decode(&answer.payload)? {
-            Answer::Ok(answer) => Ok(answer),
-            Answer::Error {
+        let Some(answer) = answer else {
+            let hint = "see the broker's log, then try again; beside another broker, check that `roost-broker fleet` runs";
+            return Err(AskError::NoAnswer.alone().hint(hint));
+        };
+        let answer = answer?;
+        let (kind, hint) = match answer.encoding().decode(&answer.payload) {
+            Ok(Answer::Ok(answer)) => return Ok(answer),
+            Ok(Answer::Error {
                 cause,
                 hint,
-                failed,
-            } => {
-                let error = anyhow!(if failed {
-                    AskError::Failed(cause)
-                } else {
-                    AskError::Declined(cause)
-                });
-                Err(hint.into_iter().fold(error, Hinted::hint))
-            }
-        }
+                failed: true,
+            }) => (AskError::Failed(cause), hint),
+            Ok(Answer::Error { cause, hint, .. }) => (AskError::Declined(cause), hint),
+            Err(unreadable) => (AskError::Failed(unreadable.to_string()), None),
+        };
+        Err(match hint {
+            Some(hint) => kind.alone().hint(hint),
+            None => kind.alone(),
+        })
     }
 
-    async fn exchange(&mut self, request: Message) -> Result<Message> {
+    async fn exchange(&mut self, request: Message) -> Result<Message, Unanswered> {
         loop {
             match self.client.deliver(request.clone()).await {
                 Ok(Accepted::Taken) => {}
                 Ok(Accepted::NobodyListens) => {
-                    return Err(anyhow!(AskError::NoFleet)
+                    return Err(AskError::NoFleet
+                        .alone()
                         .hint("run `roost-broker fleet` beside a broker that is not Roost's"));
                 }
                 // The broker's own hint would hand this role an admin's powers.
@@ -189,8 +228,8 @@ impl Caller {
                     reason,
                     ..
                 }) => {
-                    return Err(anyhow!(reason)
-                        .context(AskError::Denied)
+                    return Err(AskError::Denied
+                        .because(anyhow!(reason))
                         .hint("use a login whose role may ask this, such as an admin"));
                 }
                 Err(PublishError::Refused {
@@ -198,12 +237,12 @@ impl Caller {
                     reason,
                     ..
                 }) => {
-                    return Err(anyhow!(AskError::Failed(reason)).hint("try again"));
+                    return Err(AskError::Failed(reason).alone().hint("try again"));
                 }
                 Err(error @ PublishError::Refused { .. }) => {
-                    return Err(error.explain().context(AskError::Denied));
+                    return Err(AskError::Denied.because(error.explain()));
                 }
-                Err(error) => return Err(error.into()),
+                Err(unsendable) => return Err(AskError::Declined(unsendable.to_string()).alone()),
             }
             loop {
                 let event = self.receive().await;

@@ -36,7 +36,7 @@ mod outgoing;
 mod profile;
 pub mod tls;
 
-pub use caller::{AskError, Caller};
+pub use caller::{AskError, Caller, Unanswered};
 pub use client::{Client, Events};
 pub use event::{Event, Incoming, Receipt};
 pub use failure::Failure;

@@ -26,7 +26,10 @@ impl Exit {
     }
 
     pub(crate) fn of_error(error: &anyhow::Error) -> Self {
-        match (error.downcast_ref::<Failure>(), AskError::of(error)) {
+        match (
+            error.downcast_ref::<Failure>(),
+            error.downcast_ref::<AskError>(),
+        ) {
             (Some(failure), _) if failure.is_refusal() => Self::NeverRan,
             (Some(_), _) | (_, Some(AskError::NoAnswer | AskError::Failed(_))) => Self::Unreached,
             (_, Some(_)) => Self::NeverRan,

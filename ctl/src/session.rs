@@ -3,7 +3,7 @@
 use std::{io::ErrorKind, path::PathBuf};
 
 use anyhow::{Result, anyhow};
-use roost_client::{Caller, Profile};
+use roost_client::{Caller, Profile, Unanswered};
 use roost_host::{files, report::Hinted};
 use roost_proto::{
     needs::Component,
@@ -67,13 +67,13 @@ impl Session {
 pub(crate) async fn all_pages<V, T, C>(
     caller: &mut Caller,
     request: impl Fn(Option<C>) -> V,
-) -> Result<Vec<T>>
+) -> Result<Vec<T>, Unanswered>
 where
     V: Verb<Answer = Page<T, C>>,
 {
-    let mut all = caller.ask(&request(None)).await?;
+    let mut all = caller.try_ask(&request(None)).await?;
     while let Some(cursor) = all.next {
-        let page = caller.ask(&request(Some(cursor))).await?;
+        let page = caller.try_ask(&request(Some(cursor))).await?;
         all.items.extend(page.items);
         all.next = page.next;
     }

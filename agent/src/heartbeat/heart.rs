@@ -12,8 +12,8 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::temperature;
-use crate::{Config, system};
+use super::{measures, temperature};
+use crate::Config;
 
 /// A refused heartbeat is logged again this often.
 const REMINDER: Duration = Duration::from_secs(600);
@@ -88,9 +88,9 @@ impl Heart {
                 serde_json::Number::from_f64(interval.as_secs_f64())
             },
             uptime_s: Some(roost_store::clock::uptime_ms() as u64 / 1_000),
-            load1: system::load1(),
-            mem_used_pct: system::mem_used_pct(),
-            disk_used_pct: system::disk_used_pct(),
+            load1: measures::load1(),
+            mem_used_pct: measures::mem_used_pct(),
+            disk_used_pct: measures::disk_used_pct(),
             temp_c: temperature::of_cpu("/sys/class".as_ref()),
             running: Some(health.running),
             version: Some(env!("CARGO_PKG_VERSION").into()),

@@ -30,6 +30,9 @@ impl Barred {
         uptime: i64,
     ) {
         let mut all = self.0.write().expect("not poisoned");
+        if lasts.is_zero() && !all.contains_key(&agent) {
+            return;
+        }
         let of_box = all.entry(agent.clone()).or_default();
         if lasts.is_zero() {
             of_box.remove(&(sender, id, digest));

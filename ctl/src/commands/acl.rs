@@ -133,13 +133,13 @@ async fn explain(
         None => {
             let mut caller = session.connect().await?;
             let in_force = match caller
-                .ask(&verbs::Rules {
+                .try_ask(&verbs::Rules {
                     login: Some(who.clone()),
                 })
                 .await
             {
-                Err(error) if matches!(error.downcast_ref(), Some(AskError::Declined(_))) => {
-                    caller.ask(&verbs::Rules { login: None }).await
+                Err(error) if matches!(error.kind, AskError::Declined(_)) => {
+                    caller.try_ask(&verbs::Rules { login: None }).await
                 }
                 answer => answer,
             }?;

@@ -156,16 +156,23 @@ async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
                 queue: Queue::Results,
                 job,
             };
-            let unpacked = async {
-                caller
-                    .ask(&verbs::CourierUnpack {
+            let unpacked = match drive::read(dir, slot) {
+                Ok(file) => {
+                    let request = verbs::CourierUnpack {
                         agent: agent.clone(),
                         job,
-                        file: Blob(drive::read(dir, slot)?),
-                    })
-                    .await
+                        file: Blob(file),
+                    };
+                    match caller.try_ask(&request).await {
+                        Err(other) if !matches!(other.kind, AskError::Declined(_)) => {
+                            return Err(other.into());
+                        }
+                        answer => answer.map_err(anyhow::Error::from),
+                    }
+                }
+                Err(unreadable) => Err(unreadable),
             };
-            match unpacked.await {
+            match unpacked {
                 Ok(reply) => {
                     count += 1;
                     match Outcome::known(reply) {
@@ -182,11 +189,6 @@ async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
                         },
                     )
                     .and_then(|()| drive::remove(dir, slot))?;
-                }
-                Err(error)
-                    if !matches!(error.downcast_ref(), None | Some(AskError::Declined(_))) =>
-                {
-                    return Err(error);
                 }
                 Err(error) => {
                     let error = error.context(format!(

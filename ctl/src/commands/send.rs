@@ -82,28 +82,23 @@ async fn resolve(
     let Some(names) = names.collect::<Option<std::collections::BTreeSet<_>>>() else {
         return Ok((caller.ask(&request).await?, Recall::Possible));
     };
-    match caller.ask_within(FLEET_PATIENCE, &request).await {
-        Err(error) if !matches!(AskError::of(&error), Some(AskError::Declined(_))) => {
-            let patience_ms = roost_proto::patience(None).as_millis() as u64;
-            Ok((
-                names
-                    .into_iter()
-                    .map(|name| Addressee {
-                        name,
-                        patience_ms,
-                        ttl_s: None,
-                        objection: None,
-                    })
-                    .collect(),
-                match AskError::of(&error) {
-                    Some(AskError::NoAnswer) => Recall::Failing,
-                    Some(AskError::NoFleet) => Recall::Impossible,
-                    _ => Recall::Possible,
-                },
-            ))
-        }
-        answer => Ok((answer?, Recall::Possible)),
-    }
+    let recall = match caller.ask_within(FLEET_PATIENCE, &request).await {
+        Ok(boxes) => return Ok((boxes, Recall::Possible)),
+        Err(unanswered) => match unanswered.kind {
+            AskError::Declined(_) => return Err(unanswered.into()),
+            AskError::NoAnswer => Recall::Failing,
+            AskError::NoFleet => Recall::Impossible,
+            AskError::Denied | AskError::Failed(_) => Recall::Possible,
+        },
+    };
+    let patience_ms = roost_proto::patience(None).as_millis() as u64;
+    let unresolved = |name| Addressee {
+        name,
+        patience_ms,
+        ttl_s: None,
+        objection: None,
+    };
+    Ok((names.into_iter().map(unresolved).collect(), recall))
 }
 
 pub(crate) async fn send(

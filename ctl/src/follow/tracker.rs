@@ -252,14 +252,16 @@ impl Tracker {
             };
             let jobs = match all_pages(&mut self.caller, request).await {
                 Ok(jobs) => jobs,
-                Err(error) => match AskError::of(&error) {
+                Err(unanswered) => match unanswered.kind {
                     // It has no job with that id.
-                    Some(AskError::Declined(_)) => continue,
-                    Some(AskError::Denied | AskError::NoFleet) => {
+                    AskError::Declined(_) => continue,
+                    AskError::Denied | AskError::NoFleet => {
                         self.recall = Recall::Impossible;
                         return Ok(());
                     }
-                    _ => return Err(report::layers(&error).join(": ")),
+                    AskError::NoAnswer | AskError::Failed(_) => {
+                        return Err(report::layers(&unanswered.report).join(": "));
+                    }
                 },
             };
             for job in jobs {

@@ -204,7 +204,7 @@ impl Enrolment {
         let tokens = self.tokens().await?;
         for name in places
             .iter()
-            .filter(|name| !names::is_promised(name, &tokens))
+            .filter(|name| !self.is_awaited(name) && !names::is_promised(name, &tokens))
         {
             self.give_up_place(name).await?;
         }
@@ -220,14 +220,16 @@ impl Enrolment {
         unclaimed.map(|(name, _)| name.clone()).collect()
     }
 
-    async fn give_up_place(&self, name: &Name) -> Result<()> {
-        self.jobs.catch_up().await?;
-        let is_awaited = self
-            .boxes
+    fn is_awaited(&self, name: &Name) -> bool {
+        self.boxes
             .roster()
             .get(name)
-            .is_some_and(|member| member.open_jobs() > 0);
-        if is_awaited {
+            .is_some_and(|member| member.open_jobs() > 0)
+    }
+
+    async fn give_up_place(&self, name: &Name) -> Result<()> {
+        self.jobs.catch_up().await?;
+        if self.is_awaited(name) {
             return Ok(());
         }
         self.end_login(name.clone()).await

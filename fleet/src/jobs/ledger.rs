@@ -261,10 +261,8 @@ impl Jobs {
             News::Closed(job) => self.bar(job, MAX_TTL),
             News::LateCopy(job) => self.withdraw(job).await,
             // A box that has given its own word needs nobody to keep a repeat from it.
-            News::Reported(job) if before.is_some_and(Status::is_final) => {
-                self.bar(job, Duration::ZERO)
-            }
-            News::Reported(_) | News::StillOpen => {}
+            News::Reported(job) => self.bar(job, Duration::ZERO),
+            News::StillOpen => {}
         }
         if let Some((job, (format, incarnation))) = news.job().zip(tell) {
             let message = format

@@ -170,11 +170,11 @@ impl Reconciler {
     }
 }
 
-/// Notes the jobs whose boxes have understood the question.
+/// Notes the jobs that their boxes' journals now have. A box that had finished one sends its result instead.
 pub(super) async fn on_answers(store: &Store, jobs: &Jobs, answers: Vec<Report>) -> Result<()> {
     let understood = answers
         .into_iter()
-        .filter(|answer| matches!(answer.reply.status, Status::Ok | Status::Failed));
+        .filter(|answer| answer.reply.status == Status::Ok);
     let told: Vec<_> = understood
         .filter_map(|answer| Some((number_in(&answer.reply)?, answer)))
         .collect();
@@ -184,9 +184,7 @@ pub(super) async fn on_answers(store: &Store, jobs: &Jobs, answers: Vec<Report>)
     let note = move |tx: Tx<'_>| {
         let mut now_known = Vec::new();
         for (number, answer) in told {
-            if rows::note_box_told(tx.db, number, &answer.agent)?
-                && answer.reply.status == Status::Ok
-            {
+            if rows::note_box_told(tx.db, number, &answer.agent)? {
                 now_known.push(query::by_number(tx, number)?);
             }
         }

@@ -111,7 +111,7 @@ impl Recorder {
         }
     }
 
-    /// The replies to this service's own commands. A box whose answer is lost here is asked again.
+    /// The replies to this service's own commands. A box whose answer is lost here is asked again, at the latest after its next start.
     async fn take_own_answers(&self, answers: Vec<Report>) {
         let is_info = |answer: &Report| answer.reply.action.as_deref() == Some(builtin::INFO);
         let (infos, others): (Vec<_>, Vec<_>) = answers.into_iter().partition(is_info);

@@ -2,8 +2,8 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -47,7 +47,7 @@ pub(crate) struct Jobs {
     /// Grows whenever the history changes.
     version: AtomicU64,
     /// Whether the recorder's last commit has failed.
-    is_failing: Mutex<bool>,
+    is_failing: AtomicBool,
 }
 
 impl Jobs {
@@ -67,7 +67,7 @@ impl Jobs {
             boxes,
             catch_up,
             version: AtomicU64::new(0),
-            is_failing: Mutex::new(false),
+            is_failing: AtomicBool::new(false),
         };
         for (job, age) in jobs.store.read(query::closed_and_untold).await? {
             jobs.bar(&job, MAX_TTL.saturating_sub(age));
@@ -80,15 +80,12 @@ impl Jobs {
     }
 
     pub(crate) fn is_failing(&self) -> bool {
-        *self.is_failing.lock().expect("not poisoned")
+        self.is_failing.load(Ordering::Relaxed)
     }
 
     /// Gives whether it was failing before.
     pub(super) fn set_failing(&self, is_failing: bool) -> bool {
-        std::mem::replace(
-            &mut self.is_failing.lock().expect("not poisoned"),
-            is_failing,
-        )
+        self.is_failing.swap(is_failing, Ordering::Relaxed)
     }
 
     /// Returns once the history has all that the broker had accepted before the call.

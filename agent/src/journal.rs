@@ -9,6 +9,7 @@ mod drive;
 mod login;
 mod rows;
 mod step;
+mod stored_reply;
 #[cfg(test)]
 mod tests;
 

@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use rmqtt_codec::types::QoS;
 use roost_acl::{Directory, Role};
-use roost_proto::{
-    CommandId, Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic,
-};
+use roost_fleet::KnownCommand;
+use roost_proto::{Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic};
 use roost_store::clock::Now;
 use tokio::sync::watch;
 
@@ -185,7 +184,10 @@ impl Policy for Commands {
 }
 
 /// Whether a queued message is a copy of this command.
-pub(crate) fn is_copy_of(message: &Message, sender: &Name, id: &CommandId) -> bool {
+pub(crate) fn is_copy_of(
+    message: &Message,
+    KnownCommand { sender, id, .. }: &KnownCommand,
+) -> bool {
     let Some(route) = route_of(&message.topic).filter(|route| route.sender == *sender) else {
         return false;
     };

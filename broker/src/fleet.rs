@@ -7,13 +7,14 @@ use futures_util::{FutureExt, future::BoxFuture};
 use roost_acl::{Directory, Login, NewLogin};
 use roost_auth::password::Verifier;
 use roost_client::Profile;
-use roost_fleet::{BrokerMetrics, ClosedCommand, CopyKey, Fleet};
+use roost_fleet::{BrokerMetrics, CopyKey, Fleet, KnownCommand};
 use roost_host::report::{self, Hinted};
 use roost_proto::{
-    CommandId, Name, Secret,
+    Name, Secret,
     needs::Component,
     verbs::{Denial, Whereabouts},
 };
+use roost_store::clock::uptime_ms;
 use tokio::{net::TcpListener, sync::watch, task::spawn_blocking, time::timeout};
 
 use crate::{
@@ -169,18 +170,22 @@ impl roost_fleet::Broker for OwnBroker {
         wait.boxed()
     }
 
-    fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>> {
+    fn withdraw(&self, command: KnownCommand) -> BoxFuture<'_, Result<()>> {
         self.hub
             .call(move |hub| {
-                hub.withdraw(&agent, |queued| commands::is_copy_of(queued, &sender, &id))
+                hub.withdraw(&command.agent, |queued| {
+                    commands::is_copy_of(queued, &command)
+                })
             })
             .boxed()
     }
 
-    fn bar(&self, command: ClosedCommand, lasts: Duration) {
-        self.briefing
-            .barred
-            .set(command, lasts, roost_store::clock::uptime_ms());
+    fn bar(&self, command: KnownCommand, lasts: Duration) {
+        self.briefing.barred.add(command, lasts, uptime_ms());
+    }
+
+    fn unbar(&self, command: KnownCommand) {
+        self.briefing.barred.lift(command);
     }
 
     fn unbar_login(&self, name: &Name) {

@@ -4,7 +4,7 @@ use std::{fs, io::ErrorKind, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 use roost_host::{files, report::Hinted};
-use roost_proto::Name;
+use roost_proto::{JobNumber, Name};
 use rustix::fs::{Mode, OFlags};
 
 use crate::file::{self, Queue, Slot};
@@ -47,7 +47,7 @@ fn has_queue(drive: &Path, agent: &Name) -> bool {
 }
 
 /// The jobs that have a file in one queue, oldest first.
-pub fn jobs(drive: &Path, agent: &Name, queue: Queue) -> Result<Vec<u64>> {
+pub fn jobs(drive: &Path, agent: &Name, queue: Queue) -> Result<Vec<JobNumber>> {
     list(&queue.dir(drive, agent), file::job_of_file)
 }
 

@@ -7,7 +7,7 @@ use ring::{aead, agreement, hkdf, rand::SystemRandom};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use roost_proto::{
-    Args, Blob, CommandId, Encoding, Incarnation, Invalid, Name, Reply, random_bytes,
+    Args, Blob, CommandId, Encoding, Incarnation, Invalid, JobNumber, Name, Reply, random_bytes,
 };
 
 /// Starts every file, and names its format version.
@@ -43,7 +43,7 @@ impl Queue {
     }
 
     /// The job's number in the history names its file in both queues.
-    pub fn file(self, drive: &Path, agent: &Name, job: u64) -> PathBuf {
+    pub fn file(self, drive: &Path, agent: &Name, job: JobNumber) -> PathBuf {
         self.dir(drive, agent).join(format!("{job:08}.msg"))
     }
 }
@@ -54,7 +54,7 @@ pub fn agent_of_dir(dir_name: &str) -> Option<Name> {
 }
 
 /// The job that a file in a queue belongs to. `None` for what desktops leave on drives, and for temporary files.
-pub fn job_of_file(file_name: &str) -> Option<u64> {
+pub fn job_of_file(file_name: &str) -> Option<JobNumber> {
     file_name
         .to_ascii_lowercase()
         .strip_suffix(".msg")?
@@ -136,7 +136,7 @@ pub struct Key(pub String);
 pub struct Slot<'a> {
     pub agent: &'a Name,
     pub queue: Queue,
-    pub job: u64,
+    pub job: JobNumber,
 }
 
 impl Slot<'_> {
@@ -207,7 +207,7 @@ mod tests {
         let slot = Slot {
             agent: &pi1,
             queue: Queue::Commands,
-            job: 7,
+            job: JobNumber(7),
         };
         let file = key.seal(slot, &"reboot").unwrap();
         assert_eq!(same_key.open(slot, &file), Ok("reboot".to_owned()));
@@ -227,7 +227,10 @@ mod tests {
                 queue: Queue::Results,
                 ..slot
             },
-            Slot { job: 8, ..slot },
+            Slot {
+                job: JobNumber(8),
+                ..slot
+            },
         ] {
             assert!(key.open::<String>(other, &file).is_err());
         }

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use roost_acl::NewLogin;
 use roost_proto::{
     CommandId, Digest, Name,
-    verbs::{Denial, Whereabouts},
+    verbs::{Denial, Job, Whereabouts},
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,10 +24,12 @@ pub trait Broker: Debug + Send + Sync {
     fn delivered(&self) -> BoxFuture<'_, Result<()>>;
 
     /// Takes the copies of a command that were never sent out of the queue. Each comes back as a notice.
-    fn withdraw(&self, agent: Name, sender: Name, id: CommandId) -> BoxFuture<'_, Result<()>>;
+    fn withdraw(&self, command: KnownCommand) -> BoxFuture<'_, Result<()>>;
 
     /// Keeps later copies of a command from its box, for so long. They still reach the fleet service.
-    fn bar(&self, command: ClosedCommand, lasts: Duration);
+    fn bar(&self, command: KnownCommand, lasts: Duration);
+
+    fn unbar(&self, command: KnownCommand);
 
     /// Ends that for all commands from or to a login.
     fn unbar_login(&self, name: &Name);
@@ -62,13 +64,27 @@ impl From<CopyKey> for String {
     }
 }
 
-/// A command to which the history has given a final status, and of which its box does not know that yet.
+/// What tells one command from all others.
 #[derive(Clone, Debug)]
-pub struct ClosedCommand {
+pub struct KnownCommand {
     pub agent: Name,
     pub sender: Name,
+    pub action: Name,
     pub id: CommandId,
     pub digest: Digest,
+}
+
+impl KnownCommand {
+    /// `None` for a job without an id.
+    pub(crate) fn of(Job { sender, reply, .. }: &Job) -> Option<Self> {
+        Some(Self {
+            agent: reply.agent.clone()?,
+            sender: sender.clone(),
+            action: reply.action.clone()?,
+            id: reply.id.clone()?,
+            digest: reply.digest.clone()?,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default)]

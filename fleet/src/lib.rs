@@ -28,7 +28,7 @@ mod store;
 mod web;
 
 pub use self::{
-    broker::{Broker, BrokerMetrics, ClosedCommand, CopyKey},
+    broker::{Broker, BrokerMetrics, CopyKey, KnownCommand},
     config::{Config, Retention},
     service::Fleet,
     standalone::Standalone,

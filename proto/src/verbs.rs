@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Args, Blob, CommandId, Digest, Heartbeat, Info, Name, Pin, Reply, SecretHash, Status};
+use crate::{
+    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, Name, Pin, Reply, SecretHash, Status,
+};
 
 pub trait Verb: Serialize + DeserializeOwned {
     const NAME: &'static str;
@@ -81,8 +83,8 @@ verbs! {
         /// Only the asker's own, to boxes that have not been removed since.
         #[serde(default)]
         pub own: bool,
-        pub after: Option<u64>,
-    } -> Page<Job, u64>;
+        pub after: Option<JobNumber>,
+    } -> Page<Job, JobNumber>;
 
     /// Withdraws the open jobs with this id or prefix, or asks their agents to end them. Answers with the whole id.
     "cancel" Cancel { pub id: String, pub agent: Option<Name> } -> CommandId;
@@ -112,9 +114,9 @@ verbs! {
     "join" Join { pub host_name: Name, pub hash: SecretHash, pub courier: Option<Blob> } -> Joined;
 
     /// Seals the open commands of boxes that are down. From then on they count as possibly delivered.
-    "courier-pack" CourierPack { pub after: Option<u64> } -> Page<Parcel, u64>;
+    "courier-pack" CourierPack { pub after: Option<JobNumber> } -> Page<Parcel, JobNumber>;
 
-    "courier-unpack" CourierUnpack { pub agent: Name, pub job: u64, pub file: Blob } -> Reply;
+    "courier-unpack" CourierUnpack { pub agent: Name, pub job: JobNumber, pub file: Blob } -> Reply;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -168,7 +170,7 @@ pub struct Addressee {
 /// One command to one box, and its outcome so far.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub number: u64,
+    pub number: JobNumber,
     pub sender: Name,
     pub args: Args,
     pub sent: Timestamp,
@@ -252,7 +254,7 @@ pub struct Joined {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parcel {
     pub agent: Name,
-    pub job: u64,
+    pub job: JobNumber,
     /// The sealed file, or why this command cannot go by courier.
     pub file: Result<Blob, String>,
 }

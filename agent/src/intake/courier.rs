@@ -15,7 +15,7 @@ use roost_host::{
     files::{self, Lock},
     report::{self, Hinted},
 };
-use roost_proto::Name;
+use roost_proto::{JobNumber, Name};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 
 use crate::{
@@ -185,7 +185,7 @@ async fn pass(data: &Path, name: &Name, journal: &Journal, drive: &Path) -> Resu
 #[derive(Clone, Default)]
 struct Found {
     /// Each directory that has commands for this box, with their jobs.
-    drives: Vec<(PathBuf, Vec<u64>)>,
+    drives: Vec<(PathBuf, Vec<JobNumber>)>,
     /// A place where a drive may be, and where this user may not look.
     closed: Option<PathBuf>,
 }
@@ -300,7 +300,7 @@ pub(crate) async fn watch_for_drives(
         } else {
             look().await.unwrap_or_default().drives
         };
-        let was_tried = |(drive, jobs): &(PathBuf, Vec<u64>)| {
+        let was_tried = |(drive, jobs): &(PathBuf, Vec<JobNumber>)| {
             found.iter().any(|(seen, tried)| {
                 seen == drive && jobs.iter().all(|job| tried.binary_search(job).is_ok())
             })

@@ -6,6 +6,7 @@ use roost_store::db::{self, Cached, Columns};
 use rusqlite::{Connection, Params, params};
 use serde::{Deserialize, Serialize};
 
+use super::stored_reply::StoredReply;
 use crate::{intake::deadline::Deadline, reply::address::ReplyTo};
 
 /// How long an id is remembered after its command has finished, in the agent's own running time.
@@ -170,9 +171,7 @@ impl Entry {
         age: i64,
         date: Option<i64>,
     ) -> Result<()> {
-        let mut reply = self.sign(reply);
-        let stdout = std::mem::take(&mut reply.stdout.0);
-        let stderr = std::mem::take(&mut reply.stderr.0);
+        let (stored, [stdout, stderr]) = StoredReply::split(self.sign(reply));
         let bytes = stdout.len() + stderr.len();
         if bytes > 0 {
             db.run(
@@ -185,7 +184,7 @@ impl Entry {
             )?;
         }
         let sql = "UPDATE command SET state = 2, finished_at = ?2, pending = NULL, reply = ?3, finished_on = ?4 WHERE seq = ?1";
-        db.run(sql, (self.seq, age, db::cbor(&(reply, bytes > 0)), date))?;
+        db.run(sql, (self.seq, age, db::cbor(&(stored, bytes > 0)), date))?;
         self.pending
             .callers
             .iter()
@@ -211,10 +210,12 @@ pub(super) fn delivered(db: &Connection, keys: &[i64]) -> Result<()> {
 /// The final reply of a finished command.
 pub(super) fn reply(db: &Connection, seq: Seq) -> Result<Reply> {
     let read = |row: &rusqlite::Row<'_>| {
-        let (mut reply, had_output): (Reply, bool) = row.cbor(0)?;
+        let (stored, had_output): (StoredReply, bool) = row.cbor(0)?;
+        let mut reply = Reply::from(stored);
         match (row.get(1)?, row.get(2)?) {
             (Some(stdout), Some(stderr)) => {
-                (reply.stdout, reply.stderr) = (Blob(stdout), Blob(stderr))
+                reply.stdout = Blob(stdout);
+                reply.stderr = Blob(stderr);
             }
             _ => reply.truncated |= had_output,
         }

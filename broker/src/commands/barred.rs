@@ -6,7 +6,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use roost_fleet::ClosedCommand;
+use roost_fleet::KnownCommand;
 use roost_proto::{CommandId, Digest, Name, Request, Route};
 
 /// By sender, id and digest: the uptime until which each is barred.
@@ -17,34 +17,25 @@ type OfOneBox = HashMap<(Name, CommandId, Digest), i64>;
 pub(crate) struct Barred(Arc<RwLock<HashMap<Name, OfOneBox>>>);
 
 impl Barred {
-    /// A time of zero lifts the bar.
-    pub(crate) fn set(
-        &self,
-        ClosedCommand {
-            agent,
-            sender,
-            id,
-            digest,
-        }: ClosedCommand,
-        lasts: Duration,
-        uptime: i64,
-    ) {
+    pub(crate) fn add(&self, command: KnownCommand, lasts: Duration, uptime: i64) {
         let mut all = self.0.write().expect("not poisoned");
-        if lasts.is_zero() && !all.contains_key(&agent) {
+        let of_box = all.entry(command.agent).or_default();
+        // Before it grows, so that this costs a fixed share.
+        if of_box.len() == of_box.capacity() {
+            of_box.retain(|_, until| *until > uptime);
+        }
+        let until = uptime + lasts.as_millis() as i64;
+        of_box.insert((command.sender, command.id, command.digest), until);
+    }
+
+    pub(crate) fn lift(&self, command: KnownCommand) {
+        let mut all = self.0.write().expect("not poisoned");
+        let Some(of_box) = all.get_mut(&command.agent) else {
             return;
-        }
-        let of_box = all.entry(agent.clone()).or_default();
-        if lasts.is_zero() {
-            of_box.remove(&(sender, id, digest));
-        } else {
-            // Before it grows, so that this costs a fixed share.
-            if of_box.len() == of_box.capacity() {
-                of_box.retain(|_, until| *until > uptime);
-            }
-            of_box.insert((sender, id, digest), uptime + lasts.as_millis() as i64);
-        }
+        };
+        of_box.remove(&(command.sender, command.id, command.digest));
         if of_box.is_empty() {
-            all.remove(&agent);
+            all.remove(&command.agent);
         }
     }
 

@@ -187,11 +187,10 @@ impl Tracker {
                 .take(NAMES_SHOWN)
                 .map(|name| &**name)
                 .collect();
-            progress.show(format!(
-                "{}; waiting for {}",
-                summary(flight.outcomes()),
-                names.join(" ")
-            ));
+            if !names.is_empty() {
+                let so_far = summary(flight.outcomes());
+                progress.show(format!("{so_far}; waiting for {}", names.join(" ")));
+            }
         }
         if self.caller.client.is_behind() {
             self.presences.excuse_silence(Instant::now());

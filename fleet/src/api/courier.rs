@@ -8,7 +8,7 @@ use roost_acl::Operation;
 use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot};
 use roost_host::report::Hinted;
 use roost_proto::{
-    Blob, Digest, Name, Reply, Route, Topic,
+    Blob, Digest, JobNumber, Name, Reply, Route, Topic,
     verbs::{self, Job, Page, Parcel, State},
 };
 
@@ -18,7 +18,7 @@ pub(super) async fn pack(
     parts: &Parts,
     _sender: &Name,
     verbs::CourierPack { after }: verbs::CourierPack,
-) -> Result<Page<Parcel, u64>> {
+) -> Result<Page<Parcel, JobNumber>> {
     // A box holds the deadlines on a drive against its own clock.
     let date = (parts.store.now().date())
         .context("this machine's clock has not been set, so the commands' deadlines have no date")
@@ -27,7 +27,7 @@ pub(super) async fn pack(
         parts.jobs.catch_up().await?;
     }
     // One past its deadline goes too: if it was packed before, only the box can say whether it ran.
-    let Page { items, next } = parts.jobs.queued_after(after.unwrap_or(0)).await?;
+    let Page { items, next } = parts.jobs.queued_after(after.unwrap_or_default()).await?;
     let mut parcels = Vec::new();
     let mut to_seal = Vec::new();
     for job in items {

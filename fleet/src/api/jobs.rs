@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 use roost_acl::Operation;
 use roost_proto::{
-    CommandId, ID_MEMORY, Name, Route, Status, Topic,
+    CommandId, ID_MEMORY, JobNumber, Name, Route, Status, Topic,
     builtin::cancel_arg,
     verbs::{self, Job, Note, Page},
 };
@@ -20,7 +20,7 @@ pub(super) async fn list(
     parts: &Parts,
     login: &Name,
     filter: verbs::Jobs,
-) -> Result<Page<Job, u64>> {
+) -> Result<Page<Job, JobNumber>> {
     let caught_up = if filter.after.is_none() {
         parts.jobs.catch_up().await
     } else {

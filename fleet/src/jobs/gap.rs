@@ -6,7 +6,7 @@
 use std::{os::unix::fs::MetadataExt, path::PathBuf};
 
 use anyhow::Result;
-use roost_proto::ID_MEMORY;
+use roost_proto::{ID_MEMORY, JobNumber};
 use roost_store::{clock::Stamp, db::Cached};
 
 use super::{
@@ -78,7 +78,7 @@ impl Origin {
 
 fn untrack_open_jobs(Tx { db, .. }: Tx<'_>) -> Result<()> {
     let sql = format!("SELECT number FROM job INDEXED BY job_not_ok WHERE {OPEN}");
-    for number in db.rows(&sql, [], |row| row.get(0))? {
+    for number in db.rows(&sql, [], |row| row.get(0).map(JobNumber))? {
         if let Some(mut job) = rows::find_by_number(db, number)? {
             job.standing.apply(Event::Untracked);
             rows::save_open(db, number, &job.standing)?;

@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
-use roost_proto::{Args, CommandId, Encoding, Info, Name, Reply, builtin};
+use roost_proto::{Args, CommandId, Encoding, Info, JobNumber, Name, Reply, builtin};
 
 use super::{ledger::Jobs, record, rows::Found, standing::Copy};
 use crate::{
@@ -15,13 +15,13 @@ use crate::{
 };
 
 /// An id for one of this service's own commands, which carries a job's number to the answer.
-pub(super) fn numbered_id(number: u64) -> CommandId {
+pub(super) fn numbered_id(number: JobNumber) -> CommandId {
     format!("{number}-{}", roost_proto::random_id())
         .parse()
         .expect("short and printable")
 }
 
-pub(super) fn number_in(answer: &Reply) -> Option<u64> {
+pub(super) fn number_in(answer: &Reply) -> Option<JobNumber> {
     let (number, _) = answer.id.as_ref()?.split_once('-')?;
     number.parse().ok()
 }
@@ -33,7 +33,7 @@ pub(crate) async fn ask_for_info(
     query: InfoQuery,
 ) -> Result<()> {
     let mut args = Args::default();
-    let mut last_job = 0;
+    let mut last_job = JobNumber::default();
     if query == InfoQuery::NewJournal {
         jobs.catch_up().await?;
         last_job = jobs.last_number().await?;
@@ -67,7 +67,7 @@ pub(super) async fn on_info(
         let Some(held) = info.open.take() else {
             return Ok(());
         };
-        let last_job = number_in(answer).unwrap_or(0);
+        let last_job = number_in(answer).unwrap_or_default();
         // What the rules hold back in the broker has not reached any journal.
         let mut unsent = BTreeSet::new();
         if let Some(broker) = link.own_broker() {

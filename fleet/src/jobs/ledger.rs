@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use roost_proto::{
-    Args, CommandId, Incarnation, MAX_TTL, Name, Reply, Status,
+    Args, CommandId, Incarnation, JobNumber, MAX_TTL, Name, Status,
     builtin::{self, cancel_arg},
     property,
     verbs::{Job, Page},
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     boxes::Boxes,
-    broker::ClosedCommand,
+    broker::{Broker, KnownCommand},
     link::{Link, Unavailable, own_command},
     store::{Store, Tx},
 };
@@ -98,7 +98,7 @@ impl Jobs {
     }
 
     /// Newest first.
-    pub(crate) async fn search(&self, search: Search) -> Result<Page<Job, u64>> {
+    pub(crate) async fn search(&self, search: Search) -> Result<Page<Job, JobNumber>> {
         self.store.read(move |tx| query::search(tx, &search)).await
     }
 
@@ -114,27 +114,30 @@ impl Jobs {
     }
 
     /// Oldest first.
-    pub(crate) async fn queued_after(&self, number: u64) -> Result<Page<Job, u64>> {
+    pub(crate) async fn queued_after(&self, number: JobNumber) -> Result<Page<Job, JobNumber>> {
         self.store
             .read(move |tx| query::queued_after(tx, number))
             .await
     }
 
-    pub(super) async fn last_number(&self) -> Result<u64> {
+    pub(super) async fn last_number(&self) -> Result<JobNumber> {
         self.store.read(query::last_number).await
     }
 
     /// From now on only their boxes can say what has become of these jobs. `None` for each that is over.
-    pub(crate) async fn mark_packed(&self, numbers: Vec<u64>) -> Result<Vec<Option<Marked>>> {
+    pub(crate) async fn mark_packed(&self, numbers: Vec<JobNumber>) -> Result<Vec<Option<Marked>>> {
         self.mark(numbers, Event::Untracked).await
     }
 
     /// The same for jobs whose boxes are about to be asked to cancel them.
-    pub(crate) async fn mark_cancel_asked(&self, numbers: Vec<u64>) -> Result<Vec<Option<Marked>>> {
+    pub(crate) async fn mark_cancel_asked(
+        &self,
+        numbers: Vec<JobNumber>,
+    ) -> Result<Vec<Option<Marked>>> {
         self.mark(numbers, Event::CancelAsked).await
     }
 
-    async fn mark(&self, numbers: Vec<u64>, event: Event) -> Result<Vec<Option<Marked>>> {
+    async fn mark(&self, numbers: Vec<JobNumber>, event: Event) -> Result<Vec<Option<Marked>>> {
         let mark = move |tx: Tx<'_>, number| {
             let Some(standing) = record::mark(tx, number, event)? else {
                 return Ok(None);
@@ -193,25 +196,18 @@ impl Jobs {
     pub(crate) async fn send_cancel(
         &self,
         id: CommandId,
-        Job { sender, reply, .. }: &Job,
+        job: &Job,
         incarnation: Option<Incarnation>,
         more: impl IntoIterator<Item = (&'static str, String)>,
     ) -> Result<()> {
-        let Reply {
-            agent: Some(agent),
-            id: Some(job_id),
-            action: Some(action),
-            digest: Some(digest),
-            ..
-        } = reply
-        else {
+        let Some(command) = KnownCommand::of(job) else {
             return Ok(());
         };
         let named = [
-            (cancel_arg::ID, job_id.to_string()),
-            (cancel_arg::SENDER, sender.to_string()),
-            (cancel_arg::ACTION, action.to_string()),
-            (cancel_arg::DIGEST, digest.0.clone()),
+            (cancel_arg::ID, command.id.to_string()),
+            (cancel_arg::SENDER, command.sender.to_string()),
+            (cancel_arg::ACTION, command.action.to_string()),
+            (cancel_arg::DIGEST, command.digest.0),
         ];
         let args = Args(
             named
@@ -220,7 +216,7 @@ impl Jobs {
                 .map(|(key, value)| (key.into(), value))
                 .collect(),
         );
-        let cancel = own_command(agent.clone(), builtin::CANCEL, id, args, MAX_TTL);
+        let cancel = own_command(command.agent, builtin::CANCEL, id, args, MAX_TTL);
         let sent = self
             .link
             .client()
@@ -258,7 +254,7 @@ impl Jobs {
             News::Closed(job) => self.bar(job, MAX_TTL),
             News::LateCopy(job) => self.withdraw(job).await,
             // A box that has given its own word needs nobody to keep a repeat from it.
-            News::Reported(job) => self.bar(job, Duration::ZERO),
+            News::Reported(job) => self.unbar(job),
             News::StillOpen => {}
         }
         if let Some((job, (format, incarnation))) = news.job().zip(tell) {
@@ -278,37 +274,30 @@ impl Jobs {
     }
 
     /// Has the broker keep repeats of a closed job from its box, until that box knows better itself.
-    pub(super) fn bar(&self, Job { sender, reply, .. }: &Job, lasts: Duration) {
+    fn bar(&self, job: &Job, lasts: Duration) {
         // A refusal by the broker leaves the id free.
-        if let Some(broker) = self
-            .link
-            .own_broker()
-            .filter(|_| reply.status != Status::Refused)
-            && let Reply {
-                agent: Some(agent),
-                id: Some(id),
-                digest: Some(digest),
-                ..
-            } = reply.clone()
+        if job.reply.status != Status::Refused
+            && !lasts.is_zero()
+            && let Some((broker, command)) = self.at_own_broker(job)
         {
-            broker.bar(
-                ClosedCommand {
-                    agent,
-                    sender: sender.clone(),
-                    id,
-                    digest,
-                },
-                lasts,
-            );
+            broker.bar(command, lasts);
         }
     }
 
+    pub(super) fn unbar(&self, job: &Job) {
+        if let Some((broker, command)) = self.at_own_broker(job) {
+            broker.unbar(command);
+        }
+    }
+
+    fn at_own_broker(&self, job: &Job) -> Option<(&dyn Broker, KnownCommand)> {
+        Some((self.link.own_broker()?, KnownCommand::of(job)?))
+    }
+
     /// Takes a job's unsent copies out of the broker's queue.
-    pub(crate) async fn withdraw(&self, Job { sender, reply, .. }: &Job) {
-        if let Some(broker) = self.link.own_broker()
-            && let Some((agent, id)) = reply.agent.clone().zip(reply.id.clone())
-        {
-            _ = broker.withdraw(agent, sender.clone(), id).await;
+    pub(crate) async fn withdraw(&self, job: &Job) {
+        if let Some((broker, command)) = self.at_own_broker(job) {
+            _ = broker.withdraw(command).await;
         }
     }
 }

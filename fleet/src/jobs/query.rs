@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use roost_host::report::Hinted;
 use roost_proto::{
-    Blob, CommandId, Digest, ID_MEMORY, Incarnation, Name, Reply, Status,
+    Blob, CommandId, Digest, ID_MEMORY, Incarnation, JobNumber, Name, Reply, Status,
     verbs::{Job, Jobs, Page},
 };
 use roost_store::{
@@ -70,7 +70,7 @@ fn read(row: &Row<'_>, now: &Now) -> rusqlite::Result<Job> {
         );
     }
     Ok(Job {
-        number: row.get(0)?,
+        number: JobNumber(row.get(0)?),
         sender: row.parsed(2)?,
         args: row.cbor(10)?,
         sent: now.show(row.get(6)?),
@@ -97,21 +97,18 @@ fn why_overdue(deadline: Stamp, now: &Now) -> Option<&'static str> {
 }
 
 /// A job without its output.
-pub(super) fn by_number(Tx { db, now }: Tx<'_>, number: u64) -> Result<Job> {
+pub(super) fn by_number(Tx { db, now }: Tx<'_>, number: JobNumber) -> Result<Job> {
     let job = db.first(
         &format!("SELECT {COLUMNS} FROM job WHERE number = ?1"),
-        [number],
+        [number.0],
         |row| read(row, now),
     )?;
     job.with_context(|| format!("the history has no job number {number}"))
 }
 
-pub(super) fn last_number(tx: Tx<'_>) -> Result<u64> {
-    Ok(tx
-        .db
-        .query_row("SELECT ifnull(max(number), 0) FROM job", [], |row| {
-            row.get(0)
-        })?)
+pub(super) fn last_number(tx: Tx<'_>) -> Result<JobNumber> {
+    let sql = "SELECT ifnull(max(number), 0) FROM job";
+    Ok(JobNumber(tx.db.query_row(sql, [], |row| row.get(0))?))
 }
 
 /// How many jobs each box has that are open, and that are running.
@@ -152,7 +149,7 @@ pub(crate) struct Untold {
 /// Some of those that pass a test of their box and their number.
 pub(super) fn untold(
     tx: Tx<'_>,
-    mut is_wanted: impl FnMut(&str, u64) -> bool,
+    mut is_wanted: impl FnMut(&str, JobNumber) -> bool,
     limit: usize,
 ) -> Result<Vec<Untold>> {
     let mut statement = tx.db.prepare_cached(&format!(
@@ -164,7 +161,7 @@ pub(super) fn untold(
     while untold.len() < limit
         && let Some(row) = candidates.next()?
     {
-        let number = row.get(0)?;
+        let number = JobNumber(row.get(0)?);
         let is_closed: bool = row.get(4)?;
         let patience = if row.get(5)? {
             NAMELESS_PATIENCE
@@ -186,11 +183,11 @@ pub(super) fn untold(
 }
 
 /// Oldest first.
-pub(super) fn queued_after(tx: Tx<'_>, number: u64) -> Result<Page<Job, u64>> {
+pub(super) fn queued_after(tx: Tx<'_>, number: JobNumber) -> Result<Page<Job, JobNumber>> {
     let sql = format!(
         "SELECT {COLUMNS} FROM job INDEXED BY job_not_ok WHERE status != 'ok' AND status = 'queued' AND number > ?1 ORDER BY number"
     );
-    page(tx, &sql, &[&number], usize::MAX, Duration::MAX)
+    page(tx, &sql, &[&number.0], usize::MAX, Duration::MAX)
 }
 
 /// A search by somebody who sees only the jobs of `sender`, or all.
@@ -230,7 +227,10 @@ pub(crate) fn resolve_id(db: &Connection, sender: Option<&Name>, typed: &str) ->
 }
 
 /// Newest first.
-pub(crate) fn search(tx: Tx<'_>, Search { sender, filter }: &Search) -> Result<Page<Job, u64>> {
+pub(crate) fn search(
+    tx: Tx<'_>,
+    Search { sender, filter }: &Search,
+) -> Result<Page<Job, JobNumber>> {
     let id = filter
         .id
         .as_deref()
@@ -272,7 +272,7 @@ pub(crate) fn search(tx: Tx<'_>, Search { sender, filter }: &Search) -> Result<P
         .iter()
         .filter(|(value, ..)| value.is_some())
         .collect();
-    let before = filter.after.map_or(i64::MAX, |after| after as i64);
+    let before = filter.after.map_or(i64::MAX, |after| after.0 as i64);
     let params: Vec<&dyn ToSql> = applying
         .iter()
         .map(|(value, ..)| value as &dyn ToSql)
@@ -314,7 +314,7 @@ fn page(
     params: &[&dyn ToSql],
     limit: usize,
     max_age: Duration,
-) -> Result<Page<Job, u64>> {
+) -> Result<Page<Job, JobNumber>> {
     let mut page = Page {
         items: Vec::<Job>::new(),
         next: None,

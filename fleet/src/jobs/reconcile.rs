@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use roost_proto::{Name, Status, builtin::cancel_arg};
+use roost_proto::{JobNumber, Name, Status, builtin::cancel_arg};
 
 use super::{
     entry::Report,
@@ -38,7 +38,7 @@ struct Listener {
     instance: Option<String>,
     /// The jobs that this start of its agent has been asked about. One that does not know the question is asked again
     /// after its next start, which may be an upgrade.
-    asked: BTreeSet<u64>,
+    asked: BTreeSet<JobNumber>,
 }
 
 pub(crate) struct Reconciler {
@@ -137,7 +137,7 @@ impl Reconciler {
             incarnation,
             is_ancient,
         }: Untold,
-    ) -> Option<(Name, u64)> {
+    ) -> Option<(Name, JobNumber)> {
         let agent = job.reply.agent.clone()?;
         let number = job.number;
         if job.reply.id.is_none() {
@@ -191,7 +191,7 @@ pub(super) async fn on_answers(store: &Store, jobs: &Jobs, answers: Vec<Report>)
         Ok(now_known)
     };
     for job in store.commit(note).await? {
-        jobs.bar(&job, Duration::ZERO);
+        jobs.unbar(&job);
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! How commands, replies and the broker's notices change the history, within one transaction.
 
 use anyhow::Result;
-use roost_proto::{Dropped, Incarnation, Name, Reply, Status, verbs::Job};
+use roost_proto::{Dropped, Incarnation, JobNumber, Name, Reply, Status, verbs::Job};
 
 use super::{
     entry::{Entry, ReplyFormat, Report, Sighting},
@@ -207,7 +207,7 @@ pub(super) fn record_carried(tx: Tx<'_>, report: &Report) -> Result<Option<Chang
 }
 
 /// Notes a way to its box that leaves an open job's outcome to that box alone. `None` if the job is not open.
-pub(super) fn mark(tx: Tx<'_>, number: u64, event: Event) -> Result<Option<Standing>> {
+pub(super) fn mark(tx: Tx<'_>, number: JobNumber, event: Event) -> Result<Option<Standing>> {
     let open = rows::find_by_number(tx.db, number)?.filter(|job| !job.standing.status().is_final());
     let Some(Found { mut standing, .. }) = open else {
         return Ok(None);

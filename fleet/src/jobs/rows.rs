@@ -1,7 +1,7 @@
 //! The rows of the table `job`: finding the one that a message is about, and writing it.
 
 use anyhow::Result;
-use roost_proto::{CommandId, Digest, Incarnation, Name, Reply, Route};
+use roost_proto::{CommandId, Digest, Incarnation, JobNumber, Name, Reply, Route};
 use roost_store::db::{self, Cached, Columns};
 use rusqlite::{Connection, Params, Row, params};
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub(super) struct StoredOutcome(
 
 /// A job's row, as far as it decides what an event does.
 pub(super) struct Found {
-    pub(super) number: u64,
+    pub(super) number: JobNumber,
     pub(super) standing: Standing,
     pub(super) sender: Name,
     pub(super) id: Option<CommandId>,
@@ -41,7 +41,7 @@ pub(super) struct Found {
 fn found(row: &Row<'_>) -> rusqlite::Result<Found> {
     let standing = Standing::restored(row.parsed(1)?, row.get(2)?, row.cbor(3)?);
     Ok(Found {
-        number: row.get(0)?,
+        number: JobNumber(row.get(0)?),
         standing,
         sender: row.parsed(4)?,
         id: row.parsed_or_null(5)?,
@@ -89,8 +89,8 @@ pub(super) fn find_by_copy(db: &Connection, agent: &Name, copy: &Copy) -> Result
     first_with(db, Some(copy), &open_of_box(), [&**agent])
 }
 
-pub(super) fn find_by_number(db: &Connection, number: u64) -> Result<Option<Found>> {
-    Ok(db.first(&format!("{SELECT} WHERE number = ?1"), [number], found)?)
+pub(super) fn find_by_number(db: &Connection, number: JobNumber) -> Result<Option<Found>> {
+    Ok(db.first(&format!("{SELECT} WHERE number = ?1"), [number.0], found)?)
 }
 
 pub(super) fn find_open(db: &Connection, agent: &Name) -> Result<Vec<Found>> {
@@ -152,7 +152,7 @@ pub(super) fn insert(
         ],
     )?;
     Ok(Found {
-        number: db.last_insert_rowid() as u64,
+        number: JobNumber(db.last_insert_rowid() as u64),
         standing,
         sender: sender.clone(),
         id: request.id.clone(),
@@ -165,13 +165,13 @@ fn stored_args(sighting: &Sighting) -> Vec<u8> {
 }
 
 /// Takes the deadline and the reply's format from a later copy.
-pub(super) fn note_repeat(db: &Connection, number: u64, sighting: &Sighting) -> Result<()> {
+pub(super) fn note_repeat(db: &Connection, number: JobNumber, sighting: &Sighting) -> Result<()> {
     let sql = "UPDATE job SET caller = ?2, deadline = max(deadline, ?3), box_told = box_told AND finished IS NOT NULL,
                args = iif(pruned AND status = 'refused', ?4, args) WHERE number = ?1";
     db.run(
         sql,
         params![
-            number,
+            number.0,
             db::cbor(&sighting.format),
             sighting.deadline,
             stored_args(sighting)
@@ -180,12 +180,12 @@ pub(super) fn note_repeat(db: &Connection, number: u64, sighting: &Sighting) -> 
     Ok(())
 }
 
-pub(super) fn save_open(db: &Connection, number: u64, standing: &Standing) -> Result<()> {
+pub(super) fn save_open(db: &Connection, number: JobNumber, standing: &Standing) -> Result<()> {
     let sql = "UPDATE job SET status = ?2, copies = ?3, finished = NULL, outcome = NULL, pruned = 0 WHERE number = ?1";
     db.run(
         sql,
         params![
-            number,
+            number.0,
             standing.status().as_str(),
             db::cbor(&standing.copies())
         ],
@@ -195,7 +195,7 @@ pub(super) fn save_open(db: &Connection, number: u64, standing: &Standing) -> Re
 
 pub(super) fn save_finished(
     Tx { db, now }: Tx<'_>,
-    number: u64,
+    number: JobNumber,
     standing: &Standing,
     reply: &Reply,
 ) -> Result<()> {
@@ -216,8 +216,7 @@ pub(super) fn save_finished(
     db.run(
         "UPDATE job SET status = ?2, from_agent = ?3, copies = ?4, finished = ?5, outcome = ?6, stdout = ?7, stderr = ?8,
          box_told = 0, pruned = 0 WHERE number = ?1",
-        params![
-            number,
+        params![number.0,
             standing.status().as_str(),
             standing.is_from_agent(),
             db::cbor(&standing.copies()),
@@ -233,18 +232,18 @@ pub(super) fn save_finished(
 /// How a job's sender is answered, and the incarnation of its login.
 pub(super) fn sender_of(
     db: &Connection,
-    number: u64,
+    number: JobNumber,
 ) -> Result<(ReplyFormat, Option<Incarnation>)> {
     let mut statement =
         db.prepare_cached("SELECT caller, incarnation FROM job WHERE number = ?1")?;
-    Ok(statement.query_row([number], |row| Ok((row.cbor(0)?, row.parsed_or_null(1)?)))?)
+    Ok(statement.query_row([number.0], |row| Ok((row.cbor(0)?, row.parsed_or_null(1)?)))?)
 }
 
 /// False if the job is not that box's.
-pub(super) fn note_box_told(db: &Connection, number: u64, agent: &Name) -> Result<bool> {
+pub(super) fn note_box_told(db: &Connection, number: JobNumber, agent: &Name) -> Result<bool> {
     Ok(db.run(
         "UPDATE job SET box_told = 1 WHERE number = ?1 AND agent = ?2",
-        (number, &**agent),
+        (number.0, &**agent),
     )? > 0)
 }
 

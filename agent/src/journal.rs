@@ -8,6 +8,7 @@ mod builtin;
 mod drive;
 mod login;
 mod rows;
+mod share;
 mod step;
 mod stored_reply;
 #[cfg(test)]

@@ -5,11 +5,13 @@
 mod broker;
 mod fleet;
 mod link;
+mod neighbours;
 mod scale;
 mod server;
 mod stats;
 mod traffic;
 mod user;
+mod wear;
 
 use std::time::Duration;
 
@@ -27,6 +29,10 @@ enum Group {
     Scale,
     /// 10,000 boxes and 1,000,000 jobs
     Fleet,
+    /// `ctl send` while another login floods
+    Neighbours,
+    /// Bytes written for retained messages, over ten minutes
+    Wear,
 }
 
 /// Needs Debian's mosquitto, openssh-server and strace.
@@ -80,6 +86,8 @@ fn main() {
             Group::User => user::run(&options),
             Group::Scale => scale::run(&options),
             Group::Fleet => fleet::run(&options),
+            Group::Neighbours => neighbours::run(&options),
+            Group::Wear => wear::run(),
         }
     }
 }

@@ -57,14 +57,6 @@ pub(crate) fn cpu(pid: u32) -> f64 {
     ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
-/// The bytes that a process has caused to be written to disk.
-pub(crate) fn disk_bytes(pid: u32) -> f64 {
-    let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
-    io.lines()
-        .find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
-        .unwrap()
-}
-
 /// The same command under strace, which stops it only at its fsyncs. The process that is started is still the command's.
 pub(crate) fn watching_fsyncs(
     command: &Command,

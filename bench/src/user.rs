@@ -155,11 +155,11 @@ pub(crate) fn run(options: &Options) {
         ]);
         sleep(SETTLE);
         let mut written = || {
-            stats::disk_bytes(lab.broker.pid())
+            lab.broker.written_bytes()
                 + agents
                     .iter_mut()
-                    .map(|agent| stats::disk_bytes(agent.process().pid()))
-                    .sum::<f64>()
+                    .map(|agent| agent.process().written_bytes())
+                    .sum::<u64>()
         };
         let before = written();
         sleep(Duration::from_secs(21));
@@ -190,7 +190,7 @@ fn disk_use() {
             Duration::ZERO,
         ))
         .wait_for("up as");
-    let pids = [lab.broker.pid(), agent.process().pid()];
+    let processes = [&lab.broker, agent.process()];
     let measure = || {
         sleep(SETTLE);
         [0, 1].map(|side| {
@@ -199,7 +199,7 @@ fn disk_use() {
                     .unwrap()
                     .matches("sync(")
                     .count() as f64,
-                stats::disk_bytes(pids[side]),
+                processes[side].written_bytes() as f64,
             )
         })
     };

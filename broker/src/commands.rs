@@ -9,10 +9,14 @@ mod notices;
 
 use std::time::Duration;
 
+use foldhash::HashMap;
 use rmqtt_codec::types::QoS;
 use roost_acl::{Directory, Role};
 use roost_fleet::KnownCommand;
-use roost_proto::{Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic};
+use roost_proto::{
+    Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic,
+    verbs::{UserRemove, Verb},
+};
 use roost_store::clock::Now;
 use tokio::sync::watch;
 
@@ -32,8 +36,8 @@ pub(crate) struct Briefing {
 pub(crate) struct Commands {
     directory: watch::Receiver<Directory>,
     briefing: Briefing,
-    /// Limits the refused commands that enter the job history.
-    refusals: Pace,
+    /// Limits the refused commands of each login that enter the job history.
+    refusals: HashMap<Name, Pace>,
 }
 
 impl Commands {
@@ -41,7 +45,7 @@ impl Commands {
         Self {
             directory,
             briefing,
-            refusals: Pace::new(100, 10),
+            refusals: HashMap::default(),
         }
     }
 
@@ -99,6 +103,10 @@ impl Policy for Commands {
         }
     }
 
+    fn is_admin(&self, login: &Name, role: &Role) -> bool {
+        role.allows_verb(login, UserRemove::NAME)
+    }
+
     fn greeting(&self, login: &Name) -> Option<(&'static str, String)> {
         Some((property::LOGIN, self.incarnation_of(login)))
     }
@@ -128,6 +136,7 @@ impl Policy for Commands {
             // The fleet service answers it with the outcome that it has.
             return Ok(Routing::HiddenFrom(route.agent.to_string()));
         }
+        self.briefing.barred.check_room(&route, now.uptime())?;
         Ok(Routing::Addressed(envelope(route), no_such_agent))
     }
 
@@ -173,7 +182,11 @@ impl Policy for Commands {
         if route.sender != *login || command.payload.len() > MAX_COMMAND_BYTES || !is_for_a_box {
             return None;
         }
-        self.refusals.admit(now)?;
+        let pace = self
+            .refusals
+            .entry(login.clone())
+            .or_insert(Pace::new(100, 10));
+        pace.admit(now)?;
         Some(notices::of_refusal(
             route,
             command,

@@ -11,7 +11,11 @@ use roost_store::db;
 
 use tokio::sync::watch;
 
-use crate::{config::Config, mqtt::STORE_FILE, tls};
+use crate::{
+    config::Config,
+    mqtt::{STORE_FILE, STORE_FILES},
+    tls,
+};
 
 pub(crate) const ADMIN_FILE: &str = "admin.toml";
 
@@ -73,7 +77,13 @@ pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
         // The history goes first. If it is the older of the two, it lacks a job at worst, and never waits for a lost one.
         #[cfg(feature = "fleet")]
         roost_fleet::back_up(&config.data, copy)?;
-        db::back_up(&config.data.join(STORE_FILE), &copy.join(STORE_FILE))?;
+        // A broker of an earlier version has only the first.
+        for file in STORE_FILES
+            .into_iter()
+            .filter(|file| config.data.join(file).exists())
+        {
+            db::back_up(&config.data.join(file), &copy.join(file))?;
+        }
         let mut others = vec![(config.rules_path(), "rules.toml")];
         others.extend(
             [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]

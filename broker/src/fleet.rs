@@ -1,6 +1,6 @@
 //! Starting the fleet service inside the broker, and what it may ask of the broker.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, ops::Bound, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, future::BoxFuture};
@@ -12,6 +12,7 @@ use roost_host::report::{self, Hinted};
 use roost_proto::{
     Name, Secret,
     needs::Component,
+    usage::{Excess, Share, Usage},
     verbs::{Denial, Whereabouts},
 };
 use roost_store::clock::uptime_ms;
@@ -152,7 +153,15 @@ impl roost_fleet::Broker for OwnBroker {
 
     fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>> {
         self.briefing.deadlines.set(name.clone(), BTreeMap::new());
-        self.hub.change(move |hub| hub.remove_login(&name)).boxed()
+        let remove = async {
+            self.hub.revise(move |hub| hub.remove_login(&name)).await?;
+            self.hub.settle().await
+        };
+        remove.boxed()
+    }
+
+    fn clear_retained(&self, login: Name) -> BoxFuture<'_, Result<u64>> {
+        self.hub.clear_retained(login).boxed()
     }
 
     fn delivered(&self) -> BoxFuture<'_, Result<()>> {
@@ -171,12 +180,9 @@ impl roost_fleet::Broker for OwnBroker {
     }
 
     fn withdraw(&self, command: KnownCommand) -> BoxFuture<'_, Result<()>> {
+        let agent = command.agent.clone();
         self.hub
-            .call(move |hub| {
-                hub.withdraw(&command.agent, |queued| {
-                    commands::is_copy_of(queued, &command)
-                })
-            })
+            .withdraw(agent, move |queued| commands::is_copy_of(queued, &command))
             .boxed()
     }
 
@@ -224,6 +230,25 @@ impl roost_fleet::Broker for OwnBroker {
             Ok(on_the_wire.collect())
         };
         list.boxed()
+    }
+
+    fn usage(
+        &self,
+        from: Bound<Name>,
+        logins: usize,
+        clients: usize,
+    ) -> BoxFuture<'_, Result<Vec<Usage>>> {
+        self.hub
+            .call(move |hub| hub.usage(from.as_ref(), logins, clients))
+            .boxed()
+    }
+
+    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(Name, Share)>>> {
+        self.hub.call(|hub| hub.notable_shares()).boxed()
+    }
+
+    fn excesses(&self) -> BoxFuture<'_, Result<Vec<Excess>>> {
+        self.hub.call(|hub| hub.excesses()).boxed()
     }
 
     fn metrics(&self) -> BoxFuture<'_, Result<BrokerMetrics>> {

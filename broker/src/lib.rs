@@ -23,6 +23,7 @@ mod data_dir;
 #[cfg(feature = "fleet")]
 mod fleet;
 mod listeners;
+mod machine;
 mod mqtt;
 mod server;
 mod tls;

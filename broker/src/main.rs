@@ -152,6 +152,7 @@ async fn serve(config: Config) -> Result<()> {
     tokio::select! {
         () = obey => {}
         () = broker.died() => {}
+        () = roost_program::memory::keep_giving_back() => {}
         () = service::keep_systemd_informed(async || _ = broker.probe().await) => {}
     }
     broker.stop().await.inspect(|()| tracing::info!("stopped"))

@@ -14,6 +14,7 @@ mod delivery;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod gate;
+mod handle;
 mod hub;
 mod ids;
 mod limits;
@@ -28,6 +29,7 @@ mod router;
 mod server;
 mod session;
 mod shared;
+mod shares;
 mod store;
 mod wire;
 
@@ -37,16 +39,16 @@ pub(crate) use self::policy::Plain;
 #[cfg(feature = "fleet")]
 pub(crate) use self::{
     deadline::Deadline,
+    handle::Handle,
     log::Pace,
     message::Message,
     policy::{Envelope, Loss, Policy, Routing, Treatment},
     publication::Publication,
-    server::Handle,
     store::RowId,
     wire::{Code, Fault},
 };
 pub(crate) use self::{
     gate::check_roles_are_kept,
     server::{Listener, Server, Setup},
-    store::{FILE as STORE_FILE, stored_logins},
+    store::{FILE as STORE_FILE, FILES as STORE_FILES, stored_logins},
 };

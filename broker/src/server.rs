@@ -14,7 +14,8 @@ use crate::{
     config::Config,
     data_dir,
     listeners::{Addresses, Listeners},
-    mqtt::{self, Listener, Server, Setup},
+    machine,
+    mqtt::{self, Limits, Listener, Server, Setup},
     tls::{self, Tls},
 };
 
@@ -37,6 +38,8 @@ struct Resources {
     lock: Lock,
     #[cfg(feature = "fleet")]
     was_copied: bool,
+    limits: Limits,
+    sockets: usize,
     rules: Rules,
     listeners: Listeners,
     addresses: Addresses,
@@ -62,7 +65,17 @@ impl Resources {
             )
         };
         let tls = addresses.tls.map(load_tls).transpose()?;
+        let sockets = machine::sockets();
+        let limits = config.limits.fitted(machine::memory_bytes(), sockets);
+        if limits.connections < config.limits.connections {
+            tracing::info!(
+                "the limit on open files leaves room for {} connections; `ulimit -Hn` or LimitNOFILE raises it",
+                limits.connections
+            );
+        }
         Ok(Self {
+            limits,
+            sockets,
             lock,
             #[cfg(feature = "fleet")]
             was_copied,
@@ -120,7 +133,8 @@ impl Broker {
         let server = Server::start(Setup {
             data: config.data.clone(),
             lock,
-            limits: config.limits,
+            limits: resources.limits,
+            sockets: resources.sockets,
             directory,
             policy,
             listeners: sockets,
@@ -134,7 +148,11 @@ impl Broker {
                 report::line(&error)
             );
         }
-        server.handle().call(|hub| hub.set_rules(rules)).await??;
+        let enforced = server.handle().revise(|hub| {
+            hub.set_rules(rules);
+            Ok(())
+        });
+        enforced.await?;
 
         #[cfg(feature = "fleet")]
         let fleet = launch
@@ -190,11 +208,13 @@ impl Broker {
         let rules = spawn_blocking(move || data_dir::load_rules(&config))
             .await?
             .context(OLD_RULES)?;
-        let replaced = self.server.handle().change(|hub| {
+        let replaced = self.server.handle().revise(|hub| {
             hub.check_roles_are_kept(&rules).context(OLD_RULES)?;
-            hub.set_rules(rules)
+            hub.set_rules(rules);
+            Ok(())
         });
         replaced.await?;
+        self.server.handle().settle().await?;
         renewed.context("the old certificate stays in use")
     }
 

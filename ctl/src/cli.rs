@@ -77,6 +77,11 @@ pub(crate) enum Task {
     /// Manage logins
     #[command(subcommand)]
     User(UserTask),
+    /// Show who is connected, from where, at what rate, and using how much of its share
+    Clients {
+        /// Show each share and each connection of this login
+        login: Option<Name>,
+    },
     /// Make a token with which a box, or another machine's ctl, joins
     Enroll(Enroll),
     /// Manage join tokens
@@ -201,7 +206,12 @@ pub(crate) enum UserTask {
     /// List the logins
     List,
     /// Remove a login with its sessions, its queue and its unsent commands
-    Remove { name: Name },
+    Remove {
+        name: Name,
+        /// Also clear the retained messages that it has set, even if it has been removed before
+        #[arg(long)]
+        clear_retained: bool,
+    },
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 pub(crate) mod acl;
 pub(crate) mod boxes;
+pub(crate) mod clients;
 pub(crate) mod courier;
 pub(crate) mod jobs;
 pub(crate) mod logins;

@@ -18,7 +18,7 @@ use roost_program::service;
 
 use crate::{
     cli::{Cli, Task},
-    commands::{acl, boxes, courier, jobs, logins, run, send, watch},
+    commands::{acl, boxes, clients, courier, jobs, logins, run, send, watch},
     exit::Exit,
     output::terminal,
     session::Session,
@@ -53,6 +53,7 @@ async fn run(
         Task::Run(run) => run::run(&session, run).await,
         Task::Courier(task) => courier::run(&session, task).await,
         Task::User(task) => done(logins::user(&session, task).await),
+        Task::Clients { login } => done(clients::clients(&session, login).await),
         Task::Enroll(enroll) => done(logins::enroll(&session, enroll).await),
         Task::Token(task) => done(logins::token(&session, task).await),
         Task::Join { token } => done(logins::join(&session, &token).await),

@@ -3,8 +3,10 @@
 //! `roost_proto::verbs` declares each verb. The table in [`dispatch`] names the function that answers it.
 
 mod boxes;
+mod clients;
 mod courier;
 mod jobs;
+mod lanes;
 mod logins;
 mod paging;
 
@@ -16,6 +18,7 @@ use roost_proto::{
     verbs::{self, Answer, Verb},
 };
 
+pub(crate) use self::lanes::{Entry, Lanes, REQUESTS};
 use crate::{link::Unavailable, parts::Parts};
 
 pub(crate) async fn answer(
@@ -28,7 +31,7 @@ pub(crate) async fn answer(
     let encoding = request.encoding();
     let answer = if is_busy {
         Err(anyhow!(Unavailable(
-            "the fleet service has too many requests at once"
+            "this login has too many requests to the fleet service at once"
         ))
         .hint("try again"))
     } else {
@@ -88,6 +91,8 @@ async fn dispatch(
         Users => logins::users,
         UserAdd => logins::add_user,
         UserRemove => logins::remove_user,
+        ClearRetained => logins::clear_retained,
+        Clients => clients::list,
         Enroll => logins::enroll,
         Tokens => logins::tokens,
         Revoke => logins::revoke,

@@ -1,12 +1,13 @@
 //! What only Roost's own broker can do for the fleet service.
 
-use std::{collections::BTreeMap, fmt::Debug, num::ParseIntError, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, num::ParseIntError, ops::Bound, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 use roost_acl::NewLogin;
 use roost_proto::{
     CommandId, Digest, Name,
+    usage::{Excess, Share, Usage},
     verbs::{Denial, Job, Whereabouts},
 };
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,9 @@ pub trait Broker: Debug + Send + Sync {
     fn add_login(&self, login: NewLogin) -> BoxFuture<'_, Result<()>>;
 
     fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>>;
+
+    /// Gives how many there were.
+    fn clear_retained(&self, login: Name) -> BoxFuture<'_, Result<u64>>;
 
     /// Returns once the fleet service has acknowledged all that is queued for it now.
     fn delivered(&self) -> BoxFuture<'_, Result<()>>;
@@ -41,6 +45,19 @@ pub trait Broker: Debug + Send + Sync {
     fn set_deadlines(&self, agent: Name, by_action: BTreeMap<Name, Duration>);
 
     fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>>;
+
+    /// Of so many logins from a bound on, each with so many of its connections, and without its excesses.
+    fn usage(
+        &self,
+        from: Bound<Name>,
+        logins: usize,
+        clients: usize,
+    ) -> BoxFuture<'_, Result<Vec<Usage>>>;
+
+    /// Each share of which its login uses a hundredth or more.
+    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(Name, Share)>>>;
+
+    fn excesses(&self) -> BoxFuture<'_, Result<Vec<Excess>>>;
 
     fn metrics(&self) -> BoxFuture<'_, Result<BrokerMetrics>>;
 }

@@ -2,27 +2,22 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use roost_client::{Event, Events, Message, Profile};
 use roost_host::report;
 use roost_proto::{Heartbeat, Name, Topic, topic, verbs};
-use tokio::sync::Semaphore;
 
 use crate::{
-    api,
+    api::{self, Entry, Lanes},
     home_assistant::Announcer,
     jobs::{self, RecorderInbox},
     parts::Parts,
 };
 
-/// Requests past this many at once are refused.
-const MAX_REQUESTS: usize = 4_096;
-/// Past this many refusals on their way, further requests go unanswered.
-const MAX_REFUSALS: usize = 16_384;
-
 struct Inbox {
     parts: Arc<Parts>,
     announcer: Arc<Announcer>,
-    requests: Arc<Semaphore>,
+    lanes: Lanes,
 }
 
 pub(crate) async fn listen(
@@ -32,10 +27,10 @@ pub(crate) async fn listen(
     recorder: RecorderInbox,
     profile: Profile,
 ) {
-    let inbox = Inbox {
+    let mut inbox = Inbox {
         parts,
         announcer,
-        requests: Arc::new(Semaphore::new(MAX_REQUESTS + MAX_REFUSALS)),
+        lanes: Lanes::default(),
     };
     let mut last_failure = None;
     while let Some(event) = events.next().await {
@@ -67,7 +62,7 @@ pub(crate) async fn listen(
 
 impl Inbox {
     /// True if the message is for the recorder.
-    fn dispatch(&self, message: &Message) -> bool {
+    fn dispatch(&mut self, message: &Message) -> bool {
         match Topic::parse(&message.topic) {
             Some(Topic::Heartbeat(name)) => self.on_heartbeat(name, message),
             Some(Topic::Request { verb, sender }) => self.on_request(verb, sender, message),
@@ -96,19 +91,26 @@ impl Inbox {
         }
     }
 
-    fn on_request(&self, verb: Name, sender: Name, message: &Message) {
+    fn on_request(&mut self, verb: Name, sender: Name, message: &Message) {
         if &*verb == verbs::SYNC || message.retain {
             return;
         }
-        let Ok(permit) = self.requests.clone().try_acquire_owned() else {
-            return;
-        };
-        let is_busy = self.requests.available_permits() < MAX_REFUSALS;
+        let entry = self.lanes.enter(&sender, message.payload.len());
+        if !matches!(entry, Entry::Admitted(_)) {
+            self.parts
+                .link
+                .note_excess(&sender, api::REQUESTS, &self.parts.store.now());
+        }
         let parts = self.parts.clone();
         let message = message.clone();
-        tokio::spawn(async move {
-            api::answer(&parts, &verb, &sender, message, is_busy).await;
-            drop(permit);
-        });
+        // Boxed, since its kilobytes are needed only once it is its turn.
+        let answer = |is_refused| async move {
+            Box::pin(api::answer(&parts, &verb, &sender, message, is_refused)).await
+        };
+        match entry {
+            Entry::Admitted(place) => _ = tokio::spawn(place.run(answer(false))),
+            Entry::Refused(permit) => _ = tokio::spawn(answer(true).map(|()| drop(permit))),
+            Entry::Ignored => {}
+        }
     }
 }

@@ -1,12 +1,17 @@
 //! The fleet service's ways to its broker.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use roost_acl::{Directory, Operation};
 use roost_client::{Client, Message};
 use roost_host::report::Hinted;
-use roost_proto::{Args, Command, CommandId, Encoding, Name, Route, Topic, verbs};
+use roost_proto::{Args, Command, CommandId, Encoding, Name, Route, Topic, usage::Excess, verbs};
+use roost_share::{Excesses, Limit};
+use roost_store::clock::Now;
 use tokio::sync::watch;
 
 use crate::broker::Broker;
@@ -24,6 +29,8 @@ pub(crate) struct Link {
     client: Client,
     directory: watch::Receiver<Directory>,
     own_broker: Option<Arc<dyn Broker>>,
+    /// Of this service's own shares.
+    excesses: Arc<Mutex<Excesses>>,
 }
 
 impl Link {
@@ -36,7 +43,26 @@ impl Link {
             client,
             directory,
             own_broker,
+            excesses: Arc::default(),
         }
+    }
+
+    fn own_excesses(&self) -> MutexGuard<'_, Excesses> {
+        self.excesses.lock().expect("not poisoned")
+    }
+
+    pub(crate) fn note_excess(&self, login: &Name, limit: Limit, now: &Now) {
+        self.own_excesses().note(login, limit, now);
+    }
+
+    /// The broker's and this service's, of the logins that still exist.
+    pub(crate) async fn excesses(&self, now: &Now) -> Vec<Excess> {
+        let mut all = self.own_excesses().list(now);
+        if let Some(broker) = self.own_broker() {
+            all.extend(broker.excesses().await.unwrap_or_default());
+            all.retain(|excess| self.directory().logins.contains_key(&excess.login));
+        }
+        all
     }
 
     pub(crate) fn client(&self) -> &Client {

@@ -21,6 +21,8 @@ use crate::{
 };
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
+/// After so many commits to the history, it is pruned without waiting for the interval.
+const BUSY_COMMITS: u64 = 20;
 
 /// The fleet service, running on the runtime that started it. Dropping it stops it.
 pub struct Fleet {
@@ -148,6 +150,13 @@ async fn tidy(parts: Arc<Parts>, retention: Retention) {
                 tracing::debug!("cannot prune: {}", report::line(&error));
             }
         }
-        tokio::time::sleep(TIDY_INTERVAL).await;
+        // A flood must not take the history far past its size meanwhile.
+        let version = parts.jobs.version();
+        for _ in 0..TIDY_INTERVAL.as_secs() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if parts.jobs.version() > version + BUSY_COMMITS {
+                break;
+            }
+        }
     }
 }

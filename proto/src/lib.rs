@@ -28,6 +28,7 @@ mod secret;
 mod target;
 mod token;
 pub mod topic;
+pub mod usage;
 pub mod verbs;
 
 pub use argument::Argument;

@@ -186,7 +186,7 @@ pub const OPERATOR_VERBS: [&str; 6] = {
     ]
 };
 
-const ADMIN_VERBS: [&str; 12] = {
+const ADMIN_VERBS: [&str; 14] = {
     use verbs::*;
     [
         ALL_JOBS,
@@ -196,6 +196,8 @@ const ADMIN_VERBS: [&str; 12] = {
         Users::NAME,
         UserAdd::NAME,
         UserRemove::NAME,
+        ClearRetained::NAME,
+        Clients::NAME,
         Enroll::NAME,
         Tokens::NAME,
         Revoke::NAME,

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, Name, Pin, Reply, SecretHash, Status,
+    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, Name, Pin, Reply, SecretHash,
+    Status, usage::Usage,
 };
 
 pub trait Verb: Serialize + DeserializeOwned {
@@ -103,6 +104,12 @@ verbs! {
     "user-add" UserAdd { pub name: Name, pub role: Name, pub hash: SecretHash } -> ();
 
     "user-remove" UserRemove { pub name: Name } -> ();
+
+    /// Clears the retained messages that a login has set, also after its removal. Answers with how many.
+    "clear-retained" ClearRetained { pub login: Name } -> u64;
+
+    /// The logins that are connected or hold anything, or one login in full.
+    "clients" Clients { pub login: Option<Name>, pub after: Option<Name> } -> Page<Usage, Name>;
 
     "enroll" Enroll { pub invitation: Invitation, pub hash: SecretHash, pub ttl_s: u64 } -> Whereabouts;
 

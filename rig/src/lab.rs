@@ -138,6 +138,27 @@ impl Lab {
         self.broker.wait_for("listening:");
     }
 
+    /// Restarts the broker under an option of `prlimit`, such as `--nofile=1024`.
+    pub fn limit_broker(&mut self, limit: &str) {
+        self.broker.end(Signal::TERM);
+        let plain = self.broker_command();
+        let mut limited = Command::new("prlimit");
+        limited
+            .arg(limit)
+            .arg(plain.get_program())
+            .args(plain.get_args());
+        self.broker = Process::spawn(limited.current_dir(self.dir.path()));
+        self.broker.wait_for("listening:");
+    }
+
+    /// What one of the broker's stores takes up, with its log.
+    pub fn store_bytes(&self, name: &str) -> u64 {
+        let size = |suffix| {
+            fs::metadata(self.path(&format!("broker/{name}{suffix}"))).map_or(0, |it| it.len())
+        };
+        size("") + size("-wal")
+    }
+
     pub fn restart_broker(&mut self, signal: Signal) {
         self.broker.end(signal);
         self.start_broker();

@@ -8,6 +8,7 @@
 
 mod agent;
 mod clock;
+pub mod flood;
 mod lab;
 pub mod mqtt;
 mod process;

@@ -3,11 +3,15 @@
 mod boots;
 mod file;
 mod query;
+mod space;
+mod tally;
 mod thread;
 
 pub use self::{
     boots::{load_clock, save_boot},
-    file::{Format, back_up, connect, error_code, explain, open, used_bytes},
+    file::{Format, back_up, connect, error_code, explain, open},
     query::{Cached, Columns, cbor},
-    thread::{Db, transact},
+    space::used_bytes,
+    tally::Tally,
+    thread::{Db, serve, transact},
 };

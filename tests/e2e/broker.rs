@@ -15,6 +15,7 @@ mod revocation;
 mod sessions;
 mod stalled;
 mod subscriptions;
+mod wear;
 
 use std::{io::Write, ops::Range};
 

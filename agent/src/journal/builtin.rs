@@ -10,6 +10,7 @@ use roost_text::quoted;
 
 use super::{
     rows::{self, AfterCrash, Entry},
+    share::Standing,
     step::Turn,
 };
 use crate::{intake::arrival::Arrival, reply::address::ReplyTo, system};
@@ -133,6 +134,9 @@ impl Turn<'_> {
             ) else {
                 return failed("this box has no command with that id from this sender");
             };
+            if closed.is_some() && Standing::of(self.db, sender)? == Standing::FarOver {
+                return failed("its sender is over its share of this box's journal");
+            }
             let route = Route {
                 agent: self.step.agent.clone(),
                 action,

@@ -202,9 +202,35 @@ pub(super) fn owe(db: &Connection, seq: Seq, caller: &ReplyTo) -> Result<()> {
 }
 
 pub(super) fn delivered(db: &Connection, keys: &[i64]) -> Result<()> {
-    Ok(keys
-        .iter()
-        .try_for_each(|key| db.run("DELETE FROM outbox WHERE key = ?1", [key]).map(drop))?)
+    for key in keys {
+        let sql = "DELETE FROM outbox WHERE key = ?1 RETURNING seq";
+        let Some(seq) = db.first(sql, [key], |row| row.get::<_, Seq>(0))? else {
+            continue;
+        };
+        // Nobody can ask again for a command that the journal does not know by its id.
+        let sql = "SELECT 1 FROM command WHERE seq = ?1 AND id IS NULL AND seq NOT IN (SELECT seq FROM outbox)";
+        if db.first(sql, [seq], |_| Ok(()))?.is_some() {
+            forget(db, seq)?;
+        }
+    }
+    Ok(())
+}
+
+fn drop_output(db: &Connection, seq: Seq) -> Result<()> {
+    let sql = "DELETE FROM output WHERE seq = ?1 RETURNING length(stdout) + length(stderr)";
+    if let Some(bytes) = db.first(sql, [seq], |row| row.get::<_, i64>(0))? {
+        db.run(
+            "UPDATE journal SET output_bytes = output_bytes - ?1",
+            [bytes],
+        )?;
+    }
+    Ok(())
+}
+
+fn forget(db: &Connection, seq: Seq) -> Result<()> {
+    drop_output(db, seq)?;
+    db.run("DELETE FROM command WHERE seq = ?1", [seq])?;
+    Ok(())
 }
 
 /// The final reply of a finished command.
@@ -232,22 +258,12 @@ pub(super) fn reply(db: &Connection, seq: Seq) -> Result<Reply> {
 /// Drops old outputs past their budget, and ids past their time. Nothing goes before the broker has its reply.
 pub(super) fn prune(db: &Connection, age: i64) -> Result<()> {
     const DELIVERED: &str = "seq NOT IN (SELECT seq FROM outbox)";
-    let drop_output = |seq: Seq| {
-        let sql = "DELETE FROM output WHERE seq = ?1 RETURNING length(stdout) + length(stderr)";
-        let bytes = db
-            .first(sql, [seq], |row| row.get::<_, i64>(0))?
-            .unwrap_or(0);
-        db.run(
-            "UPDATE journal SET output_bytes = output_bytes - ?1",
-            [bytes],
-        )
-    };
     let first_seq = |sql: String, bound: i64| db.first(&sql, [bound], |row| row.get::<_, Seq>(0));
     while let Some(seq) = first_seq(
         format!("SELECT seq FROM journal, output WHERE output_bytes > ?1 AND {DELIVERED} LIMIT 1"),
         OUTPUT_KEPT_BYTES,
     )? {
-        drop_output(seq)?;
+        drop_output(db, seq)?;
     }
     // Only the oldest few are looked at, so that a step costs the same in a large journal.
     let oldest = "(SELECT seq, finished_at FROM command ORDER BY seq LIMIT 64)";
@@ -257,8 +273,7 @@ pub(super) fn prune(db: &Connection, age: i64) -> Result<()> {
             age - ID_KEPT_MS,
         )?
     {
-        drop_output(seq)?;
-        db.run("DELETE FROM command WHERE seq = ?1", [seq])?;
+        forget(db, seq)?;
     }
     Ok(())
 }

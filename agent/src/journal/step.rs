@@ -14,6 +14,7 @@ use rusqlite::Connection;
 use super::{
     admission::Login,
     rows::{self, AfterCrash, Entry, Pending, Seq},
+    share::{self, Standing},
 };
 use crate::{
     Config,
@@ -25,7 +26,7 @@ use crate::{
     run::{action::Invocation, runner},
 };
 
-/// Past this, commands stay in the broker's queue. It holds some 700,000 ids.
+/// Past this, commands stay in the broker's queue. One sender meets its share long before.
 const MAX_JOURNAL_BYTES: u64 = 256 << 20;
 /// Past this, nothing starts until the broker has taken results.
 const MAX_WITH_RESULTS_BYTES: u64 = 320 << 20;
@@ -321,10 +322,19 @@ impl Turn<'_> {
     }
 
     pub(super) fn take_new(&mut self, mut entry: Entry, arrival: &Arrival) -> Result<()> {
+        let standing = Standing::of(self.db, &entry.sender)?;
+        let is_harmless = [builtin::PING, builtin::INFO].contains(&&*entry.action);
+        let keeps_id = standing
+            < if is_harmless {
+                Standing::Heavy
+            } else {
+                Standing::FarOver
+            };
         let reply = match &arrival.request.args {
             Err(error) => Reply::because(Status::Refused, &error.0),
             Ok(_) if self.timing(&entry) == Timing::Passed => expired(),
             Ok(_) if builtin::ALL.contains(&&*entry.action) => self.run_builtin(&entry, arrival)?,
+            Ok(_) if standing >= Standing::Over => share::refusal(&entry.sender),
             // Whoever sends now is told. What was sent before waits until the config is mended.
             Ok(_) if self.step.config.has_mistake() && arrival.is_backlog => {
                 return entry.insert(self.db, true, false);
@@ -334,7 +344,7 @@ impl Turn<'_> {
                 Err(refusal) => Reply::because(Status::Refused, refusal),
             },
         };
-        self.answer(entry, true, reply)
+        self.answer(entry, keeps_id, reply)
     }
 
     fn timing(&self, entry: &Entry) -> Timing {

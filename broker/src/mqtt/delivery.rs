@@ -2,6 +2,9 @@
 
 mod connection;
 mod connections;
+mod fetched;
+mod losses;
+mod meter;
 mod offer;
 mod outbox;
 mod postponed;
@@ -12,7 +15,9 @@ pub(crate) use self::outbox::Outbox;
 pub(super) use self::{
     connection::{Connection, RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM},
     connections::Connections,
-    offer::Offer,
+    fetched::Fetched,
+    losses::{Losses, Lost},
+    offer::{Address, Offer},
     outbox::Held,
     postponed::Postponed,
     sender::Sender,

@@ -77,7 +77,7 @@ impl Harness {
                     hash,
                     replace: false,
                 };
-                hub.add_login(&login).expect("a shipped role");
+                hub.orders().add_login(&login).expect("a shipped role");
                 let peer = ([127, 0, 0, 1], 1).into();
                 hub.connect(Applicant {
                     peer,
@@ -91,7 +91,10 @@ impl Harness {
                 .ok();
         }
         if let Some(id) = *id {
-            self.hub.step(|hub| hub.receive(id, &mut packets, decoded));
+            self.hub.step(|hub| {
+                let mut packets = packets.drain(..);
+                hub.receive(id, &mut packets, &decoded, || false);
+            });
         }
         if !id.is_some_and(|id| self.hub.peek(|hub| hub.is_open(id))) {
             self.hang_up(client);
@@ -107,6 +110,7 @@ impl Harness {
     /// Lets the commits end, and each client read all that it has been sent.
     pub fn settle(&mut self) {
         self.hub.step(Hub::flush).expect("a store that works");
+        self.hub.step(Hub::tend_store);
         self.hub.step(|hub| hub.tick(Reading::take()));
         for id in self.sockets.values().filter_map(|(_, id)| *id) {
             self.hub.step(|hub| {
@@ -121,15 +125,19 @@ impl Harness {
     pub fn reset(&mut self) {
         for (client, (name, _)) in CLIENTS.into_iter().enumerate() {
             self.hang_up(client);
-            _ = self.hub.step(|hub| hub.remove_login(&Name::known(name)));
+            _ = self
+                .hub
+                .step(|hub| hub.orders().remove_login(&Name::known(name)));
         }
-        let left = self.hub.peek(|hub| hub.metrics());
+        let left = self.hub.peek(|hub| hub.orders().metrics());
         let counts = [
             left.connections,
-            left.sessions,
             left.subscriptions,
-            left.queued_messages,
+            left.stored_queue_bytes,
         ];
-        assert!(counts == [0; 4] && left.stored_queue_bytes == 0, "{left:?}");
+        assert!(
+            counts == [0; 3] && left.sessions + left.queued_messages == 0,
+            "{left:?}"
+        );
     }
 }

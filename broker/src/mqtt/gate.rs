@@ -2,6 +2,7 @@
 
 mod admission;
 mod denials;
+mod review;
 mod verdict;
 
 use std::sync::Arc;
@@ -13,10 +14,12 @@ use roost_proto::{Incarnation, Name, SecretHash};
 use roost_store::clock::Now;
 use tokio::sync::watch;
 
-pub(super) use self::admission::{Growth, check_client_id, check_connection, check_subscription};
 pub(crate) use self::denials::Denial;
 use self::denials::Denials;
-pub(super) use self::verdict::{Verdict, verdict};
+pub(super) use self::{
+    admission::check_client_id,
+    review::{Forbidden, Review},
+};
 use super::{
     limits::Limits,
     publication::Publication,

@@ -2,50 +2,55 @@
 //!
 //! `parts.rs` lists the parts. Each other file here takes one kind of event through them, and has no state of its own.
 
+mod clear;
 mod close;
 mod commit;
 mod connect;
+mod fetch;
 mod lifecycle;
+mod orders;
+mod pacing;
 mod parts;
 mod publish;
 mod receive;
+mod relieve;
 mod restore;
+mod review;
 mod revoke;
 mod route;
 mod subscribe;
 mod tick;
+mod usage;
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, task::Waker, vec::Drain};
 
 use anyhow::{Result, anyhow};
 use rmqtt_codec::v5::Packet;
-use roost_acl::{Directory, NewLogin, Rules};
+use roost_acl::Directory;
 use roost_proto::{Name, SecretHash};
-use roost_store::clock::{Now, Reading};
-use tokio::sync::{Notify, oneshot, watch};
+use roost_store::clock::Reading;
+use tokio::sync::{Notify, watch};
 
+pub(super) use self::orders::Orders;
 use self::parts::Parts;
 pub(super) use self::{connect::Applicant, tick::TICK};
 use super::{
     delivery::Outbox,
-    gate::{self, Denial},
     ids::ConnectionId,
     limits::Limits,
-    message::Message,
-    metrics::Metrics,
     policy::{Policy, Treatment},
-    store::RowId,
+    shares::Account,
+    store::{Fetcher, Opened, Store},
     wire::{Code, Fault},
 };
 
-pub(crate) struct Hub {
+pub(super) struct Hub {
     parts: Parts,
     ticks: u64,
 }
 
-/// What the sockets and the clock ask of it.
 impl Hub {
-    /// `store_news` is notified whenever a commit has ended.
+    /// `store_news` is notified whenever a commit has ended, or something has been read.
     pub(super) fn open(
         data: &Path,
         limits: Limits,
@@ -53,8 +58,15 @@ impl Hub {
         policy: Box<dyn Policy>,
         store_news: Arc<Notify>,
     ) -> Result<Self> {
-        let mut parts = Parts::open(data, limits, directory, policy, store_news)?;
-        restore::restore(&mut parts)?;
+        let Opened {
+            store,
+            clock,
+            reader,
+            retained,
+        } = Store::open(data, store_news.clone())?;
+        let fetcher = Fetcher::start(reader.another()?, store_news)?;
+        let mut parts = Parts::new(limits, directory, policy, store, fetcher, clock);
+        restore::restore(&mut parts, &reader, retained)?;
         Ok(Self { parts, ticks: 0 })
     }
 
@@ -65,8 +77,11 @@ impl Hub {
     /// Does what the step has set off. True if the store has a batch to hand over.
     pub(super) fn end_step(&mut self) -> bool {
         route::publish_own(&mut self.parts);
+        relieve::relieve_if_pressed(&mut self.parts);
+        self.parts
+            .losses
+            .tend(&self.parts.store, &self.parts.fetcher);
         self.parts.waiters.check_drains(&self.parts.sessions);
-        self.parts.store.reader().end_read();
         self.parts.store.is_due()
     }
 
@@ -82,26 +97,68 @@ impl Hub {
         connect::connect(&mut self.parts, applicant)
     }
 
-    /// Acts on the packets of one read, and on the fault that has ended its decoding.
+    pub(super) fn orders(&mut self) -> Orders<'_> {
+        Orders(&mut self.parts)
+    }
+
+    /// Somebody has opened a socket.
+    pub(super) fn note_stranger(&self) {
+        self.parts.shares.note_stranger(self.parts.clock.now());
+    }
+
+    pub(super) fn account(&self, id: ConnectionId) -> Account {
+        self.parts.connections[id].account().clone()
+    }
+
+    /// Acts on the packets of one read, as far as its turn and its shares go, and then on the fault that has ended its
+    /// decoding.
     pub(super) fn receive(
         &mut self,
         id: ConnectionId,
-        packets: &mut Vec<Packet>,
-        decoded: Result<(), Fault>,
+        packets: &mut Drain<'_, Packet>,
+        decoded: &Result<(), Fault>,
+        is_time_up: impl Fn() -> bool,
     ) {
-        receive::receive(&mut self.parts, id, packets);
-        if let Err(fault) = decoded {
-            close::close(&mut self.parts, id, Some(fault));
+        receive::receive(&mut self.parts, id, packets, is_time_up);
+        if let (Err(fault), 0) = (decoded, packets.len()) {
+            close::close(&mut self.parts, id, Some(fault.clone()));
         }
     }
 
-    pub(super) fn wants_input(&mut self, id: ConnectionId) -> bool {
-        receive::wants_input(&mut self.parts, id)
+    /// `input_bytes` is the memory that reading on takes. If it may, this gives the weight of its login's time.
+    pub(super) fn wants_input(
+        &mut self,
+        id: ConnectionId,
+        input_bytes: usize,
+        waker: &Waker,
+    ) -> Option<u32> {
+        let is_wanted = pacing::wants_input(&mut self.parts, id, input_bytes, waker);
+        let uptime = self.parts.clock.now().uptime();
+        is_wanted.then(|| self.parts.connections[id].account().weight(uptime))
+    }
+
+    /// After a read: what its connection holds of that.
+    pub(super) fn set_input_bytes(&mut self, id: ConnectionId, bytes: usize) {
+        if bytes > 0 {
+            self.note_movement(id);
+        }
+        self.parts.connections[id].set_input_bytes(bytes);
     }
 
     /// Part of a packet has arrived, or a socket that was full has taken more. Progress counts as life.
     pub(super) fn note_progress(&mut self, id: ConnectionId) {
         self.parts.connections[id].hear(self.parts.clock.now());
+        self.note_movement(id);
+    }
+
+    /// Bytes have crossed its socket.
+    pub(super) fn note_movement(&mut self, id: ConnectionId) {
+        self.parts.connections[id].note_movement(self.parts.clock.now());
+    }
+
+    /// Memory for output has become free.
+    pub(super) fn resume_stalled(&mut self) {
+        self.parts.sender().resume_stalled();
     }
 
     pub(super) fn is_open(&self, id: ConnectionId) -> bool {
@@ -170,69 +227,5 @@ impl Hub {
 
     pub(super) fn has_unwritten(&self) -> bool {
         self.parts.connections.has_unwritten()
-    }
-
-    /// Answers once all that has been written so far is on disk, or cannot be.
-    pub(super) fn when_saved(&mut self) -> oneshot::Receiver<Result<(), Fault>> {
-        self.parts.waiters.await_commit(self.parts.store.barrier())
-    }
-}
-
-/// What the rest of the program asks of it.
-impl Hub {
-    pub(crate) fn add_login(&mut self, login: &NewLogin) -> Result<()> {
-        revoke::add_login(&mut self.parts, login)
-    }
-
-    pub(crate) fn check_roles_are_kept(&self, rules: &Rules) -> Result<()> {
-        gate::check_roles_are_kept(&self.parts.gate.directory(), rules)
-    }
-
-    pub(crate) fn remove_login(&mut self, name: &Name) -> Result<()> {
-        revoke::remove_login(&mut self.parts, name)
-    }
-
-    pub(crate) fn set_rules(&mut self, rules: Rules) -> Result<()> {
-        revoke::set_rules(&mut self.parts, rules)
-    }
-
-    /// Takes the addressed messages that the test picks out of a login's queues, if they have never been sent.
-    pub(crate) fn withdraw(&mut self, login: &Name, pick: impl Fn(&Message) -> bool) {
-        revoke::withdraw(&mut self.parts, login, pick);
-    }
-
-    /// The stored messages that wait for a login, and have never been sent.
-    pub(crate) fn unsent_rows(&self, login: &Name) -> Vec<RowId> {
-        let sessions = &self.parts.sessions;
-        let unsent = sessions
-            .ids_of(login)
-            .into_iter()
-            .flat_map(|id| sessions[id].queue().unsent());
-        unsent.filter_map(|waiting| waiting.row()).collect()
-    }
-
-    /// Answers once a client has acknowledged all that is stored for it now. `None` if there is nothing.
-    pub(crate) fn when_drained(
-        &mut self,
-        login: &Name,
-        client_id: &str,
-    ) -> Option<oneshot::Receiver<()>> {
-        let sessions = &self.parts.sessions;
-        let id = sessions.find(login, &client_id.into())?;
-        let last_row = sessions[id].queue().rows().next_back()?;
-        Some(
-            self.parts
-                .waiters
-                .await_drain(sessions.refer_to(id), last_row),
-        )
-    }
-
-    /// The latest first, and the time to read them by.
-    pub(crate) fn denials(&self) -> (Vec<Denial>, Now) {
-        (self.parts.gate.denials(), self.parts.clock.now().clone())
-    }
-
-    pub(crate) fn metrics(&self) -> Metrics {
-        self.parts.metrics()
     }
 }

@@ -6,7 +6,11 @@ use anyhow::{Result, ensure};
 use roost_text::time::Span;
 use serde::Deserialize;
 
-/// `docs/operations.md` says what happens at each.
+const DEFAULT_MEMORY_BYTES: u64 = 512_000_000;
+/// With less, a login's shares would not hold one large packet.
+const MIN_MEMORY_BYTES: u64 = 64_000_000;
+
+/// `docs/shares.md` says what happens at each.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -14,6 +18,8 @@ pub struct Limits {
     pub queue_messages: usize,
     pub queue_bytes: usize,
     pub store_bytes: u64,
+    /// By default 512 MB, or half of the machine or its cgroup if that is less.
+    pub memory_bytes: Option<u64>,
     pub connections: usize,
     pub connections_per_login: usize,
     pub sessions_per_login: usize,
@@ -34,6 +40,7 @@ impl Default for Limits {
             queue_messages: 100_000,
             queue_bytes: 64 << 20,
             store_bytes: 1 << 30,
+            memory_bytes: None,
             connections: 20_000,
             connections_per_login: 10_000,
             sessions_per_login: 1_000,
@@ -42,7 +49,7 @@ impl Default for Limits {
             subscriptions: 1_000_000,
             topic_bytes: 4_096,
             topic_depth: 64,
-            retained_messages: 100_000,
+            retained_messages: 200_000,
             retained_bytes: 128 << 20,
             handshake: Span(Duration::from_secs(10)),
         }
@@ -50,7 +57,26 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub(crate) fn memory(&self) -> u64 {
+        self.memory_bytes.unwrap_or(DEFAULT_MEMORY_BYTES)
+    }
+
+    /// For a machine with so much memory, on which so many sockets can be open.
+    pub(crate) fn fitted(self, machine_bytes: u64, sockets: usize) -> Self {
+        let default = (machine_bytes / 2).clamp(MIN_MEMORY_BYTES, DEFAULT_MEMORY_BYTES);
+        Self {
+            memory_bytes: self.memory_bytes.or(Some(default)),
+            // The rest are for handshakes, if only to refuse them, and for the admins' reserve.
+            connections: self.connections.min(sockets - sockets / 8),
+            ..self
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.memory() >= MIN_MEMORY_BYTES,
+            "limits.memory_bytes must be at least {MIN_MEMORY_BYTES}"
+        );
         ensure!(
             (1_024..=268_435_455).contains(&self.packet_bytes),
             "limits.packet_bytes must be from 1024 to 268435455"

@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 use bytestring::ByteString;
 use rmqtt_codec::{types::QoS, v5::PublishProperties};
+use roost_proto::Name;
 use smallvec::SmallVec;
 
 use super::deadline::Deadline;
@@ -46,6 +47,8 @@ pub(crate) struct Outbound {
 pub(crate) struct RetainedMessage {
     pub(crate) message: Message,
     pub(crate) qos: QoS,
+    /// Who has set it. Stores of formats 1 and 2 did not record that.
+    pub(crate) login: Option<Name>,
 }
 
 impl Message {

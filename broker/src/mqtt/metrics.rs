@@ -2,9 +2,9 @@
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Metrics {
-    pub(super) connections: usize,
+    pub(super) connections: u64,
     pub(super) sessions: usize,
-    pub(super) subscriptions: usize,
+    pub(super) subscriptions: u64,
     pub(super) queued_messages: usize,
     pub(super) stored_queue_bytes: u64,
     pub(super) retained_messages: usize,
@@ -20,9 +20,9 @@ impl Metrics {
     /// With their names for Prometheus.
     pub(crate) fn named(self) -> Vec<(&'static str, u64)> {
         vec![
-            ("connections", self.connections as u64),
+            ("connections", self.connections),
             ("sessions", self.sessions as u64),
-            ("subscriptions", self.subscriptions as u64),
+            ("subscriptions", self.subscriptions),
             ("queued_messages", self.queued_messages as u64),
             ("stored_queue_bytes", self.stored_queue_bytes),
             ("retained_messages", self.retained_messages as u64),

@@ -3,7 +3,10 @@
 mod accept;
 mod context;
 mod handshake;
+mod input;
+mod lobby;
 mod pump;
+mod rounds;
 mod stream;
 mod websocket;
 

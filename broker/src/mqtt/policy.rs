@@ -14,6 +14,11 @@ pub(crate) trait Policy: Send {
         Treatment::Ordinary
     }
 
+    /// Whether a login can remove the cause of trouble, and so must find room however much the others have taken.
+    fn is_admin(&self, _login: &Name, _role: &Role) -> bool {
+        false
+    }
+
     /// A user property for the CONNACK of a login that is no ordinary one.
     fn greeting(&self, _login: &Name) -> Option<(&'static str, String)> {
         None
@@ -73,7 +78,7 @@ pub(crate) enum Treatment {
         filter: String,
     },
     /// It keeps a record, and so must get all that it has subscribed to: however late, and whatever the rules become.
-    /// It is let in before anybody else, and past the limit on connections.
+    /// It is let in before anybody else, and has no share: those who publish to it are slowed instead.
     Witness,
 }
 

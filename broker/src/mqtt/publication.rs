@@ -14,6 +14,7 @@ use super::{
     deadline::Deadline,
     ids::SessionId,
     message::{self, Message},
+    shares::Account,
     wire::{Code, Fault},
 };
 
@@ -23,6 +24,8 @@ pub(crate) struct Publication {
     pub(crate) qos: QoS,
     pub(crate) retain: bool,
     pub(super) origin: Origin,
+    /// The login that pays for it. For a will or a notice, that is the one that has caused it.
+    pub(super) payer: Account,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,12 +62,13 @@ impl Origin {
 
 impl Publication {
     /// One that the policy has asked for.
-    pub(super) fn notice(message: Message, origin: Origin) -> Self {
+    pub(super) fn notice(message: Message, origin: Origin, payer: Account) -> Self {
         Self {
             message,
             qos: QoS::AtLeastOnce,
             retain: false,
             origin,
+            payer,
         }
     }
 }
@@ -120,7 +124,7 @@ pub(crate) struct Will {
 }
 
 impl Will {
-    pub(super) fn read(will: &v5::LastWill, now: &Now) -> Result<Self, Fault> {
+    pub(super) fn read(will: &v5::LastWill, payer: Account, now: &Now) -> Result<Self, Fault> {
         let properties = PublishProperties {
             correlation_data: will.correlation_data.clone(),
             content_type: will.content_type.clone(),
@@ -136,6 +140,7 @@ impl Will {
                 qos: will.qos,
                 retain: will.retain,
                 origin: Origin::Broker,
+                payer,
             },
             delay_s: will.will_delay_interval_sec.unwrap_or(0),
             expiry_s: will.message_expiry_interval.map(Into::into),

@@ -21,8 +21,8 @@ use self::link::Link;
 
 /// The kept answers may take this many bytes, plus [`ANSWER_BYTES_PER_FILTER`] for each filter.
 const ANSWER_BYTES: usize = 4 << 20;
-/// Room for the handful of topics that each client adds.
-const ANSWER_BYTES_PER_FILTER: usize = 2_048;
+/// Room for two topics. Each subscription is charged for it.
+const ANSWER_BYTES_PER_FILTER: usize = 320;
 /// What an answer costs beside its topic.
 const ANSWER_OVERHEAD: usize = 96;
 
@@ -109,6 +109,12 @@ impl<T: Default> Router<T> {
                 self.by_stem.remove(stem(&text));
             }
         }
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.filters.shrink_to_fit();
+        self.ids.shrink_to(2 * self.ids.len());
+        self.by_stem.shrink_to(2 * self.by_stem.len());
     }
 
     /// Whether there is an answer for the topic that still holds.

@@ -1,11 +1,11 @@
-//! The hub's thread, and reaching it from others.
+//! The hub's thread.
 
 use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
-use roost_acl::{Directory, NewLogin};
+use anyhow::{Context, Result, bail};
+use roost_acl::Directory;
 use roost_auth::password::Verifier;
-use roost_host::{files::Lock, report::Hinted};
+use roost_host::files::Lock;
 use roost_store::clock::Reading;
 use tokio::{
     net::TcpListener,
@@ -16,6 +16,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use super::{
+    handle::{Call, Handle},
     hub::{Hub, TICK},
     limits::Limits,
     net::{self, Net},
@@ -25,8 +26,6 @@ use super::{
 
 /// How long clients have to read that the broker is stopping.
 const FAREWELL: Duration = Duration::from_secs(1);
-
-type Call = Box<dyn FnOnce(&mut Hub) + Send>;
 
 pub(crate) struct Listener {
     /// In non-blocking mode.
@@ -39,6 +38,8 @@ pub(crate) struct Setup {
     /// Of the data directory. It is held until the store is closed.
     pub(crate) lock: Lock,
     pub(crate) limits: Limits,
+    /// How many can be open at once, with those that have not logged in.
+    pub(crate) sockets: usize,
     /// With the rules. The server adds the stored logins, and keeps it up to date.
     pub(crate) directory: watch::Sender<Directory>,
     pub(crate) policy: Box<dyn Policy>,
@@ -65,7 +66,7 @@ struct Controls {
 impl Server {
     /// Returns once the store has been read. Until [`Server::open`], only a witness is let in.
     pub(crate) async fn start(setup: Setup) -> Result<Self> {
-        let (calls, call_receiver) = mpsc::channel(256);
+        let (handle, call_receiver) = Handle::channel();
         let (stop, stop_receiver) = oneshot::channel();
         let (end, ended) = oneshot::channel();
         let is_open = watch::Sender::new(false);
@@ -78,7 +79,7 @@ impl Server {
             .name("hub".into())
             .spawn(move || _ = end.send(run(setup, controls)))?;
         let server = Self {
-            handle: Handle { calls },
+            handle,
             is_open,
             stop,
             ended,
@@ -99,7 +100,7 @@ impl Server {
 
     /// Returns only if the server has died. [`Server::stop`] then says why.
     pub(crate) async fn died(&self) {
-        self.handle.calls.closed().await;
+        self.handle.closed().await;
     }
 
     pub(crate) async fn stop(self) -> Result<()> {
@@ -110,64 +111,11 @@ impl Server {
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Handle {
-    calls: mpsc::Sender<Call>,
-}
-
-impl Handle {
-    pub(crate) async fn call<T: Send + 'static>(
-        &self,
-        step: impl FnOnce(&mut Hub) -> T + Send + 'static,
-    ) -> Result<T> {
-        let (answer, answered) = oneshot::channel();
-        _ = self
-            .calls
-            .send(Box::new(|hub| _ = answer.send(step(hub))))
-            .await;
-        answered.await.context("the broker has stopped")
-    }
-
-    /// Makes a change, and waits until it is on disk.
-    pub(crate) async fn change(
-        &self,
-        step: impl FnOnce(&mut Hub) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let saved = self
-            .call(|hub| step(hub).map(|()| hub.when_saved()))
-            .await??;
-        let saved = saved.await.context("the broker has stopped")?;
-        saved.map_err(|fault| anyhow!(fault.reason).hint(fault.hint.unwrap_or_default()))
-    }
-
-    /// Returns once the login is on disk.
-    pub(crate) async fn add_login(&self, login: NewLogin) -> Result<()> {
-        let NewLogin { name, hash, .. } = login.clone();
-        let asked = name.clone();
-        let existed = self
-            .call(move |hub| hub.credentials(&asked).is_some())
-            .await?;
-        let added = self.change(move |hub| hub.add_login(&login)).await;
-        if added.is_err() && !existed {
-            // Whoever is told that it failed never learns the password, so the login must not turn up later.
-            let take_back = move |hub: &mut Hub| {
-                if hub
-                    .credentials(&name)
-                    .is_some_and(|(_, known)| known == hash)
-                {
-                    _ = hub.remove_login(&name);
-                }
-            };
-            self.call(take_back).await?;
-        }
-        added
-    }
-}
-
 fn run(setup: Setup, controls: Controls) -> Result<()> {
     let Setup {
         data,
         lock: _lock,
+        sockets,
         limits,
         directory,
         policy,
@@ -178,7 +126,13 @@ fn run(setup: Setup, controls: Controls) -> Result<()> {
         .enable_all()
         .build()?;
     let hub = SharedHub::open(&data, limits, directory, policy)?;
-    let net = Rc::new(Net::new(hub, limits, verifier, controls.is_open.clone()));
+    let net = Rc::new(Net::new(
+        hub,
+        limits,
+        sockets,
+        verifier,
+        controls.is_open.clone(),
+    ));
     let outcome = runtime.block_on(async {
         LocalSet::new()
             .run_until(serve(net, listeners, controls))
@@ -201,6 +155,8 @@ async fn serve(net: Rc<Net>, listeners: Vec<Listener>, mut controls: Controls) -
     // A task like the connections', so that it runs after those that are ready, and one commit takes all they bring.
     let committer = net.clone();
     spawn_local(async move { committer.hub().keep_committing().await });
+    let umpire = net.clone();
+    spawn_local(async move { umpire.rounds().keep_going().await });
     let hub = net.hub();
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -209,7 +165,7 @@ async fn serve(net: Rc<Net>, listeners: Vec<Listener>, mut controls: Controls) -
             biased;
             () = hub.crashed() => bail!("the broker has hit a bug, and stops to protect its store"),
             _ = &mut controls.stop => break,
-            Some(call) = controls.calls.recv() => hub.step(call),
+            Some(call) = controls.calls.recv() => hub.step(|hub| call(&mut hub.orders())),
             _ = ticks.tick() => hub.step(|hub| hub.tick(Reading::take())),
         }
     }

@@ -1,17 +1,22 @@
 //! Sessions: their subscriptions, their queues and what they have in flight.
 
+mod ahead;
+mod authors;
+mod entry;
 mod queue;
 mod registry;
 mod room;
 mod state;
 mod subscriptions;
 mod targets;
+mod unread;
 
 pub(super) use self::{
-    queue::{Body, InFlight, Stage, Waiting},
+    ahead::Fetch,
+    entry::{Addressing, Body, HELD_BYTES, HeldMessage, InFlight, Stage, Waiting},
     registry::{SessionRef, Sessions},
-    room::Room,
+    room::{check_room, check_room_for_retained, limit_copies},
     state::Session,
-    subscriptions::Subscriptions,
+    subscriptions::{Subscriptions, check_subscription},
     targets::{Target, Targets},
 };

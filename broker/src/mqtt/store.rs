@@ -5,19 +5,25 @@
 
 mod batch;
 mod change;
+mod fetcher;
 mod ids;
 mod reader;
+mod retained;
 mod row;
 mod writer;
 
 pub(super) use self::{
     batch::Unstored,
     change::{Change, SessionRecord, SubscriptionOptions},
-    reader::ReadError,
-    row::NewRow,
-    writer::{Outcome, Store},
+    fetcher::Fetcher,
+    reader::{ReadError, Reader, RowSummary},
+    row::{NewRow, bytes_on_disk},
+    writer::{Opened, Outcome, Store},
 };
 pub(crate) use self::{
     ids::{Commit, RowId, SessionKey},
     reader::{FILE, stored_logins},
 };
+
+/// The files of the store, in the data directory.
+pub(crate) const FILES: [&str; 2] = [FILE, retained::FILE];

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
+/// 100,000 retained messages take 400 commits.
+const CLEAR_PATIENCE: Duration = Duration::from_secs(120);
 
 pub(crate) async fn user(session: &Session, task: UserTask) -> Result<()> {
     match task {
@@ -46,18 +48,53 @@ pub(crate) async fn user(session: &Session, task: UserTask) -> Result<()> {
                 |User { name, role }| [name.into(), role.into()],
             );
         }
-        UserTask::Remove { name } => {
-            session
-                .ask(&verbs::UserRemove { name: name.clone() })
-                .await
-                .with_context(|| format!("cannot remove `{name}`"))?;
-            confirm(
-                session,
-                json!({ "name": name, "removed": true }),
-                format!("removed the login `{name}`"),
-            );
-        }
+        UserTask::Remove {
+            name,
+            clear_retained,
+        } => remove(session, &name, clear_retained)
+            .await
+            .with_context(|| format!("cannot remove `{name}`"))?,
     }
+    Ok(())
+}
+
+async fn remove(session: &Session, name: &Name, clear_retained: bool) -> Result<()> {
+    let mut caller = session.connect().await?;
+    let mut json = json!({ "name": name, "removed": true });
+    let mut text = format!("removed the login `{name}`");
+    let shown = verbs::Clients {
+        login: Some(name.clone()),
+        after: None,
+    };
+    // An older broker, or a narrower role, cannot tell.
+    let usage = caller
+        .ask(&shown)
+        .await
+        .ok()
+        .and_then(|page| page.items.into_iter().next());
+    let is_gone = usage.as_ref().is_some_and(|usage| usage.role.is_none());
+    if !(is_gone && clear_retained) {
+        caller
+            .ask(&verbs::UserRemove { name: name.clone() })
+            .await?;
+    }
+    if clear_retained {
+        let request = verbs::ClearRetained {
+            login: name.clone(),
+        };
+        let cleared = caller
+            .ask_within(CLEAR_PATIENCE, &request)
+            .await
+            .map_err(anyhow::Error::from);
+        let cleared = cleared.context("the login is gone, but not its retained messages")?;
+        json["cleared_retained"] = cleared.into();
+        text += &format!(", and cleared its {cleared} retained messages");
+    } else if let Some(left @ 1..) = usage.map(|usage| usage.used("retained_messages")) {
+        terminal::note(format!(
+            "its {left} retained messages stay; run this again with --clear-retained to clear them"
+        ));
+    }
+    confirm(session, json, text);
     Ok(())
 }
 

@@ -95,6 +95,16 @@ pub(super) async fn remove_user(
     parts.enrolment.remove_login(name).await.hint(LIST_HINT)
 }
 
+pub(super) async fn clear_retained(
+    parts: &Parts,
+    _sender: &Name,
+    verbs::ClearRetained { login }: verbs::ClearRetained,
+) -> Result<u64> {
+    login.check_unreserved()?;
+    let broker = parts.link.own_broker_for("clearing retained messages")?;
+    broker.clear_retained(login).await
+}
+
 pub(super) async fn enroll(
     parts: &Parts,
     _sender: &Name,

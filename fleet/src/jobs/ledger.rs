@@ -19,7 +19,7 @@ use roost_proto::{
 use super::{
     catch_up::{CatchUp, RecorderInbox},
     entry::Report,
-    prune::Pruner,
+    prune::{HISTORY, Pass, Pruner},
     query::{self, Search},
     record::{self, Change, News},
     rows, runs,
@@ -179,14 +179,18 @@ impl Jobs {
 
     pub(crate) async fn prune(&self, pruner: &mut Pruner) -> Result<()> {
         loop {
-            let mut next = *pruner;
-            let (has_pruned, next) = self
+            let mut next = pruner.clone();
+            let (pass, next) = self
                 .store
                 .commit(move |tx| Ok((next.pass(tx)?, next)))
                 .await?;
             *pruner = next;
-            if !has_pruned {
-                return Ok(());
+            match pass {
+                Pass::Nothing => return Ok(()),
+                Pass::Pruned => {}
+                Pass::CutShort(sender) => {
+                    self.link.note_excess(&sender, HISTORY, &self.store.now())
+                }
             }
             self.version.fetch_add(1, Ordering::Relaxed);
         }

@@ -1,17 +1,27 @@
 //! Keeping the job history within its age and size.
 //!
 //! A finished job is pruned first: it loses its arguments and output, and leaves the lists. Its id and outcome stay for
-//! as long as a retry is safe. An open job is never touched, and only running time makes a job old.
+//! as long as a retry is safe. An open job is never touched, and only running time makes a job old. Room is made at the
+//! cost of the sender who has the most.
+
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
-use roost_proto::{Args, ID_MEMORY};
+use roost_proto::{Args, ID_MEMORY, JobNumber, Name};
+use roost_share::Limit;
 use roost_store::{
     clock::Stamp,
-    db::{self, Cached},
+    db::{self, Cached, Tally},
 };
+use rusqlite::{Connection, params_from_iter, types::Value};
 
 use super::{gap, query::JOB_BYTES, runs};
 use crate::{config::Retention, store::Tx};
+
+pub(super) const HISTORY: Limit = Limit {
+    resource: "history",
+    effect: "its oldest jobs are pruned from the history",
+};
 
 /// In one transaction, so that the history is not held up for long.
 const AT_ONCE: usize = 200;
@@ -19,12 +29,38 @@ const AT_ONCE: usize = 200;
 const MAX_PRUNED: u64 = 1_000_000;
 /// After this many passes, those jobs are looked at again that were open when they were passed.
 const PASSES_PER_ROUND: u32 = 720;
+/// A full history is nothing special. A sender whose jobs do not last this long in it is.
+const FLOOD_AGE: Duration = Duration::from_secs(86_400);
 
-#[derive(Clone, Copy, Debug)]
+const BYTES: Tally = Tally {
+    name: "bytes_by_sender",
+    tables: &["job"],
+    login: "row.sender",
+    amount: "iif(row.pruned, 0, 400 + length(row.args) + ifnull(length(row.stdout) + length(row.stderr), 0))",
+};
+const PRUNED: Tally = Tally {
+    name: "pruned_by_sender",
+    tables: &["job"],
+    login: "row.sender",
+    amount: "row.pruned",
+};
+const CONTENT_BYTES: &str = "length(args) + ifnull(length(stdout) + length(stderr), 0)";
+
+/// What a pass has done.
+pub(super) enum Pass {
+    Nothing,
+    Pruned,
+    /// It has pruned young jobs of this sender.
+    CutShort(Name),
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Pruner {
     retention: Retention,
     /// The jobs up to this number were pruned or open.
-    passed: u64,
+    passed: JobNumber,
+    /// The same for each sender that has had to make room.
+    passed_by_sender: HashMap<String, JobNumber>,
     passes: u32,
 }
 
@@ -32,69 +68,140 @@ impl Pruner {
     pub(crate) fn new(retention: Retention) -> Self {
         Self {
             retention,
-            passed: 0,
+            passed: JobNumber::default(),
+            passed_by_sender: HashMap::new(),
             passes: 0,
         }
     }
 
-    /// Does some of what is due. False if no job was.
-    pub(super) fn pass(&mut self, tx: Tx<'_>) -> Result<bool> {
-        let Tx { db, now } = tx;
+    /// Does some of what is due.
+    pub(super) fn pass(&mut self, tx: Tx<'_>) -> Result<Pass> {
         let Retention { max_age, max_bytes } = self.retention;
         runs::prune(tx, max_age.0)?;
         self.passes += 1;
         if self.passes.is_multiple_of(PASSES_PER_ROUND) {
-            self.passed = 0;
+            self.passed = JobNumber::default();
+            self.passed_by_sender.clear();
         }
-        let pruned: u64 = db.query_row("SELECT count(*) FROM job WHERE pruned", [], |row| {
-            row.get(0)
-        })?;
-        let forgotten_before = if pruned > MAX_PRUNED {
-            gap::begin(tx)?;
-            Stamp(i64::MAX)
-        } else {
-            now.certainly_ago(ID_MEMORY)
-        };
-        let sql = "DELETE FROM job WHERE number IN
-                   (SELECT number FROM job WHERE pruned AND finished < ?1 ORDER BY finished LIMIT ?2)";
-        if db.run(sql, (forgotten_before, AT_ONCE))? > 0 {
-            return Ok(true);
+        let sql = "SELECT count(*) FROM job WHERE pruned";
+        let pruned: u64 = tx.db.query_row(sql, [], |row| row.get(0))?;
+        if forget_some(tx, pruned)? || self.prune_old(tx, tx.now.certainly_ago(max_age.0))? {
+            return Ok(Pass::Pruned);
         }
-        let excess =
-            db::used_bytes(db)?.saturating_sub(max_bytes.saturating_add(pruned * JOB_BYTES as u64));
-        let due = self.due(tx, now.certainly_ago(max_age.0), excess)?;
-        for number in &due {
-            let sql = "UPDATE job SET pruned = 1, args = ?2, stdout = NULL, stderr = NULL WHERE number = ?1";
-            db.run(sql, (number, db::cbor(&Args::default())))?;
+        let allowed = max_bytes.saturating_add(pruned * JOB_BYTES as u64);
+        match db::used_bytes(tx.db)?.saturating_sub(allowed) {
+            0 => Ok(Pass::Nothing),
+            excess => self.make_room(tx, excess),
         }
-        Ok(!due.is_empty())
     }
 
-    /// The oldest finished jobs, as far as they are too old or free the excess.
-    fn due(&mut self, tx: Tx<'_>, oldest_kept: Stamp, mut excess: u64) -> Result<Vec<u64>> {
-        let mut statement = tx.db.prepare_cached(
-            "SELECT number, sent, iif(pruned, NULL, finished), length(args) + ifnull(length(stdout) + length(stderr), 0)
-             FROM job WHERE number > ?1 ORDER BY number",
-        )?;
-        let mut rows = statement.query([self.passed])?;
+    /// False if none was too old.
+    fn prune_old(&mut self, Tx { db, .. }: Tx<'_>, oldest_kept: Stamp) -> Result<bool> {
+        let sql = "SELECT number, sent, iif(pruned, NULL, finished) FROM job WHERE number > ?1 ORDER BY number";
+        let mut statement = db.prepare_cached(sql)?;
+        let mut rows = statement.query([self.passed.0])?;
         let mut due = Vec::new();
         let mut is_leading = true;
         while due.len() < AT_ONCE
             && let Some(row) = rows.next()?
         {
-            let (number, sent, finished, bytes): (u64, Stamp, Option<Stamp>, u64) =
-                row.try_into()?;
-            if excess == 0 && sent >= oldest_kept {
+            let (number, sent, finished): (u64, Stamp, Option<Stamp>) = row.try_into()?;
+            if sent >= oldest_kept {
                 break;
             }
             is_leading &= finished.is_none();
             if is_leading {
-                self.passed = number;
-            } else if finished.is_some_and(|finished| excess > 0 || finished < oldest_kept) {
-                due.push(number);
-                excess = excess.saturating_sub(JOB_BYTES as u64 + bytes);
+                self.passed = JobNumber(number);
+            } else if finished.is_some_and(|finished| finished < oldest_kept) {
+                due.push(JobNumber(number));
             }
         }
-        Ok(due)
+        drop(rows);
+        for &number in &due {
+            prune(db, number)?;
+        }
+        Ok(!due.is_empty())
     }
+
+    /// Nobody with less than the average pays, even while the others' jobs are still open.
+    fn make_room(&mut self, Tx { db, now }: Tx<'_>, mut excess: u64) -> Result<Pass> {
+        let senders = BYTES.read(db)?;
+        let total: u64 = senders.iter().map(|(_, bytes)| bytes).sum();
+        let average = total / senders.len().max(1) as u64;
+        let sql = format!(
+            "SELECT number, sent, {CONTENT_BYTES} FROM job INDEXED BY job_by_sender
+             WHERE sender = ?1 AND number > ?2 AND NOT pruned AND finished IS NOT NULL ORDER BY number LIMIT {AT_ONCE}"
+        );
+        for (sender, _) in senders.into_iter().filter(|(_, bytes)| *bytes >= average) {
+            // If there is none after it, the next pass starts from the first.
+            let passed = self.passed_by_sender.remove(&sender).unwrap_or_default();
+            let oldest: Vec<(u64, Stamp, u64)> =
+                db.rows(&sql, (&sender, passed.0), |row| row.try_into())?;
+            let Some(&(_, sent, _)) = oldest.first() else {
+                continue;
+            };
+            for (number, _, bytes) in oldest {
+                prune(db, JobNumber(number))?;
+                self.passed_by_sender
+                    .insert(sender.clone(), JobNumber(number));
+                excess = excess.saturating_sub(JOB_BYTES as u64 + bytes);
+                if excess == 0 {
+                    break;
+                }
+            }
+            let is_flood = now.since(sent) < FLOOD_AGE;
+            return Ok(if is_flood {
+                Pass::CutShort(sender.parse()?)
+            } else {
+                Pass::Pruned
+            });
+        }
+        Ok(Pass::Nothing)
+    }
+}
+
+/// Deletes pruned jobs that are old enough, or too many. False if there were none.
+fn forget_some(tx: Tx<'_>, pruned: u64) -> Result<bool> {
+    let sql = "DELETE FROM job WHERE number IN
+               (SELECT number FROM job WHERE pruned AND finished < ?1 ORDER BY finished LIMIT ?2)";
+    if tx.db.run(sql, (tx.now.certainly_ago(ID_MEMORY), AT_ONCE))? > 0 {
+        return Ok(true);
+    }
+    if pruned <= MAX_PRUNED {
+        return Ok(false);
+    }
+    gap::begin(tx)?;
+    let heaviest = PRUNED
+        .read(tx.db)?
+        .into_iter()
+        .next()
+        .map(|(sender, _)| sender);
+    let sql = "DELETE FROM job WHERE number IN
+               (SELECT number FROM job INDEXED BY job_by_sender WHERE sender = ?1 AND pruned ORDER BY number LIMIT ?2)";
+    Ok(tx.db.run(sql, (heaviest, 10 * AT_ONCE))? > 0)
+}
+
+fn prune(db: &Connection, number: JobNumber) -> Result<()> {
+    let sql =
+        "UPDATE job SET pruned = 1, args = ?2, stdout = NULL, stderr = NULL WHERE number = ?1";
+    db.run(sql, (number.0, db::cbor(&Args::default())))?;
+    // SQLite merges pages only when a row is deleted. One that has merely shrunk would keep a page to itself.
+    let columns = |row: &rusqlite::Row<'_>| {
+        (0..row.as_ref().column_count())
+            .map(|index| row.get(index))
+            .collect()
+    };
+    let row: Option<Vec<Value>> = db.first(
+        "DELETE FROM job WHERE number = ?1 RETURNING *",
+        [number.0],
+        columns,
+    )?;
+    if let Some(row) = row {
+        let places = vec!["?"; row.len()].join(",");
+        db.run(
+            &format!("INSERT INTO job VALUES ({places})"),
+            params_from_iter(row),
+        )?;
+    }
+    Ok(())
 }

@@ -10,7 +10,7 @@ use roost_proto::{
 };
 use roost_store::{
     clock::Stamp,
-    db::{Cached, Columns},
+    db::{Cached, Columns, Tally},
 };
 use rusqlite::{Connection, Row, params};
 
@@ -18,6 +18,15 @@ use crate::store::Tx;
 
 /// Agents remember an id for a day longer than this.
 const RESUMABLE: Duration = MAX_TTL;
+
+/// Of one login: a daily plan of five steps on a thousand boxes, for as long as runs are kept. They take up to 100 MB.
+const MAX_ROWS: u64 = 500_000;
+const ROWS: Tally = Tally {
+    name: "run_rows_by_sender",
+    tables: &["run", "note"],
+    login: "row.sender",
+    amount: "1",
+};
 
 /// Starts or resumes a run, adds notes to one of its steps, and gives all notes of that step.
 pub(crate) fn update(tx: Tx<'_>, sender: &Name, run: verbs::Run) -> Result<BTreeMap<Name, Note>> {
@@ -31,10 +40,17 @@ pub(crate) fn update(tx: Tx<'_>, sender: &Name, run: verbs::Run) -> Result<BTree
         step.len() <= 32 && plan.0.len() <= 64,
         "the step's name or the plan's digest is too long"
     );
+    let (own_rows, _) = ROWS.split(tx.db, sender)?;
+    if own_rows > MAX_ROWS {
+        let error = anyhow!(
+            "login `{sender}` is over its share of runs: it has {MAX_ROWS} steps on record"
+        );
+        return Err(error.hint("wait until its oldest runs have aged out, or use another login"));
+    }
     start_or_resume(tx, sender, &id, &plan)?;
     for (agent, Note { retries, outcome }) in notes {
         tx.db.run(
-            "REPLACE INTO note VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
+            "INSERT INTO note VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET retries = ?5, outcome = ?6",
             params![
                 &**sender,
                 &*id,

@@ -19,15 +19,36 @@ const GAUGES: [(&str, Gauge); 6] = [
     ("temperature_celsius", |tile| tile.temp_c),
 ];
 
+fn labels(login: &str, resource: &str) -> String {
+    format!("{{login=\"{login}\",resource=\"{resource}\"}}")
+}
+
 pub(super) async fn render(viewer: &Viewer) -> String {
     let mut text = String::new();
-    for (name, value) in viewer.broker_metrics().await {
+    for (name, value) in viewer.broker_metrics().await.unwrap_or_default() {
         let kind = if name.ends_with("_total") {
             "counter"
         } else {
             "gauge"
         };
         _ = writeln!(text, "# TYPE roost_{name} {kind}\nroost_{name} {value}");
+    }
+    text += "# TYPE roost_login_share_used_ratio gauge\n";
+    for (login, share) in viewer.notable_shares().await.unwrap_or_default() {
+        let labels = labels(&login, &share.resource);
+        _ = writeln!(
+            text,
+            "roost_login_share_used_ratio{labels} {:.3}",
+            share.ratio()
+        );
+    }
+    text += "# TYPE roost_login_over_share gauge\n";
+    for excess in viewer.excesses().await {
+        _ = writeln!(
+            text,
+            "roost_login_over_share{} 1",
+            labels(&excess.login, &excess.resource)
+        );
     }
     let tiles = viewer.all_tiles();
     for (gauge, read) in GAUGES {

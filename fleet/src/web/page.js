@@ -2,7 +2,8 @@
 
 /**
  * The lines of `api/stream`, as view.rs writes them.
- * @typedef {{ whole: boolean, boxes: Box[], jobs: Job[] | null, denials: Denial[] | null }} Update
+ * @typedef {{ whole: boolean, boxes: Box[], jobs: Job[] | null, denials: Denial[] | null,
+ *   excesses: Excess[] }} Update
  * @typedef {{ name: string, state: string, last_heard: string | null, loads: number[], load1: number | null,
  *   mem_used_pct: number | null, disk_used_pct: number | null, temp_c: number | null, queued: number | null,
  *   running: number | null, warning: string | null }} Box
@@ -11,8 +12,9 @@
  *   reason?: string, stdout: string, stderr: string, truncated: boolean }} Job
  * @typedef {{ login: string, role: string, operation: string, topic: string, count: number, last: string,
  *   fix: string }} Denial
+ * @typedef {{ login: string, resource: string, effect: string, since: string, last: string }} Excess
  *
- * One entry of either list.
+ * One entry of any list.
  * @typedef {{ key: string, status: string, title: string, time: string, notes: (string | false | undefined)[],
  *   stdout?: string, stderr?: string }} Row
  */
@@ -180,6 +182,18 @@ const denialRow = (denial) => ({
 });
 
 /**
+ * @param {Excess} excess
+ * @returns {Row}
+ */
+const excessRow = (excess) => ({
+  key: [excess.login, excess.resource].join(" "),
+  status: "over",
+  title: `${excess.login}: ${excess.resource}`,
+  time: excess.last,
+  notes: [excess.effect, `since ${when(excess.since)}`, `ctl clients ${excess.login} shows more`],
+});
+
+/**
  * A list that a whole update leaves out is not for this login. One that a later update leaves out has not changed.
  * @param {string} list
  * @param {Row[] | undefined} rows
@@ -220,11 +234,12 @@ function goDark() {
 }
 
 /** @param {Update} update */
-function apply({ whole, boxes: changed, jobs, denials }) {
+function apply({ whole, boxes: changed, jobs, denials, excesses }) {
   if (whole) boxes.clear();
   for (const box of changed) boxes.set(box.name, box);
   drawRows("#jobs", jobs?.map(jobRow), whole);
   drawRows("#denials", denials?.map(denialRow), whole);
+  drawRows("#excesses", excesses.length > 0 ? excesses.map(excessRow) : undefined, true);
 }
 
 /**
@@ -277,7 +292,7 @@ async function logIn(authorization) {
 function logOut(status) {
   session.abort();
   sessionStorage.removeItem("authorization");
-  apply({ whole: true, boxes: [], jobs: null, denials: null });
+  apply({ whole: true, boxes: [], jobs: null, denials: null, excesses: [] });
   showForm(true, status);
 }
 

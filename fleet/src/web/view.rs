@@ -5,12 +5,14 @@ use std::{sync::Arc, time::Instant};
 use roost_acl::{Operation, Role};
 use roost_proto::{
     Name, SecretHash, Topic, topic,
+    usage::{Excess, Share},
     verbs::{self, Denial, Job, State, Verb},
 };
 use serde::Serialize;
 
 use crate::{
     boxes::{Member, Version},
+    broker::Broker,
     home_assistant::Fact,
     jobs::Search,
     parts::Parts,
@@ -37,6 +39,8 @@ pub(super) struct Update {
     /// Missing if unchanged, or not for this role.
     jobs: Option<Vec<Job>>,
     denials: Option<Vec<Denial>>,
+    /// The shares that logins have been over lately.
+    excesses: Vec<Excess>,
 }
 
 #[derive(Serialize)]
@@ -87,6 +91,7 @@ impl Viewer {
             boxes,
             jobs: None,
             denials: None,
+            excesses: self.excesses().await,
         };
         if has_job_news && role.allows_verb(&self.login, verbs::Jobs::NAME) {
             update.jobs = self.recent_jobs().await;
@@ -171,18 +176,28 @@ impl Viewer {
         Some(denials)
     }
 
-    /// For whoever may see every box.
-    pub(super) async fn broker_metrics(&self) -> Vec<(&'static str, u64)> {
-        let sees_all = self
-            .role()
-            .is_some_and(|role| role.allows(Operation::Subscribe, &self.login, topic::HEARTBEATS));
-        match self.parts.link.own_broker().filter(|_| sees_all) {
-            Some(broker) => broker
-                .metrics()
-                .await
-                .map(|metrics| metrics.values)
-                .unwrap_or_default(),
-            None => Vec::new(),
+    /// Whoever may see every box may also see how the broker is doing.
+    fn sees_all(&self) -> bool {
+        self.role()
+            .is_some_and(|role| role.allows(Operation::Subscribe, &self.login, topic::HEARTBEATS))
+    }
+
+    fn visible_broker(&self) -> Option<&dyn Broker> {
+        self.parts.link.own_broker().filter(|_| self.sees_all())
+    }
+
+    pub(super) async fn broker_metrics(&self) -> Option<Vec<(&'static str, u64)>> {
+        Some(self.visible_broker()?.metrics().await.ok()?.values)
+    }
+
+    pub(super) async fn notable_shares(&self) -> Option<Vec<(Name, Share)>> {
+        self.visible_broker()?.notable_shares().await.ok()
+    }
+
+    pub(super) async fn excesses(&self) -> Vec<Excess> {
+        if !self.sees_all() {
+            return Vec::new();
         }
+        self.parts.link.excesses(&self.parts.store.now()).await
     }
 }

@@ -9,6 +9,8 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use roost_host::{files, report::Hinted};
 
 const SMALLEST_PAGE: u64 = 512;
+/// How long a write waits for another process's.
+pub(super) const BUSY_PATIENCE: Duration = Duration::from_secs(30);
 
 /// The format of one store.
 #[derive(Clone, Copy, Debug)]
@@ -58,12 +60,13 @@ pub fn connect(path: &Path) -> Result<Connection> {
         !db.is_readonly(rusqlite::MAIN_DB)?,
         "the file or its disk is read-only"
     );
-    db.busy_timeout(Duration::from_secs(30))?;
+    db.busy_timeout(BUSY_PATIENCE)?;
     db.set_prepared_statement_cache_capacity(48);
     // FULL makes SQLite fsync the log at every commit. `fullfsync` is what macOS needs for the same.
     db.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 8388608",
     )?;
+    db.execute_batch("PRAGMA temp_store = MEMORY")?;
     Ok(db)
 }
 
@@ -78,7 +81,7 @@ fn create(path: &Path, format: Format) -> Result<()> {
         .open(&draft)?;
     let mut db = connect(&draft)?;
     db.pragma_update(None, "page_size", format.page_bytes)?;
-    db.execute_batch("PRAGMA journal_mode = MEMORY")?;
+    db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY")?;
     db.pragma_update(
         None,
         "application_id",
@@ -186,18 +189,6 @@ pub fn back_up(path: &Path, copy: &Path) -> Result<()> {
         Ok(files::sync_parent(copy)?)
     };
     back_up().with_context(|| format!("cannot copy {} to {}", path.display(), copy.display()))
-}
-
-/// The bytes that a store's rows take up.
-pub fn used_bytes(db: &Connection) -> rusqlite::Result<u64> {
-    let pragma = |sql| {
-        db.prepare_cached(sql)?
-            .query_row([], |row| row.get::<_, u64>(0))
-    };
-    Ok(
-        (pragma("PRAGMA page_count")? - pragma("PRAGMA freelist_count")?)
-            * pragma("PRAGMA page_size")?,
-    )
 }
 
 #[cfg(test)]

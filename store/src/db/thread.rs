@@ -2,7 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::mpsc,
+    sync::mpsc::{self, RecvTimeoutError},
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use super::{
     file::{Format, explain, open},
     query::Cached,
+    space::Shrinker,
 };
 
 type Job = Box<dyn FnOnce(&mut Connection) + Send>;
@@ -26,12 +27,12 @@ pub struct Db {
 
 impl Db {
     pub fn open(path: &Path, format: Format) -> Result<Self> {
-        let mut db = open(path, format)?;
+        let db = open(path, format)?;
         // Every caller waits for its answer, so the callers bound this channel.
         let (jobs, inbox) = mpsc::channel::<Job>();
         std::thread::Builder::new()
             .name("sqlite".into())
-            .spawn(move || inbox.into_iter().for_each(|job| job(&mut db)))?;
+            .spawn(move || serve([db], inbox, |[db], job| job(db)))?;
         Ok(Self {
             jobs,
             path: path.to_owned().into(),
@@ -76,6 +77,26 @@ impl Db {
             outcome
         })
         .await
+    }
+}
+
+/// The life of a thread that writes stores: it does each job, and shrinks the files in between.
+pub fn serve<J, const N: usize>(
+    mut stores: [Connection; N],
+    jobs: mpsc::Receiver<J>,
+    mut work: impl FnMut(&mut [Connection; N], J),
+) {
+    let mut shrinkers = [(); N].map(|()| Shrinker::default());
+    loop {
+        let patience = shrinkers.iter().map(Shrinker::patience).min();
+        match jobs.recv_timeout(patience.unwrap_or_default()) {
+            Ok(job) => work(&mut stores, job),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        for (shrinker, db) in shrinkers.iter_mut().zip(&stores) {
+            shrinker.tend(db);
+        }
     }
 }
 

@@ -3,22 +3,26 @@
 use super::*;
 
 #[test]
-fn a_message_whose_copies_would_swamp_the_store_is_refused() {
-    let (_lab, lamp) = house_with("device", "store_bytes = 1_000_000");
-    let mut reader = Mqtt::connect_with(&lamp, resume("reader"));
-    (0..30).for_each(|group| reader.subscribe(&format!("$share/g{group}/house/a")));
-    reader.leave();
-    let mut publisher = Mqtt::connect(&lamp);
-    assert_eq!(
-        publisher.publish(message("house/a", [0; 10_000])).reason,
-        PubAckReason::QuotaExceeded
-    );
-    publisher.put(message("house/a", [0; 1_000]));
+fn a_login_with_too_many_copies_of_a_message_misses_some_or_if_its_role_refuses_has_it_refused() {
+    for (role, reason) in [("device", PubAckReason::Success), ("strict", PubAckReason::QuotaExceeded)] {
+        let (lab, lamp) = house_with(role, "memory_bytes = 64_000_000");
+        let mut reader = Mqtt::connect_with(&lamp, resume("reader"));
+        (0..30).for_each(|group| reader.subscribe(&format!("$share/g{group}/house/a")));
+        reader.leave();
+        let other = lab.login("other", "device");
+        away(&other, "reader", "house/#");
+        let mut publisher = Mqtt::connect(&other);
+        assert_eq!(publisher.publish(message("house/a", vec![0; 1_000_000])).reason, reason);
+        lab.broker.wait_for("login lamp is over its share of backlog_bytes");
+        publisher.put(message("house/a", [0; 1_000]));
+        let got = rest(&mut Mqtt::connect_with(&other, resume("reader")), &other);
+        assert_eq!(got.len(), if role == "device" { 2 } else { 1 });
+    }
 }
 
 #[test]
-fn retained_messages_for_new_subscriptions_leave_room_in_the_store() {
-    let (_lab, lamp) = house_with("device", "store_bytes = 1_000_000");
+fn retained_messages_for_new_subscriptions_keep_to_their_logins_share_of_the_store() {
+    let (lab, lamp) = house_with("strict", "store_bytes = 1_400_000");
     Mqtt::connect(&lamp).put(retained("house/a", vec![0; 300_000]));
     for client_id in ["first", "second"] {
         away(&lamp, client_id, "house/#");
@@ -27,6 +31,9 @@ fn retained_messages_for_new_subscriptions_leave_room_in_the_store() {
     third.subscribe("house/#");
     assert_eq!(third.ended_with(), Some(0x97));
     assert_eq!(subscriber(&lamp, "house/#").take().payload.len(), 300_000);
+    let mut other = Mqtt::connect_with(&lab.login("other", "device"), resume("reader"));
+    other.subscribe("house/#");
+    assert_eq!(other.take().payload.len(), 300_000);
 }
 
 #[test]

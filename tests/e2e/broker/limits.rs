@@ -68,7 +68,7 @@ fn a_full_store_refuses_more_backlog_and_can_still_be_cleared_with_ctl() {
                 } => stored += size,
                 refusal => break refusal,
             }
-            assert!(stored <= 200_000);
+            assert!(stored <= 100_000, "one login has half");
         };
         assert_eq!(refusal.reason, PubAckReason::QuotaExceeded);
         assert!(
@@ -90,7 +90,7 @@ fn a_full_store_refuses_more_backlog_and_can_still_be_cleared_with_ctl() {
     lab.ctl("user remove lamp").ok();
     let heir = lab.login("heir", "strict");
     away(&heir, "reader", "house/#");
-    Mqtt::connect(&heir).put(message("house/a", [0; 100_000]));
+    Mqtt::connect(&heir).put(message("house/a", [0; 90_000]));
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn a_packet_of_2_mib_passes_and_one_byte_more_does_not() {
 
 #[test]
 fn connections_past_a_limit_are_refused_as_a_passing_condition_but_a_takeover_is_not() {
-    for limit in ["connections_per_login = 3", "connections = 4"] {
+    for limit in ["connections_per_login = 3", "connections = 6"] {
         let (mut lab, lamp) = house_with("device", limit);
         // After a restart the fleet service has the only connection, and none of `ctl` lingers.
         lab.restart_broker(roost_rig::Signal::TERM);
@@ -150,7 +150,7 @@ fn a_login_at_its_limit_of_sessions_can_resume_them_and_connect_without_one() {
 fn subscriptions_past_a_limit_are_refused_one_by_one() {
     let (_lab, lamp) = house_with(
         "device",
-        "subscriptions_per_session = 20\nsubscriptions = 40",
+        "subscriptions_per_session = 20\nsubscriptions = 60",
     );
     let filters = || {
         (0..21)
@@ -163,11 +163,8 @@ fn subscriptions_past_a_limit_are_refused_one_by_one() {
         .map(|client| client.subscribe_with(filters(), None).return_codes);
     let granted = SubscribeReasonCode::Success(QoS::AtMostOnce);
     assert_eq!(first[19..], [granted, SubscribeReasonCode::QuotaExceeded]);
-    // The fleet service has a few of the forty.
-    assert_eq!(
-        [second[0], second[19]],
-        [granted, SubscribeReasonCode::QuotaExceeded]
-    );
+    // One login has half of the sixty.
+    assert_eq!(second[9..11], [granted, SubscribeReasonCode::QuotaExceeded]);
     clients[0].subscribe("house/0");
 }
 

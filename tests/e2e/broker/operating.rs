@@ -16,7 +16,7 @@ fn the_example_config_and_the_manual_have_every_key_and_the_example_has_the_defa
         defaults
     );
     let example = fs::read_to_string(example).unwrap();
-    let manual = include_str!("../../../docs/operations.md");
+    let manual = concat!(include_str!("../../../docs/operations.md"), include_str!("../../../docs/shares.md"));
     for (key, _) in defaults
         .lines()
         .filter_map(|line| line.trim().split_once(": "))
@@ -40,6 +40,7 @@ fn check_refuses_each_setting_that_would_stop_a_start() {
             "unknown field `queue_mesages`, expected one of `packet_bytes`",
         ),
         ("limits.packet_bytes = 5", "limits.packet_bytes must be"),
+        ("limits.memory_bytes = 512", "limits.memory_bytes must be"),
         ("listen = 'off'", "the plain listener cannot be off"),
         ("advertise = ['two words']", "cannot advertise"),
         (

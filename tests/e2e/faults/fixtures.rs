@@ -12,10 +12,11 @@ use rusqlite::Connection;
 
 use super::{ACTIONS, Mailbox};
 
-const STORES: [(&str, &str); 3] = [
+const STORES: [(&str, &str); 4] = [
     ("broker", "broker.db"),
     ("broker", "fleet.db"),
     ("pi1", "journal.db"),
+    ("broker", "retained.db"),
 ];
 const PASSWORD: &str = "the password of a fixture";
 const HOLD: &str = "[actions.hold]\nrun = ['sh', '-c', 'touch held; until [ -e free ]; do sleep 0.1; done']\ndir = '$DIR'";
@@ -84,7 +85,7 @@ fn make(into: &Path) {
     let later = "UPDATE boot SET id = 'a fixture', date = date + LATER, began = began - LATER, lasted = lasted - LATER
                  WHERE number > 0";
     fs::create_dir_all(into).unwrap();
-    for ((dir, store), sql) in STORES.into_iter().zip([later, later, ""]) {
+    for ((dir, store), sql) in STORES.into_iter().zip([later, later, "", ""]) {
         let path = lab.path(dir).join(store);
         let sql = sql.replace("LATER", "6311390400000");
         Connection::open(&path)
@@ -102,13 +103,16 @@ fn assert_whole(fixtures: &Path) {
     lab.broker.end(Signal::TERM).ok();
     fs::remove_dir_all(lab.path("broker")).unwrap();
     lab.write("broker/rules.toml", roost_acl::SHIPPED);
-    for (dir, store) in STORES {
+    // Before format 3, the retained messages were in broker.db.
+    for (dir, store) in STORES.into_iter().filter(|(_, store)| fixtures.join(store).exists()) {
         lab.write(
             &format!("{dir}/{store}"),
             fs::read(fixtures.join(store)).unwrap(),
         );
     }
     lab.start_broker();
+    // What the first start has migrated must be there at the second.
+    lab.restart_broker(Signal::KILL);
 
     let mailbox = Mailbox {
         login: login(&lab, "house"),
@@ -161,6 +165,11 @@ fn the_stores_of_format_2_open_whole() {
         env!("CARGO_MANIFEST_DIR"),
         "/tests/fixtures/format-2"
     )));
+}
+
+#[test]
+fn the_stores_of_format_3_open_whole() {
+    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-3")));
 }
 
 #[test]

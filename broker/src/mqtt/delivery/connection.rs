@@ -5,13 +5,17 @@ use std::{net::SocketAddr, num::NonZeroU16};
 use bytestring::ByteString;
 use foldhash::HashMap;
 use rmqtt_codec::v5;
-use roost_store::clock::Now;
+use roost_proto::usage::Rates;
+use roost_store::clock::{Now, Stamp};
 
-use super::outbox::Outbox;
+use smallvec::SmallVec;
+
+use super::{meter::Meter, outbox::Outbox};
 use crate::mqtt::{
     ids::SessionId,
     message::{Message, SendOptions},
     publication::{Publication, Will},
+    shares::{Account, Charge, Resource, SMALL_PACKET_BYTES},
     store::Commit,
     wire::{Code, Dialect, Fault},
 };
@@ -22,7 +26,15 @@ pub(crate) const RECEIVE_MAXIMUM: u16 = 1_024;
 const DEFAULT_WINDOW: u16 = 128;
 pub(crate) const TOPIC_ALIAS_MAXIMUM: u16 = 256;
 
+/// The memory that one takes while it is idle, between that of plain TCP and that of TLS.
+const CONNECTION_BYTES: u64 = 5 << 10;
+const ALIAS_BYTES: u64 = 64;
+
 pub(crate) struct Connection {
+    memory: Charge,
+    counted: Charge,
+    /// For a packet that has been read in part, or is about to be.
+    input: Charge,
     outbox: Outbox,
     dialect: Dialect,
     /// `None` once the connection is closing. It stays until its task has written the rest.
@@ -36,14 +48,25 @@ pub(crate) struct Connection {
     /// QoS 2 publishes of this connection that it has not released.
     unreleased: usize,
     will: Option<Box<Will>>,
-    /// Whether its last read gave the store something to write.
-    feeds_store: bool,
+    /// What its last read has taken some of. It is not read from while its login is over its share of that.
+    draws_on: SmallVec<[Resource; 2]>,
+    since: Stamp,
+    /// The uptime at which a large packet last moved on its socket, or had to wait for the broker.
+    last_moved: i64,
+    published: Meter,
+    delivered: Meter,
     /// The commit that its CONNACK waits for.
     accepted_by: Option<Commit>,
 }
 
 impl Connection {
+    /// The memory that a new one takes.
+    pub(crate) fn memory_with(will: Option<&Will>) -> u64 {
+        CONNECTION_BYTES + will.map_or(0, |will| will.publication().message.size() as u64)
+    }
+
     pub(crate) fn new(
+        account: &Account,
         address: SocketAddr,
         dialect: Dialect,
         connect: &v5::Connect,
@@ -52,7 +75,10 @@ impl Connection {
     ) -> Self {
         let window = connect.receive_max.map_or(DEFAULT_WINDOW, NonZeroU16::get);
         Self {
-            outbox: Outbox::default(),
+            memory: account.charge(Resource::State, Self::memory_with(will.as_ref())),
+            counted: account.charge(Resource::Connections, 1),
+            input: account.charge(Resource::Input, 0),
+            outbox: Outbox::new(account),
             dialect,
             session: None,
             address,
@@ -62,7 +88,11 @@ impl Connection {
             aliases: HashMap::default(),
             unreleased: 0,
             will: will.map(Box::new),
-            feeds_store: false,
+            draws_on: SmallVec::new(),
+            since: now.stamp(),
+            last_moved: now.uptime(),
+            published: Meter::default(),
+            delivered: Meter::default(),
             accepted_by: None,
         }
     }
@@ -75,8 +105,23 @@ impl Connection {
     /// Gives its session and its will, unless it was closing already.
     pub(crate) fn close(&mut self) -> Option<(SessionId, Option<Box<Will>>)> {
         let session = self.session.take()?;
+        self.counted.set(0);
+        self.input.set(0);
         self.outbox.wake();
         Some((session, self.will.take()))
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> &Account {
+        self.memory.account()
+    }
+
+    pub(crate) fn memory(&self) -> u64 {
+        self.memory.amount()
+    }
+
+    pub(crate) fn since(&self) -> Stamp {
+        self.since
     }
 
     pub(crate) fn session(&self) -> Option<SessionId> {
@@ -118,7 +163,7 @@ impl Connection {
     /// Whether a new message can go straight into its outbox.
     #[inline]
     pub(super) fn takes(&self, message: &Message, options: &SendOptions) -> bool {
-        self.outbox.takes_news() && self.dialect.fits(message, options)
+        self.outbox.takes_news(message.size()) && self.dialect.fits(message, options)
     }
 
     pub(crate) fn cancel_will_if(&mut self, test: impl FnOnce(&Publication) -> bool) {
@@ -137,12 +182,51 @@ impl Connection {
             .is_some_and(|patience_ms| now.uptime() - self.last_heard > patience_ms)
     }
 
-    pub(crate) fn feeds_store(&self) -> bool {
-        self.feeds_store
+    pub(crate) fn input_bytes(&self) -> u64 {
+        self.input.amount()
     }
 
-    pub(crate) fn set_feeds_store(&mut self, feeds_store: bool) {
-        self.feeds_store = feeds_store;
+    pub(crate) fn set_input_bytes(&mut self, bytes: usize) {
+        let is_counted = bytes > SMALL_PACKET_BYTES && self.session.is_some();
+        self.input.set(if is_counted { bytes as u64 } else { 0 });
+    }
+
+    pub(crate) fn note_movement(&mut self, now: &Now) {
+        self.last_moved = now.uptime();
+    }
+
+    pub(crate) fn still_for_ms(&self, now: &Now) -> i64 {
+        now.uptime() - self.last_moved
+    }
+
+    pub(crate) fn draws_on(&self) -> &[Resource] {
+        &self.draws_on
+    }
+
+    pub(crate) fn set_draws_on(&mut self, resources: SmallVec<[Resource; 2]>) {
+        self.draws_on = resources;
+    }
+
+    #[inline]
+    pub(crate) fn count_published(&mut self) {
+        self.published.count();
+    }
+
+    #[inline]
+    pub(super) fn count_delivered(&mut self) {
+        self.delivered.count();
+    }
+
+    pub(crate) fn close_second(&mut self) {
+        self.published.close_second();
+        self.delivered.close_second();
+    }
+
+    pub(crate) fn rates(&self) -> Rates {
+        Rates {
+            published_per_s: self.published.per_second(),
+            delivered_per_s: self.delivered.per_second(),
+        }
     }
 
     pub(crate) fn note_unreleased(&mut self) {
@@ -186,6 +270,12 @@ impl Connection {
             Some(alias) => {
                 // A topic that is past the limit is refused, and so is each use of its alias: a byte more shows that.
                 let kept = &topic[..topic.ceil_char_boundary(max_topic_bytes + 1)];
+                let memory_of = |topic: &str| ALIAS_BYTES + topic.len() as u64;
+                if let Some(old) = self.aliases.remove(&alias) {
+                    self.memory.subtract(memory_of(&old));
+                }
+                self.account().check(Resource::State, memory_of(kept))?;
+                self.memory.add(memory_of(kept));
                 self.aliases.insert(alias, kept.into());
                 Ok(topic)
             }

@@ -55,6 +55,15 @@ impl Connections {
         self.slab.iter().map(|(id, _)| ConnectionId(id)).collect()
     }
 
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (ConnectionId, &mut Connection)> {
+        let entries = self.slab.iter_mut();
+        entries.map(|(id, entry)| (ConnectionId(id), &mut entry.connection))
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.slab.shrink_to_fit();
+    }
+
     pub(crate) fn has_unwritten(&self) -> bool {
         self.slab
             .iter()

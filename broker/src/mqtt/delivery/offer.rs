@@ -11,40 +11,52 @@ use super::{
     sender::{Sender, Transmission},
 };
 use crate::mqtt::{
-    ids::SessionId,
+    ids::{ConnectionId, SessionId},
     message::{Message, Outbound, SendOptions},
-    policy::Loss,
     publication::Origin,
-    session::{Body, InFlight, Room, Waiting},
-    store::{NewRow, RowId},
+    session::{Addressing, Body, HELD_BYTES, HeldMessage, InFlight, Session, Waiting},
+    shares::{Account, Charge, Resource},
+    store::{NewRow, RowId, bytes_on_disk},
 };
+
+/// Whom a message is addressed to.
+#[derive(Clone, Copy)]
+pub(crate) struct Address<'a> {
+    pub(crate) addressee: &'a Name,
+    /// Its author has published it.
+    pub(crate) is_vouched: bool,
+    /// Several sessions of the addressee get it.
+    pub(crate) is_spare: bool,
+}
 
 /// One message on its way to its receivers.
 pub(crate) struct Offer<'a> {
     message: &'a Message,
     origin: Origin,
-    addressee: Option<&'a Name>,
-    /// It is addressed, and its author has published it.
-    is_vouched: bool,
+    payer: Option<&'a Account>,
+    address: Option<Address<'a>>,
     /// The copy that all receivers who must wait in memory share.
     detached: Option<Message>,
+    /// For that copy, of the last few logins that have had to wait.
+    charges: Vec<Rc<Charge>>,
 }
 
 impl<'a> Offer<'a> {
-    pub(crate) fn new(message: &'a Message, origin: Origin) -> Self {
+    /// `payer` is slowed if a witness or an addressee falls behind with its messages.
+    pub(crate) fn new(message: &'a Message, origin: Origin, payer: Option<&'a Account>) -> Self {
         Self {
             message,
             origin,
-            addressee: None,
-            is_vouched: false,
+            payer,
+            address: None,
             detached: None,
+            charges: Vec::new(),
         }
     }
 
-    pub(crate) fn addressed(self, addressee: &'a Name, is_vouched: bool) -> Self {
+    pub(crate) fn addressed(self, address: Address<'a>) -> Self {
         Self {
-            addressee: Some(addressee),
-            is_vouched,
+            address: Some(address),
             ..self
         }
     }
@@ -53,7 +65,7 @@ impl<'a> Offer<'a> {
     pub(crate) fn of_retained(message: &'a Message) -> Self {
         Self {
             detached: Some(message.clone()),
-            ..Self::new(message, Origin::Unlimited)
+            ..Self::new(message, Origin::Unlimited, None)
         }
     }
 
@@ -65,21 +77,21 @@ impl<'a> Offer<'a> {
         id: SessionId,
         options: &SendOptions,
     ) -> Option<RowId> {
-        if options.qos == QoS::AtMostOnce {
+        let row = if options.qos == QoS::AtMostOnce {
             self.deliver_live(sender, id, options);
-            return None;
+            None
+        } else {
+            self.enqueue(sender, id, options)
+        };
+        if let Some(payer) = self.payer {
+            sender.sessions[id].note_unread(payer, row, self.message.size(), sender.now);
         }
-        let must_make_room = sender.sessions[id].when_full() == WhenFull::DropOldest
-            && self.origin != Origin::Unlimited;
-        if must_make_room && !make_room(sender, id, self.message.size()) {
-            return None;
-        }
-        self.enqueue(sender, id, options)
+        row
     }
 
     #[inline]
     fn deliver_live(&mut self, sender: &mut Sender<'_>, id: SessionId, options: &SendOptions) {
-        let session = &mut sender.sessions[id];
+        let session = &sender.sessions[id];
         let Some(connection) = session.connection() else {
             return;
         };
@@ -88,15 +100,32 @@ impl<'a> Offer<'a> {
         {
             return sender.send_live(connection, self.message, options);
         }
-        while self.origin != Origin::Unlimited
-            && session.queue().is_live_full(sender.limits)
-            && session.queue_mut().pop_live().is_some()
-        {
-            session.note_drop();
-            sender.log.count_dropped();
+        let is_full = |session: &Session| session.queue().is_live_full(sender.limits);
+        let cost = (Resource::Backlog, self.memory_in(session));
+        if self.make_room(sender, id, is_full, cost, Sender::drop_oldest_live) {
+            let held = self.held(sender.sessions[id].account(), options);
+            sender.sessions[id].queue_mut().push_live(held);
+            sender.pump(id);
         }
-        session.queue_mut().push_live(self.outbound(options));
-        sender.pump(id);
+    }
+
+    /// The connection that it can be sent on at once.
+    #[inline]
+    fn open_way(
+        &self,
+        sender: &Sender<'_>,
+        id: SessionId,
+        options: &SendOptions,
+    ) -> Option<ConnectionId> {
+        let session = &sender.sessions[id];
+        session.connection().filter(|&connection| {
+            let connection = &sender.connections[connection];
+            // A stored message can leave with its commit only if a failure of that commit takes it back.
+            (self.origin.is_refusable() || !session.is_stored())
+                && session.queue().is_clear()
+                && session.queue().on_wire() < connection.window()
+                && connection.takes(self.message, options)
+        })
     }
 
     fn enqueue(
@@ -107,105 +136,141 @@ impl<'a> Offer<'a> {
     ) -> Option<RowId> {
         let message = self.message;
         let size = message.size() as u32;
+        let open_way = self.open_way(sender, id, options);
         let session = &mut sender.sessions[id];
-        let is_addressed = session.is_stored() && self.addressee == Some(session.login());
-        if is_addressed {
+        let address = self
+            .address
+            .filter(|it| session.is_stored() && it.addressee == session.login());
+        if address.is_some() {
             session.guard();
         }
-        let is_refusable = self.origin.is_refusable();
-        // A stored message can leave with its commit only if a failure of that commit takes it back.
-        let open_way = session.connection().filter(|&connection| {
-            let connection = &sender.connections[connection];
-            (is_refusable || !session.is_stored())
-                && session.queue().is_clear()
-                && session.queue().on_wire() < connection.window()
-                && connection.takes(message, options)
-        });
+        let takes_room = open_way.is_none() || session.is_stored();
+        if takes_room
+            && session.when_full() == WhenFull::DropOldest
+            && !self.make_room_in_queue(sender, id)
+        {
+            return None;
+        }
+
+        let session = &mut sender.sessions[id];
         let packet_id = open_way.map(|_| session.queue_mut().next_packet_id());
         let row = session.key().map(|session| {
             let row = NewRow {
                 session,
                 packet_id,
-                is_refusable,
-                is_vouched: self.is_vouched,
+                is_refusable: self.origin.is_refusable(),
+                is_vouched: self.address.is_some_and(|it| it.is_vouched),
+                is_spare: address.is_some_and(|it| it.is_spare),
             };
             sender.store.insert(row, message, options)
         });
         let commit = row.and_then(|_| sender.store.barrier());
         if let Some((connection, packet_id)) = open_way.zip(packet_id) {
-            session.queue_mut().launch(InFlight::new(
+            let sent = InFlight::new(packet_id, options.qos, row, size, message.expires);
+            session.queue_mut().launch(sent);
+            let transmission = Transmission {
+                message,
+                options,
                 packet_id,
-                options.qos,
-                row,
-                size,
-                message.expires,
-            ));
-            sender.transmit(
-                id,
-                connection,
-                (commit, Held::Message),
-                Transmission {
-                    message,
-                    options,
-                    packet_id,
-                    dup: false,
-                },
-            );
-        } else {
-            let body = match row {
-                Some(row) => Body::Stored {
-                    row,
-                    size,
-                    is_addressed,
-                },
-                None => Body::Held(self.outbound(options)),
+                dup: false,
             };
-            session.queue_mut().push(
-                Waiting {
-                    body,
-                    expires: message.expires,
-                },
-                sender.now,
-            );
-            sender.pump(id);
+            sender.transmit(id, connection, (commit, Held::Message), transmission);
+            return row;
         }
+        let addressing = Addressing::new(address.is_some(), address.is_some_and(|it| it.is_spare));
+        let waiting = match row {
+            Some(row) => Waiting::stored(row, size, addressing, message.expires),
+            None => Waiting {
+                body: Body::Held(Box::new(self.held(session.account(), options))),
+                expires: message.expires,
+            },
+        };
+        let author = self
+            .payer
+            .filter(|_| address.is_some() && session.is_main());
+        session.queue_mut().push(waiting, author, sender.now);
+        sender.pump(id);
         row
     }
 
-    fn outbound(&mut self, options: &SendOptions) -> Rc<Outbound> {
-        let message = self
-            .detached
-            .get_or_insert_with(|| self.message.detached())
-            .clone();
-        Rc::new(Outbound {
-            message,
-            options: options.clone(),
-        })
+    fn make_room_in_queue(&self, sender: &mut Sender<'_>, id: SessionId) -> bool {
+        let size = self.message.size();
+        let is_full = |session: &Session| session.queue().is_full(size, sender.limits);
+        let session = &sender.sessions[id];
+        if !session.is_stored() {
+            let cost = (Resource::Backlog, self.memory_in(session));
+            return self.make_room(sender, id, is_full, cost, Sender::drop_oldest);
+        }
+        let costs = [
+            (Resource::Store, bytes_on_disk(size as u32)),
+            (Resource::Backlog, 0),
+        ];
+        costs
+            .into_iter()
+            .all(|cost| self.make_room(sender, id, is_full, cost, Sender::drop_oldest))
     }
-}
 
-/// Drops the oldest messages until a new one fits. False if the new one has to go instead.
-fn make_room(sender: &mut Sender<'_>, id: SessionId, size: usize) -> bool {
-    loop {
-        let room = Room {
-            limits: sender.limits,
-            stored_bytes: sender.store.queued_bytes(),
-        };
-        let session = &mut sender.sessions[id];
-        let is_store_full = room.is_store_full(session, size);
-        if !is_store_full && !session.queue().is_full(size, sender.limits) {
-            return true;
+    /// Drops a session's oldest messages until the new one fits it, and its login's share. False if the new one has to
+    /// go instead.
+    #[inline]
+    fn make_room<'s>(
+        &self,
+        sender: &mut Sender<'s>,
+        id: SessionId,
+        is_full: impl Fn(&Session) -> bool,
+        (resource, amount): (Resource, u64),
+        drop_oldest: impl Fn(&mut Sender<'s>, SessionId) -> bool,
+    ) -> bool {
+        // If all that it has is in flight, one message may wait behind that.
+        while self.origin != Origin::Unlimited
+            && is_full(&sender.sessions[id])
+            && drop_oldest(sender, id)
+        {
+            sender.sessions[id].account().note_hit(Resource::Queue);
         }
-        let oldest = session.queue_mut().pop();
-        // All that it has is in flight. One message may wait behind that.
-        if oldest.is_none() && !is_store_full {
-            return true;
+        // Retained messages have been judged together, and a notice takes the room of its message.
+        while !sender.sessions[id].account().stretches_to(resource, amount)
+            && self.origin != Origin::Unlimited
+        {
+            if !drop_oldest(sender, id) {
+                sender.note_drop(id);
+                return false;
+            }
         }
-        session.note_drop();
-        sender.log.count_dropped();
-        match oldest {
-            Some(oldest) => sender.discard(id, &oldest, Loss::Unfit),
-            None => return false,
+        true
+    }
+
+    fn charge_of(&self, account: &Account) -> Option<&Rc<Charge>> {
+        let latest = self.charges.iter().rev().take(8);
+        latest
+            .into_iter()
+            .find(|charge| charge.account() == account)
+    }
+
+    /// What waiting in memory for a session would add.
+    fn memory_in(&self, session: &Session) -> u64 {
+        let is_charged = self.charge_of(session.account()).is_some();
+        HELD_BYTES
+            + if is_charged {
+                0
+            } else {
+                self.message.size() as u64
+            }
+    }
+
+    fn held(&mut self, account: &Account, options: &SendOptions) -> HeldMessage {
+        let content = self.charge_of(account).cloned().unwrap_or_else(|| {
+            let charge = Rc::new(account.charge(Resource::Backlog, self.message.size() as u64));
+            self.charges.push(charge.clone());
+            charge
+        });
+        let message = self.detached.get_or_insert_with(|| self.message.detached());
+        HeldMessage {
+            outbound: Outbound {
+                message: message.clone(),
+                options: options.clone(),
+            },
+            _content: content,
         }
     }
 }

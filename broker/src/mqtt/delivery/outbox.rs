@@ -6,6 +6,7 @@
 use std::{collections::VecDeque, task::Waker};
 
 use crate::mqtt::{
+    shares::{Account, Charge, Resource, SMALL_PACKET_BYTES},
     store::Commit,
     wire::{AckKind, Dialect, Fault},
 };
@@ -55,7 +56,7 @@ struct Mark {
     length: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Outbox {
     ready: Vec<u8>,
     /// How much of `ready` the socket has taken.
@@ -70,9 +71,50 @@ pub(crate) struct Outbox {
     /// Whether the socket took all of the last write, and that was lately.
     keeps_up: bool,
     waker: Option<Waker>,
+    memory: Charge,
 }
 
 impl Outbox {
+    pub(super) fn new(account: &Account) -> Self {
+        Self {
+            ready: Vec::new(),
+            written: 0,
+            held: Vec::new(),
+            marks: VecDeque::new(),
+            fence: 0,
+            unanswered: 0,
+            used_lately: false,
+            keeps_up: false,
+            waker: None,
+            memory: account.charge(Resource::Output, 0),
+        }
+    }
+
+    #[inline]
+    fn recount_memory(&mut self) {
+        let bytes = self.ready.capacity()
+            + self.held.capacity()
+            + self.marks.capacity() * size_of::<Mark>();
+        self.memory.set(bytes as u64);
+    }
+
+    /// Answers are never held back, so a client that reads none can take its login past its share with them.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        let is_blocked = !self.keeps_up && self.unwritten().len() > SMALL_PACKET_BYTES;
+        is_blocked && self.memory.account().is_over(Resource::Output)
+    }
+
+    /// Whether its login has the memory for so many bytes more here. If not, that is noted.
+    #[inline]
+    pub(crate) fn affords(&self, bytes: usize) -> bool {
+        let account = self.memory.account();
+        let affords = self.len() + bytes <= self.ready.capacity().max(SMALL_PACKET_BYTES)
+            || account.has_room(Resource::Output, bytes as u64);
+        if !affords {
+            account.note_hit(Resource::Output);
+        }
+        affords
+    }
     /// Writes bytes that may overtake held ones.
     #[inline]
     pub(super) fn send(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
@@ -81,6 +123,7 @@ impl Outbox {
             self.fence();
         } else {
             write(&mut self.ready);
+            self.recount_memory();
             self.wake();
         }
     }
@@ -109,6 +152,7 @@ impl Outbox {
             length: self.held.len() - start,
         });
         self.unanswered += usize::from(matches!(held, Held::Success(..)));
+        self.recount_memory();
     }
 
     /// Lets nothing overtake what is held now.
@@ -126,6 +170,7 @@ impl Outbox {
         }
         self.ready.extend_from_slice(&self.held[..length]);
         self.held.drain(..length);
+        self.recount_memory();
         self.wake();
     }
 
@@ -158,6 +203,15 @@ impl Outbox {
         self.marks = VecDeque::new();
         self.fence = 0;
         self.unanswered = 0;
+        self.recount_memory();
+    }
+
+    /// Gives up all that it has, even in the middle of a packet.
+    pub(crate) fn abandon(&mut self) {
+        self.ready = Vec::new();
+        self.written = 0;
+        self.keeps_up = false;
+        self.drop_held();
     }
 
     pub(crate) fn is_holding(&self) -> bool {
@@ -178,20 +232,21 @@ impl Outbox {
 
     /// Whether a new message goes straight in. A socket that keeps up may be handed a whole turn's burst.
     #[inline]
-    pub(super) fn takes_news(&self) -> bool {
+    pub(super) fn takes_news(&self, bytes: usize) -> bool {
         let limit = if self.keeps_up {
             BURST_BYTES
         } else {
             CONGESTED_BYTES
         };
-        self.len() <= limit
+        self.len() <= limit && self.affords(bytes)
     }
 
     pub(crate) fn unwritten(&self) -> &[u8] {
         &self.ready[self.written..]
     }
 
-    pub(crate) fn advance(&mut self, written: usize) {
+    /// True if that has freed memory for which others may be waiting.
+    pub(crate) fn advance(&mut self, written: usize) -> bool {
         self.written += written;
         self.used_lately = true;
         self.keeps_up = self.written == self.ready.len();
@@ -199,15 +254,23 @@ impl Outbox {
             self.ready.drain(..self.written);
             self.written = 0;
         }
+        let is_spare = self.memory.amount() > 2 * SMALL_PACKET_BYTES as u64 && self.is_empty();
+        let is_wanted = is_spare && self.memory.account().is_short_of(Resource::Output);
+        if is_wanted {
+            self.abandon();
+        }
+        is_wanted
+    }
+
+    fn is_empty(&self) -> bool {
+        self.len() == 0 && !self.is_holding()
     }
 
     /// Gives back the buffers of a connection that has been idle since the last call.
     pub(super) fn shrink(&mut self) {
         let was_used = std::mem::take(&mut self.used_lately);
-        if !was_used && self.len() == 0 && !self.is_holding() {
-            self.drop_held();
-            self.ready = Vec::new();
-            self.keeps_up = false;
+        if !was_used && self.is_empty() {
+            self.abandon();
         }
     }
 
@@ -236,7 +299,7 @@ mod tests {
     }
 
     fn holding(pieces: &[(Option<Commit>, Held, &str)]) -> Outbox {
-        let mut outbox = Outbox::default();
+        let mut outbox = Outbox::new(&Account::alone(&Default::default()));
         for &(commit, held, text) in pieces {
             outbox.send_in_turn(commit, held, |out| out.extend(text.bytes()));
         }

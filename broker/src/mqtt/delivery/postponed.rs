@@ -10,7 +10,9 @@ use foldhash::HashMap;
 
 use crate::mqtt::{
     message::{Message, SendOptions},
+    publication::Publication,
     session::SessionRef,
+    shares::Account,
     store::Commit,
 };
 
@@ -23,6 +25,7 @@ pub(crate) struct Entry {
     /// `None` if it only keeps its turn.
     pub(crate) commit: Option<Commit>,
     pub(crate) message: Message,
+    pub(crate) payer: Account,
     pub(crate) receivers: Vec<Receiver>,
 }
 
@@ -56,12 +59,13 @@ impl Postponed {
     pub(crate) fn push(
         &mut self,
         commit: Option<Commit>,
-        message: &Message,
+        Publication { message, payer, .. }: &Publication,
         receivers: Vec<Receiver>,
     ) {
         let entry = Entry {
             commit,
             message: message.detached(),
+            payer: payer.clone(),
             receivers,
         };
         self.bytes += entry.bytes();

@@ -1,21 +1,23 @@
 //! Sending what waits in a session's queue, and taking messages out of it.
 
-use std::rc::Rc;
-
 use roost_store::clock::Now;
 use roost_text::quoted;
 
-use super::{connections::Connections, outbox::Held};
+use super::{
+    connections::Connections,
+    fetched::Fetched,
+    losses::{Losses, Lost},
+    outbox::Held,
+};
 use crate::mqtt::{
     deadline::Deadline,
     ids::{ConnectionId, SessionId},
     limits::Limits,
     log::Log,
     message::{Message, Outbound, SendOptions},
-    policy::{Loss, Policy},
-    publication::{Origin, Publication},
-    session::{Body, InFlight, Sessions, Stage, Waiting},
-    store::{Change, Commit, ReadError, RowId, Store},
+    policy::Loss,
+    session::{Addressing, Body, InFlight, Sessions, Stage, Waiting},
+    store::{Change, Commit, Fetcher, ReadError, RowId, Store},
     wire::{AckKind, Dialect, Fault, PACKET_ID_NOT_FOUND},
 };
 
@@ -56,9 +58,8 @@ pub(crate) struct Sender<'a> {
     pub(crate) connections: &'a mut Connections,
     pub(crate) store: &'a mut Store,
     pub(crate) log: &'a mut Log,
-    pub(crate) policy: &'a dyn Policy,
-    /// Where the policy's notices go.
-    pub(crate) notices: &'a mut Vec<Publication>,
+    pub(crate) fetcher: &'a Fetcher<Fetched>,
+    pub(crate) losses: &'a mut Losses,
     pub(crate) limits: &'a Limits,
     pub(crate) now: &'a Now,
 }
@@ -71,7 +72,16 @@ impl Sender<'_> {
         };
         while !self.connections[connection].outbox().is_congested() {
             let queue = self.sessions[id].queue_mut();
-            if let Some(outbound) = queue.pop_live() {
+            if let Some(next) = queue.front_live() {
+                let outbox = self.connections[connection].outbox();
+                let Some(held) = outbox
+                    .affords(next.message.size())
+                    .then(|| queue.pop_live())
+                    .flatten()
+                else {
+                    return self.sessions.stall(id);
+                };
+                let outbound = held.outbound;
                 if !outbound.message.expires.has_passed(self.now)
                     && self.fits(id, connection, &outbound)
                 {
@@ -110,6 +120,7 @@ impl Sender<'_> {
         options: &SendOptions,
     ) {
         self.log.count_delivered();
+        self.connections[connection].count_delivered();
         self.connections[connection]
             .send(|dialect, out| dialect.publish(out, message, options, 0, false, self.now));
     }
@@ -129,6 +140,7 @@ impl Sender<'_> {
         }: Transmission<'_>,
     ) {
         self.log.count_delivered();
+        self.connections[connection].count_delivered();
         let write = |dialect: Dialect, out: &mut Vec<u8>| {
             dialect.publish(out, message, options, packet_id, dup, self.now);
         };
@@ -164,6 +176,7 @@ impl Sender<'_> {
     fn load(
         &mut self,
         id: SessionId,
+        connection: ConnectionId,
         row: RowId,
         expires: Deadline,
     ) -> Result<Outbound, Unsendable> {
@@ -174,12 +187,17 @@ impl Sender<'_> {
         {
             return Err(Unsendable::NotYet);
         }
-        self.store.read(row).map_err(|error| match error {
+        let (ahead, _) = self.sessions[id].ahead_mut();
+        let Some(fetched) = ahead.take(row) else {
+            self.fetch_ahead(id, connection);
+            return Err(Unsendable::NotYet);
+        };
+        fetched.map_err(|error| match error {
             ReadError::Damaged => {
                 self.log.count_dropped();
                 tracing::error!(
                     "a message for login {} is damaged on disk, and is dropped",
-                    session.login()
+                    self.sessions[id].login()
                 );
                 Unsendable::Damaged
             }
@@ -191,17 +209,35 @@ impl Sender<'_> {
         })
     }
 
+    /// Has the next stored messages read, unless that is under way or its login lacks the memory.
+    fn fetch_ahead(&mut self, id: SessionId, connection: ConnectionId) {
+        let reference = self.sessions.refer_to(id);
+        let (ahead, queue) = self.sessions[id].ahead_mut();
+        let mut next = queue
+            .rows_to_send()
+            .take_while(|(row, _)| self.store.is_readable(*row))
+            .peekable();
+        let outbox = self.connections[connection].outbox();
+        if !ahead.is_fetching()
+            && next
+                .peek()
+                .is_some_and(|(_, size)| outbox.affords(*size as usize))
+        {
+            let rows = ahead.begin(next);
+            self.fetcher
+                .fetch(move |reader| Some(Fetched::Ahead(reference, reader.messages(rows))));
+        }
+    }
+
     fn send_next(&mut self, id: SessionId, connection: ConnectionId) -> Result<(), Stalled> {
-        let loaded = match self.sessions[id].queue().front().ok_or(Stalled)? {
-            Waiting {
-                body: Body::Held(outbound),
-                ..
-            } => Some(outbound.clone()),
-            &Waiting {
-                body: Body::Stored { row, .. },
-                expires,
-            } => match self.load(id, row, expires) {
-                Ok(outbound) => Some(Rc::new(outbound)),
+        let next = self.sessions[id].queue().front().ok_or(Stalled)?;
+        let expires = next.expires;
+        let outbox = self.connections[connection].outbox();
+        let loaded = match &next.body {
+            Body::Held(_) if !outbox.affords(next.size() as usize) => return Err(Stalled),
+            Body::Held(held) => Some(held.outbound.clone()),
+            &Body::Stored { row, .. } => match self.load(id, connection, row, expires) {
+                Ok(outbound) => Some(outbound),
                 Err(Unsendable::Damaged) => None,
                 Err(Unsendable::NotYet) => return Err(Stalled),
             },
@@ -273,7 +309,7 @@ impl Sender<'_> {
         let is_hopeless = stage == Stage::PubAck
             && sent.resends >= MAX_RESENDS
             && self.sessions[id].is_too_late(expires, self.now);
-        let outbound = match self.load(id, sent.row.ok_or(Stalled)?, expires) {
+        let outbound = match self.load(id, connection, sent.row.ok_or(Stalled)?, expires) {
             Ok(outbound) if !is_hopeless => outbound,
             Err(Unsendable::NotYet) => return Err(Stalled),
             Ok(_) | Err(Unsendable::Damaged) => {
@@ -361,7 +397,8 @@ impl Sender<'_> {
             return false;
         };
         if let Some(row) = sent.row {
-            self.store.remove(row, sent.size);
+            self.store.remove(row);
+            self.sessions[id].note_taken(row);
         }
         true
     }
@@ -380,11 +417,9 @@ impl Sender<'_> {
         &mut self,
         id: SessionId,
         why: Loss,
-        mut pick: impl FnMut(&Waiting, &Store) -> bool,
+        pick: impl FnMut(&Waiting) -> bool,
     ) -> usize {
-        let dropped = self.sessions[id]
-            .queue_mut()
-            .extract(|waiting| pick(waiting, self.store));
+        let dropped = self.sessions[id].queue_mut().extract(pick);
         for waiting in &dropped {
             self.discard(id, waiting, why);
         }
@@ -393,30 +428,39 @@ impl Sender<'_> {
 
     /// Forgets a message that has left its queue unsent.
     pub(crate) fn discard(&mut self, id: SessionId, waiting: &Waiting, why: Loss) {
-        let Body::Stored {
-            row,
-            size,
-            is_addressed,
-        } = waiting.body
-        else {
-            return;
-        };
-        if is_addressed {
-            self.report_loss(id, row, why);
+        let Some(row) = waiting.row() else { return };
+        if waiting.addressing() != Addressing::OnlyCopy {
+            return self.store.remove(row);
         }
-        self.store.remove(row, size);
+        self.losses.push(Lost {
+            row,
+            size: waiting.size(),
+            why,
+            addressee: self.sessions[id].account().clone(),
+        });
     }
 
-    fn report_loss(&mut self, id: SessionId, row: RowId, why: Loss) {
-        let addressee = self.sessions[id].login();
-        let notice = match self.store.read(row) {
-            Ok(outbound) => self
-                .policy
-                .on_lost(addressee, row, Some(&outbound.message), why),
-            Err(ReadError::Damaged) => self.policy.on_lost(addressee, row, None, Loss::Damaged),
-            Err(ReadError::Failed(_)) => None,
+    /// To make room. False if nothing waits.
+    pub(crate) fn drop_oldest(&mut self, id: SessionId) -> bool {
+        let Some(oldest) = self.sessions[id].queue_mut().pop() else {
+            return false;
         };
-        self.notices
-            .extend(notice.map(|message| Publication::notice(message, Origin::Unlimited)));
+        self.note_drop(id);
+        self.discard(id, &oldest, Loss::Unfit);
+        true
+    }
+
+    /// The same at QoS 0.
+    pub(crate) fn drop_oldest_live(&mut self, id: SessionId) -> bool {
+        let has_dropped = self.sessions[id].queue_mut().pop_live().is_some();
+        if has_dropped {
+            self.note_drop(id);
+        }
+        has_dropped
+    }
+
+    pub(crate) fn note_drop(&mut self, id: SessionId) {
+        self.sessions[id].note_drop();
+        self.log.count_dropped();
     }
 }

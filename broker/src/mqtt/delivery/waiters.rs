@@ -1,4 +1,4 @@
-//! Callers inside the program who wait for a commit, or for a client to have taken what is queued for it.
+//! Callers inside the program who wait for a commit, a review, or for a client to have taken what is queued for it.
 
 use tokio::sync::oneshot;
 
@@ -19,6 +19,7 @@ struct Drain {
 pub(crate) struct Waiters {
     for_commit: Vec<(Commit, oneshot::Sender<Result<(), Fault>>)>,
     for_drain: Vec<Drain>,
+    for_review: Vec<oneshot::Sender<Result<(), String>>>,
 }
 
 impl Waiters {
@@ -40,6 +41,18 @@ impl Waiters {
             .extract_if(.., |(awaited, _)| *awaited <= commit)
         {
             _ = answer.send(failure.cloned().map_or(Ok(()), Err));
+        }
+    }
+
+    pub(crate) fn await_review(&mut self) -> oneshot::Receiver<Result<(), String>> {
+        let (answer, answered) = oneshot::channel();
+        self.for_review.push(answer);
+        answered
+    }
+
+    pub(crate) fn end_review(&mut self, outcome: &Result<(), String>) {
+        for answer in self.for_review.drain(..) {
+            _ = answer.send(outcome.clone());
         }
     }
 

@@ -1,6 +1,8 @@
 //! What the ACL has refused lately.
 
-use foldhash::HashMap;
+use std::cmp::Reverse;
+
+use foldhash::{HashMap, HashSet};
 use roost_acl::{Operation, Role};
 use roost_proto::Name;
 use roost_store::clock::{Now, Stamp};
@@ -117,25 +119,33 @@ impl Denials {
         Err(Fault::new(Code::NotAuthorized, refusal.cause).hint(refusal.fix.hint()))
     }
 
-    /// As many as are listed, the latest first.
+    /// As many as are listed, the latest first. Each login gets its latest in before any gets a second.
     fn latest(&self) -> Vec<&Denial> {
         let mut denials: Vec<_> = self.kinds.values().collect();
-        denials.sort_unstable_by_key(|denial| std::cmp::Reverse(denial.number));
+        denials.sort_unstable_by_key(|denial| Reverse(denial.number));
+        let mut of_login = HashMap::<_, usize>::default();
+        denials.sort_by_cached_key(|denial| {
+            let later_ones = of_login.entry(&denial.attempt.login).or_default();
+            *later_ones += 1;
+            *later_ones
+        });
         let mut bytes = 0;
         let fits = |denial: &&Denial| {
             bytes += denial.bytes();
             bytes <= MAX_BYTES
         };
-        denials
+        let mut listed: Vec<_> = denials
             .into_iter()
             .take(MAX_KINDS)
             .take_while(fits)
-            .collect()
+            .collect();
+        listed.sort_unstable_by_key(|denial| Reverse(denial.number));
+        listed
     }
 
     fn forget_oldest(&mut self) {
-        let oldest_kept = self.latest().last().map_or(0, |denial| denial.number);
-        self.kinds.retain(|_, denial| denial.number >= oldest_kept);
+        let kept: HashSet<u64> = self.latest().iter().map(|denial| denial.number).collect();
+        self.kinds.retain(|_, denial| kept.contains(&denial.number));
         self.bytes = self.kinds.values().map(Denial::bytes).sum();
     }
 

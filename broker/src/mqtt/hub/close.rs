@@ -37,7 +37,7 @@ pub(super) fn close(parts: &mut Parts, connection: ConnectionId, fault: Option<F
     let Some((session, will)) = parts.connections[connection].close() else {
         return;
     };
-    parts.sessions.detach(session);
+    parts.sessions[session].detach();
     let expiry_s = parts.sessions[session].expiry_s();
     let now = parts.clock.now();
     match will.map(|will| will.trigger(expiry_s, now)) {

@@ -1,31 +1,38 @@
 //! What follows when a commit ends.
 
-use super::{close, parts::Parts, route};
+use super::{close, fetch, parts::Parts, review, route};
 use crate::mqtt::{
     delivery::Offer,
     publication::Origin,
-    session::Body,
     store::{Commit, Outcome, Unstored},
     wire::Fault,
 };
 
-/// Acts on a commit that has ended, and hands over the next.
+/// Acts on what has been read and on a commit that has ended, and hands over the next.
 pub(super) fn tend_store(parts: &mut Parts) {
     if let Some(outcome) = parts.store.collect() {
         settle(parts, outcome);
         parts.sender().resume_stalled();
     }
-    // A notice belongs in the commit that removes its message.
-    route::publish_own(parts);
-    parts.store.submit();
+    fetch::collect(parts);
+    submit(parts);
 }
 
-/// Blocks until all that has been written is on disk. Only for rare steps that must read every queued message.
+fn submit(parts: &mut Parts) {
+    // A notice belongs in the commit that removes its message.
+    route::publish_own(parts);
+    if parts.store.submit() {
+        parts.batch_charges.clear();
+    }
+}
+
+/// Blocks until all that has been written is on disk. Only for when nobody is served any more.
 pub(super) fn flush(parts: &mut Parts) -> Result<(), Fault> {
     for _in_flight_then_open in 0..2 {
         route::publish_own(parts);
+        parts.retained.save_all(&mut parts.store);
         parts.store.hurry();
-        parts.store.submit();
+        submit(parts);
         if let Some(outcome) = parts.store.await_outcome() {
             settle(parts, outcome);
         }
@@ -38,11 +45,16 @@ fn settle(parts: &mut Parts, Outcome { commit, failure }: Outcome) {
     if let Some((_, unstored)) = &failure {
         undo(parts, commit, unstored);
     }
+    let has_failed = failure.is_some();
+    parts
+        .retained
+        .settle(commit, has_failed, &mut parts.store, &mut parts.shares);
     let broken = parts.connections.settle(commit, fault);
     for connection in broken {
         close::close(parts, connection, fault.cloned());
     }
-    release_postponed(parts, commit, fault.is_some());
+    release_postponed(parts, commit, has_failed);
+    review::on_commit(parts, commit);
     parts.waiters.settle(commit, fault);
 }
 
@@ -51,7 +63,7 @@ fn release_postponed(parts: &mut Parts, ended: Commit, has_failed: bool) {
         if has_failed && entry.commit == Some(ended) {
             continue;
         }
-        let mut offer = Offer::new(&entry.message, Origin::Broker);
+        let mut offer = Offer::new(&entry.message, Origin::Broker, Some(&entry.payer));
         for (session, options) in &entry.receivers {
             if let Some(session) = parts.sessions.resolve(*session) {
                 offer.deliver(&mut parts.sender(), session, options);
@@ -66,22 +78,15 @@ fn undo(parts: &mut Parts, failed: Commit, unstored: &Unstored) {
         // The rows are deleted too: a write that failed at its fsync may still turn up after a restart.
         parts.sender().finish_all(id, |sent| unstored.has(sent.row));
         let session = &mut parts.sessions[id];
-        for waiting in session
+        let refused = session
             .queue_mut()
-            .extract(|waiting| unstored.has(waiting.row()))
-        {
-            if let Body::Stored { row, size, .. } = waiting.body {
-                parts.store.remove(row, size);
-            }
+            .extract(|waiting| unstored.has(waiting.row()));
+        for row in refused.iter().filter_map(|waiting| waiting.row()) {
+            parts.store.remove(row);
         }
         let freed = session.forget_received(failed, &mut parts.store);
         if let Some(connection) = session.connection() {
             parts.connections[connection].note_released(freed);
-        }
-    }
-    for topic in &unstored.retained {
-        if let Ok(on_disk) = parts.store.reader().retained(topic) {
-            parts.retained.load(topic, on_disk);
         }
     }
 }

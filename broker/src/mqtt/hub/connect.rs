@@ -10,11 +10,11 @@ use roost_proto::{Name, SecretHash};
 use super::{close, lifecycle, parts::Parts, route};
 use crate::mqtt::{
     delivery::{Connection, Held, RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM},
-    gate::{self, Growth},
+    gate,
     ids::{ConnectionId, SessionId},
-    policy::Treatment,
     publication::Will,
     session::Session,
+    shares::{Account, Resource},
     store::Commit,
     wire::{Code, Dialect, Fault},
 };
@@ -43,11 +43,12 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     } = applicant;
     let role = parts.gate.admit(&login)?;
     let (login, _) = login;
+    let account = parts.account_of(&login, &role);
     gate::check_client_id(&connect.client_id)?;
     let will = connect
         .last_will
         .as_ref()
-        .map(|will| read_will(parts, &login, &role, will))
+        .map(|will| read_will(parts, &account, &role, will))
         .transpose()?;
     let assigned_id = connect
         .client_id
@@ -71,13 +72,14 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
             role.name
         ));
     }
-    make_way(parts, &login, old, expiry_s)?;
-    let claim = claim_session(parts, &login, client_id, connect.clean_start, expiry_s);
+    make_way(parts, &account, old, expiry_s, will.as_ref())?;
+    let claim = claim_session(parts, &account, client_id, connect.clean_start, expiry_s);
 
-    let mut connection = Connection::new(peer, dialect, &connect, will, parts.clock.now());
+    let mut connection =
+        Connection::new(&account, peer, dialect, &connect, will, parts.clock.now());
     connection.open(claim.session, claim.commit);
     let id = parts.connections.insert(connection);
-    parts.sessions.attach(claim.session, id);
+    parts.sessions[claim.session].attach(id);
     tracing::debug!("login {login} connected from {peer}");
 
     let is_guarded = parts.sessions[claim.session].is_guarded();
@@ -107,15 +109,15 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
 
 fn read_will(
     parts: &mut Parts,
-    login: &Name,
+    account: &Account,
     role: &Role,
     will: &v5::LastWill,
 ) -> Result<Will, Fault> {
     let now = parts.clock.now();
-    let will = Will::read(will, now)?;
+    let will = Will::read(will, account.clone(), now)?;
     match parts
         .gate
-        .authorize_publish(login, role, will.publication(), now)
+        .authorize_publish(account.login(), role, will.publication(), now)
     {
         Ok(()) => Ok(will),
         Err(fault) => Err(Fault {
@@ -125,26 +127,26 @@ fn read_will(
     }
 }
 
-/// Checks the limits, and ends the connection that has the session.
+/// Checks the login's shares, and ends the connection that has the session.
 fn make_way(
     parts: &mut Parts,
-    login: &Name,
+    account: &Account,
     old: Option<SessionId>,
     expiry_s: u32,
+    will: Option<&Will>,
 ) -> Result<(), Fault> {
     let old = old.map(|id| &parts.sessions[id]);
     let taken_over = old.and_then(Session::connection);
-    let usage = parts.sessions.usage_of(login);
-    let mut growth = Growth::default();
+    let memory = Connection::memory_with(will);
     if taken_over.is_none() {
-        growth.connections_of_login = Some(usage.connections);
-        growth.connections =
-            (parts.treatment_of(login) != Treatment::Witness).then(|| parts.sessions.connected());
+        account.check(Resource::Connections, 1)?;
+    }
+    if taken_over.is_none_or(|old| parts.connections[old].memory() < memory) {
+        account.check(Resource::State, memory)?;
     }
     if expiry_s > 0 && !old.is_some_and(Session::is_stored) {
-        growth.sessions_of_login = Some(usage.stored_sessions);
+        account.check(Resource::Sessions, 1)?;
     }
-    gate::check_connection(growth, &parts.limits)?;
     if let Some(connection) = taken_over {
         let fault = Fault::new(
             Code::TakenOver,
@@ -158,13 +160,13 @@ fn make_way(
 
 fn claim_session(
     parts: &mut Parts,
-    login: &Name,
+    account: &Account,
     client_id: ByteString,
     clean_start: bool,
     expiry_s: u32,
 ) -> Claim {
     let mut ended_by = None;
-    if let Some(old) = parts.sessions.find(login, &client_id) {
+    if let Some(old) = parts.sessions.find(account.login(), &client_id) {
         if !clean_start && !parts.sessions[old].has_expired(parts.clock.now()) {
             let was_present = parts.sessions[old].resume(expiry_s, &mut parts.store);
             return Claim {
@@ -178,7 +180,7 @@ fn claim_session(
         ended_by = parts.store.barrier();
     }
     let key = (expiry_s > 0).then(|| parts.store.new_session_key());
-    let session = lifecycle::start(parts, Session::new(login.clone(), client_id, key, expiry_s));
+    let session = lifecycle::start(parts, Session::new(account, client_id, key, expiry_s));
     let commit = parts.sessions[session]
         .until_saved(&mut parts.store)
         .or(ended_by);

@@ -23,6 +23,7 @@ const PROVIDED: SubscriptionOptions = SubscriptionOptions {
 /// Gives a session its login's role, and a place. Nothing is written.
 pub(super) fn register(parts: &mut Parts, mut session: Session) -> SessionId {
     let role = parts.gate.role_of(session.login()).unwrap_or_default();
+    parts.account_of(session.login(), &role);
     let treatment = parts.policy.treatment(session.login(), &role);
     session.set_role(role, &treatment);
     parts.sessions.insert(session)
@@ -35,7 +36,7 @@ pub(super) fn start(parts: &mut Parts, mut session: Session) -> SessionId {
 
 /// Ends a session that has no connection.
 pub(super) fn end(parts: &mut Parts, id: SessionId) {
-    parts.sender().discard_all(id, Loss::Revoked, |_, _| true);
+    parts.sender().discard_all(id, Loss::Revoked, |_| true);
     parts.sender().finish_all(id, |_| true);
     parts.subscriptions.remove_all(id);
     let session = &mut parts.sessions[id];
@@ -64,7 +65,8 @@ pub(super) fn provide(parts: &mut Parts, login: &Name) {
         .find(login, &(**login).into())
         .unwrap_or_else(|| {
             let key = parts.store.new_session_key();
-            start(parts, Session::unclaimed(login, key))
+            let account = parts.shares.account(login);
+            start(parts, Session::unclaimed(&account, key))
         });
     if parts.sessions[id].is_stored() && parts.subscriptions.options(id, &filter).is_none() {
         subscribe(parts, id, filter.into(), PROVIDED);
@@ -82,7 +84,9 @@ pub(super) fn subscribe(
         parts.sessions[id].save(&mut parts.store, |key| {
             Change::Subscription(key, filter.clone(), Some(options))
         });
-        parts.subscriptions.insert(id, filter, options);
+        parts
+            .subscriptions
+            .insert(id, parts.sessions[id].account(), filter, options);
     }
 }
 

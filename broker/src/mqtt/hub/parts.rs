@@ -1,24 +1,24 @@
 //! The parts of the broker. Each keeps its state to itself.
 
-use std::{fmt, path::Path, sync::Arc};
-
-use anyhow::Result;
 use roost_acl::Directory;
+use roost_acl::Role;
 use roost_proto::Name;
 use roost_store::clock::Clock;
-use tokio::sync::{Notify, watch};
+use std::fmt;
+use tokio::sync::watch;
 
 use crate::mqtt::{
-    delivery::{Connections, Postponed, Sender, Waiters},
-    gate::Gate,
+    delivery::{Connections, Fetched, Losses, Postponed, Sender, Waiters},
+    gate::{Gate, Review},
     limits::Limits,
     log::Log,
     metrics::Metrics,
     policy::{Policy, Treatment},
     publication::Publication,
     retained::Retained,
-    session::{Room, Sessions, Subscriptions, Targets},
-    store::Store,
+    session::{Sessions, Subscriptions, Targets},
+    shares::{Account, Charge, Rank, Resource, Shares},
+    store::{Fetcher, Store},
 };
 
 pub(super) struct Parts {
@@ -26,11 +26,18 @@ pub(super) struct Parts {
     pub(super) clock: Clock,
     pub(super) policy: Box<dyn Policy>,
     pub(super) gate: Gate,
+    /// While the stored queues are being held to new rules.
+    pub(super) review: Option<Review>,
+    pub(super) shares: Shares,
     pub(super) sessions: Sessions,
     pub(super) subscriptions: Subscriptions,
     pub(super) targets: Targets,
     pub(super) retained: Retained,
     pub(super) store: Store,
+    /// For what each login has put into the store's open batch.
+    pub(super) batch_charges: Vec<Charge>,
+    pub(super) fetcher: Fetcher<Fetched>,
+    pub(super) losses: Losses,
     pub(super) connections: Connections,
     pub(super) postponed: Postponed,
     pub(super) waiters: Waiters,
@@ -40,15 +47,20 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    pub(super) fn open(
-        data: &Path,
+    pub(super) fn new(
         limits: Limits,
         directory: watch::Sender<Directory>,
         policy: Box<dyn Policy>,
-        store_news: Arc<Notify>,
-    ) -> Result<Self> {
-        let (store, clock) = Store::open(data, store_news)?;
-        Ok(Self {
+        store: Store,
+        fetcher: Fetcher<Fetched>,
+        clock: Clock,
+    ) -> Self {
+        Self {
+            review: None,
+            shares: Shares::new(&limits),
+            batch_charges: Vec::new(),
+            fetcher,
+            losses: Losses::default(),
             limits,
             policy,
             gate: Gate::new(directory, limits),
@@ -63,7 +75,7 @@ impl Parts {
             log: Log::new(),
             own_publications: Vec::new(),
             clock,
-        })
+        }
     }
 
     #[inline]
@@ -73,18 +85,22 @@ impl Parts {
             connections: &mut self.connections,
             store: &mut self.store,
             log: &mut self.log,
-            policy: &*self.policy,
-            notices: &mut self.own_publications,
+            fetcher: &self.fetcher,
+            losses: &mut self.losses,
             limits: &self.limits,
             now: self.clock.now(),
         }
     }
 
-    pub(super) fn room(&self) -> Room<'_> {
-        Room {
-            limits: &self.limits,
-            stored_bytes: self.store.queued_bytes(),
-        }
+    /// A login's account, with the rank that this role gives it.
+    pub(super) fn account_of(&mut self, login: &Name, role: &Role) -> Account {
+        let account = self.shares.account(login);
+        account.set_rank(match self.policy.treatment(login, role) {
+            Treatment::Witness => Rank::Unlimited,
+            _ if self.policy.is_admin(login, role) => Rank::Admin,
+            _ => Rank::Ordinary,
+        });
+        account
     }
 
     pub(super) fn treatment_of(&self, login: &Name) -> Treatment {
@@ -99,15 +115,15 @@ impl Parts {
     pub(super) fn metrics(&self) -> Metrics {
         let totals = self.log.totals();
         Metrics {
-            connections: self.sessions.connected(),
+            connections: self.shares.total(Resource::Connections),
             sessions: self.sessions.len(),
-            subscriptions: self.subscriptions.len(),
+            subscriptions: self.shares.total(Resource::Subscriptions),
             queued_messages: self
                 .sessions
                 .iter()
                 .map(|(_, session)| session.queue().len())
                 .sum(),
-            stored_queue_bytes: self.store.queued_bytes(),
+            stored_queue_bytes: self.shares.total(Resource::Store),
             retained_messages: self.retained.len(),
             is_store_failing: self.store.failing().is_some(),
             received: totals.received,

@@ -52,6 +52,7 @@ pub(super) fn on_publish(
         ));
     }
     let connection = &mut parts.connections[peer.connection];
+    connection.count_published();
     let topic =
         connection.resolve_alias(topic, properties.topic_alias, parts.limits.topic_bytes)?;
     let message = read_message(topic, &properties, payload, parts.clock.now())?;
@@ -64,6 +65,7 @@ pub(super) fn on_publish(
         qos,
         retain,
         origin,
+        payer: connection.account().clone(),
     };
     parts.log.count_received();
 
@@ -116,6 +118,9 @@ fn admit(
     publication: &mut Publication,
     following: &[Packet],
 ) -> Result<Routed, Fault> {
+    if publication.qos == QoS::ExactlyOnce {
+        parts.sessions[session].check_room_for_packet_id()?;
+    }
     let login = parts.sessions[session].login();
     let role = parts.sessions[session].role();
     let topic = &*publication.message.topic;
@@ -174,14 +179,15 @@ fn refuse(
     answer: Option<Answer>,
     fault: Fault,
 ) -> Result<(), Fault> {
-    let login = parts.sessions[peer.session].login().clone();
+    let account = parts.sessions[peer.session].account().clone();
+    let login = account.login().clone();
     if let Some(notice) = parts
         .policy
         .on_refused(&login, message, &fault.reason, parts.clock.now())
     {
         parts
             .own_publications
-            .push(Publication::notice(notice, Origin::Broker));
+            .push(Publication::notice(notice, Origin::Broker, account));
     }
     // A denial has its own line.
     if fault.code != Code::NotAuthorized {

@@ -1,37 +1,67 @@
 //! The packets of one read, each to the file that knows its kind.
 
+use std::vec::Drain;
+
 use rmqtt_codec::v5::Packet;
 
-use super::{close, parts::Parts, publish, subscribe};
+use super::{close, pacing, parts::Parts, publish, relieve, subscribe};
 use crate::mqtt::{
     ids::{ConnectionId, Peer},
     session::Stage,
     wire::Fault,
 };
 
-pub(super) fn receive(parts: &mut Parts, connection: ConnectionId, packets: &mut Vec<Packet>) {
-    parts.connections[connection].hear(parts.clock.now());
+/// Whether to stop is asked after the first packet, then after twice as many each time, up to this many.
+const LONGEST_STRIDE: usize = 32;
+
+/// It leaves packets if its time is up, or its login has met a share.
+pub(super) fn receive(
+    parts: &mut Parts,
+    connection: ConnectionId,
+    packets: &mut Drain<'_, Packet>,
+    is_time_up: impl Fn() -> bool,
+) {
+    let now = parts.clock.now();
+    parts.connections[connection].hear(now);
+    parts.connections[connection]
+        .account()
+        .note_activity(now.uptime());
     parts.retained.begin_read();
-    let awaiting_before = bytes_awaiting_commit(parts);
-    let mut packets = packets.drain(..);
-    while let Some(session) = parts.connections[connection].session()
-        && let Some(packet) = packets.next()
-    {
-        if let Err(fault) = on_packet(
-            parts,
-            Peer {
-                connection,
-                session,
-            },
-            packet,
-            packets.as_slice(),
-        ) {
+    let mut meter = pacing::Reading::begin(parts, connection);
+    let mut stride = 1;
+    loop {
+        receive_some(parts, connection, packets, stride);
+        let is_slowed = meter.charge(parts);
+        let is_open = parts.connections[connection].session().is_some();
+        if packets.len() == 0 || !is_open || is_slowed || is_time_up() {
+            break;
+        }
+        stride = LONGEST_STRIDE.min(2 * stride);
+    }
+    refill(parts, connection);
+}
+
+#[inline]
+fn receive_some(
+    parts: &mut Parts,
+    connection: ConnectionId,
+    packets: &mut Drain<'_, Packet>,
+    count: usize,
+) {
+    for _ in 0..count {
+        let Some(session) = parts.connections[connection].session() else {
+            return;
+        };
+        let Some(packet) = packets.next() else { return };
+        let peer = Peer {
+            connection,
+            session,
+        };
+        if let Err(fault) = on_packet(parts, peer, packet, packets.as_slice()) {
             close::close(parts, connection, Some(fault));
         }
+        relieve::relieve_if_pressed(parts);
     }
-    let feeds_store = bytes_awaiting_commit(parts) > awaiting_before;
-    parts.connections[connection].set_feeds_store(feeds_store);
-    refill(parts, connection);
 }
 
 #[inline]
@@ -86,24 +116,9 @@ fn on_packet(
     Ok(())
 }
 
-fn bytes_awaiting_commit(parts: &Parts) -> usize {
-    parts.store.unwritten_bytes() + parts.postponed.bytes()
-}
-
 /// Sends more to a connection that has read or acknowledged some.
 pub(super) fn refill(parts: &mut Parts, connection: ConnectionId) {
     if let Some(session) = parts.connections[connection].session() {
         parts.sender().pump(session);
     }
-}
-
-/// Whether to read on. Not from a client that does not read its acknowledgements, nor from one that outruns the disk.
-pub(super) fn wants_input(parts: &mut Parts, id: ConnectionId) -> bool {
-    let connection = &mut parts.connections[id];
-    if connection.feeds_store() && (parts.store.is_backed_up() || parts.postponed.is_full()) {
-        connection.hear(parts.clock.now());
-        parts.connections.wake_after_commit(id);
-        return false;
-    }
-    connection.outbox().len() < 2 * parts.limits.packet_bytes as usize + (1 << 20)
 }

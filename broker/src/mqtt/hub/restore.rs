@@ -5,24 +5,33 @@ use foldhash::HashMap;
 
 use super::{lifecycle, parts::Parts};
 use crate::mqtt::{
+    delivery::Lost,
     ids::SessionId,
-    session::{Body, InFlight, Session, Stage, Waiting},
-    store::SessionKey,
+    message::RetainedMessage,
+    policy::Loss,
+    session::{Addressing, InFlight, Session, Stage, Waiting},
+    store::{Reader, RowSummary, SessionKey},
 };
 
-pub(super) fn restore(parts: &mut Parts) -> Result<()> {
-    let stored = parts.store.reader().restore()?;
+pub(super) fn restore(
+    parts: &mut Parts,
+    reader: &Reader,
+    retained: Vec<RetainedMessage>,
+) -> Result<()> {
+    let stored = reader.restore()?;
     parts.gate.extend_logins(stored.logins);
     let mut by_key = HashMap::default();
     for record in stored.sessions {
         let key = record.key;
-        let mut session = Session::restored(record);
+        let mut session = Session::restored(&parts.shares.account(&record.login), record);
         session.start_expiry(&mut parts.store, parts.clock.now());
         by_key.insert(key, lifecycle::register(parts, session));
     }
     for (key, filter, options) in stored.subscriptions {
         if let Some(&id) = by_key.get(&key) {
-            parts.subscriptions.insert(id, filter, options);
+            parts
+                .subscriptions
+                .insert(id, parts.sessions[id].account(), filter, options);
         }
     }
     for (key, packet_id) in stored.received {
@@ -30,60 +39,39 @@ pub(super) fn restore(parts: &mut Parts) -> Result<()> {
             parts.sessions[id].restore_received(packet_id);
         }
     }
-    for retained in stored.retained {
-        parts
-            .retained
-            .load(&retained.message.topic.clone(), Some(retained));
+    for retained in retained {
+        parts.retained.load(retained, &mut parts.shares);
     }
-    restore_queues(parts, &by_key)
+    restore_queues(parts, reader, &by_key)
 }
 
-fn restore_queues(parts: &mut Parts, by_key: &HashMap<SessionKey, SessionId>) -> Result<()> {
-    let now = parts.clock.now();
-    let mut bytes = 0;
-    let mut in_doubt = 0;
-    let mut untimed = 0;
-    parts.store.reader().scan(|row| {
-        let Some(&id) = by_key.get(&row.session) else {
-            return;
-        };
-        let session = &mut parts.sessions[id];
-        bytes += u64::from(row.size);
-        let envelope = parts.policy.envelope(row.topic);
-        let is_addressed = envelope.is_some_and(|envelope| envelope.addressee == *session.login());
-        if is_addressed {
-            session.guard();
-            in_doubt += usize::from(row.expires.is_in_doubt(now));
-            untimed += usize::from(
-                row.expires
-                    .stamp()
-                    .is_some_and(|stamp| now.has_lost_track_of(stamp)),
-            );
+/// Addressed messages whose deadlines the clock cannot judge.
+#[derive(Default)]
+struct Doubts {
+    waiting: usize,
+    untimed: usize,
+}
+
+fn restore_queues(
+    parts: &mut Parts,
+    reader: &Reader,
+    by_key: &HashMap<SessionKey, SessionId>,
+) -> Result<()> {
+    let mut doubts = Doubts::default();
+    let mut rows = reader.scan(None)?;
+    while let Some(last) = rows.last().map(|row| row.id) {
+        for row in rows {
+            match by_key.get(&row.session) {
+                Some(&id) => restore_row(parts, id, &row, &mut doubts),
+                None => remove_orphan(parts, &row),
+            }
         }
-        let Some(packet_id) = row.packet_id else {
-            let body = Body::Stored {
-                row: row.id,
-                size: row.size,
-                is_addressed,
-            };
-            return session.queue_mut().push(
-                Waiting {
-                    body,
-                    expires: row.expires,
-                },
-                now,
-            );
-        };
-        let mut sent = InFlight::new(packet_id, row.qos, Some(row.id), row.size, row.expires);
-        if row.is_released {
-            sent.stage = Stage::PubComp;
-        }
-        session.queue_mut().restore_in_flight(sent);
-    })?;
-    parts.store.set_queued_bytes(bytes);
-    if in_doubt > 0 {
+        rows = reader.scan(Some(last))?;
+    }
+    let Doubts { waiting, untimed } = doubts;
+    if waiting > 0 {
         tracing::warn!(
-            "{in_doubt} messages from before this boot wait until the clock tells how long the machine was off"
+            "{waiting} messages from before this boot wait until the clock tells how long the machine was off"
         );
     }
     if untimed > 0 {
@@ -92,4 +80,48 @@ fn restore_queues(parts: &mut Parts, by_key: &HashMap<SessionKey, SessionId>) ->
         );
     }
     Ok(())
+}
+
+fn restore_row(parts: &mut Parts, id: SessionId, row: &RowSummary, doubts: &mut Doubts) {
+    let now = parts.clock.now();
+    let session = &mut parts.sessions[id];
+    let envelope = parts
+        .policy
+        .envelope(&row.topic)
+        .filter(|it| it.addressee == *session.login());
+    if envelope.is_some() {
+        session.guard();
+        doubts.waiting += usize::from(row.expires.is_in_doubt(now));
+        let is_untimed = row
+            .expires
+            .stamp()
+            .is_some_and(|stamp| now.has_lost_track_of(stamp));
+        doubts.untimed += usize::from(is_untimed);
+    }
+    if let Some(packet_id) = row.packet_id {
+        let mut sent = InFlight::new(packet_id, row.qos, Some(row.id), row.size, row.expires);
+        if row.is_released {
+            sent.stage = Stage::PubComp;
+        }
+        return session.queue_mut().restore_in_flight(sent);
+    }
+    let addressing = Addressing::new(envelope.is_some(), row.is_spare);
+    let author = envelope.filter(|_| session.is_main());
+    let author = author.map(|envelope| parts.shares.account(&envelope.author));
+    let waiting = Waiting::stored(row.id, row.size, addressing, row.expires);
+    session.queue_mut().push(waiting, author.as_ref(), now);
+}
+
+/// Its session had ended, and the broker stopped before its loss was reported.
+fn remove_orphan(parts: &mut Parts, row: &RowSummary) {
+    let is_only_copy = row.packet_id.is_none() && !row.is_spare;
+    match parts.policy.envelope(&row.topic).filter(|_| is_only_copy) {
+        Some(envelope) => parts.losses.push(Lost {
+            row: row.id,
+            size: row.size,
+            why: Loss::Revoked,
+            addressee: parts.shares.account(&envelope.addressee),
+        }),
+        None => parts.store.remove(row.id),
+    }
 }

@@ -5,10 +5,11 @@ use roost_text::quoted;
 
 use super::parts::Parts;
 use crate::mqtt::{
-    delivery::Offer,
+    delivery::{Address, Offer},
     policy::{Envelope, Routing},
     publication::{Origin, Publication},
-    session::{Sessions, Target},
+    session::{self, Sessions, Target},
+    shares::Resource,
     store::Commit,
     wire::Fault,
 };
@@ -76,8 +77,8 @@ fn route_to(
     if publication.origin == Origin::Broker && envelope.is_none() {
         pass_over_full(parts, publication, targets);
     }
-    check_room(parts, publication, targets)?;
     let is_matched = !targets.is_empty();
+    check_room(parts, publication, envelope, targets)?;
     let has_stored = fan_out(parts, publication, envelope, targets);
     let commit = if has_stored {
         parts.store.barrier()
@@ -85,10 +86,6 @@ fn route_to(
         None
     };
     Ok(Routed { is_matched, commit })
-}
-
-fn is_stored(sessions: &Sessions, target: &Target) -> bool {
-    target.options.qos != QoS::AtMostOnce && sessions[target.session].is_stored()
 }
 
 /// Whether the target is a session of the addressee that can take the message.
@@ -99,33 +96,44 @@ fn is_addressee(sessions: &Sessions, target: &Target, envelope: &Envelope) -> bo
 }
 
 /// Refuses the message for everybody if anybody who refuses when full has no room for it.
-fn check_room(parts: &Parts, publication: &Publication, targets: &[Target]) -> Result<(), Fault> {
+fn check_room(
+    parts: &mut Parts,
+    publication: &Publication,
+    envelope: Option<&Envelope>,
+    targets: &mut Vec<Target>,
+) -> Result<(), Fault> {
     if publication.retain {
-        parts
-            .retained
-            .check_room(&publication.message, &parts.limits)?;
+        parts.retained.check_room(publication)?;
     }
     if publication.qos == QoS::AtMostOnce || publication.origin == Origin::Unlimited {
         return Ok(());
     }
-    let copies = targets
-        .iter()
-        .filter(|target| is_stored(&parts.sessions, target))
-        .count();
-    parts
-        .room()
-        .check_copies(copies, publication.message.size())?;
-    targets
-        .iter()
-        .try_for_each(|target| check_target(parts, publication, target))
+    for target in targets.iter() {
+        check_target(parts, publication, envelope, target)?;
+    }
+    let size = publication.message.size();
+    for missed in session::limit_copies(targets, &parts.sessions, size, &parts.limits)? {
+        parts.sessions[missed.session]
+            .account()
+            .note_hit(Resource::Backlog);
+        parts.sender().note_drop(missed.session);
+    }
+    Ok(())
 }
 
-fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Result<(), Fault> {
+fn check_target(
+    parts: &Parts,
+    publication: &Publication,
+    envelope: Option<&Envelope>,
+    target: &Target,
+) -> Result<(), Fault> {
     if target.options.qos == QoS::AtMostOnce {
         return Ok(());
     }
     let session = &parts.sessions[target.session];
-    parts.room().check(session, publication.message.size())?;
+    let is_addressed = envelope.is_some_and(|envelope| envelope.addressee == *session.login());
+    let author = is_addressed.then_some(&publication.payer);
+    session::check_room(session, publication.message.size(), author, &parts.limits)?;
     match parts.store.failing() {
         // What nobody waits for is kept in memory until it can be stored, so that must not go on without end.
         Some(fault) if session.is_stored() && !publication.origin.is_refusable() => {
@@ -138,7 +146,7 @@ fn check_target(parts: &Parts, publication: &Publication, target: &Target) -> Re
 /// Nobody can send a will again, so a receiver that cannot take it must not keep it from the others.
 fn pass_over_full(parts: &mut Parts, will: &Publication, targets: &mut Vec<Target>) {
     targets.retain(|target| {
-        let Err(fault) = check_target(parts, will, target) else {
+        let Err(fault) = check_target(parts, will, None, target) else {
             return true;
         };
         let login = parts.sessions[target.session].login().clone();
@@ -170,17 +178,20 @@ fn fan_out(
     let has_one_addressee = envelope.is_some_and(|envelope| addressees(envelope) == 1);
     let mut unstored = Vec::new();
     if must_be_sure || is_behind {
-        unstored.extend(targets.extract_if(.., |target| !is_stored(&parts.sessions, target)));
+        unstored.extend(targets.extract_if(.., |target| !target.is_stored(&parts.sessions)));
     }
 
-    let has_retained = publication.retain && parts.retained.keep(publication, &mut parts.store);
+    let has_retained = publication.retain
+        && parts
+            .retained
+            .keep(publication, &mut parts.store, parts.clock.now());
     let has_queued = match envelope {
         Some(envelope) => {
             deliver_addressed(parts, publication, envelope, has_one_addressee, targets)
         }
         None => deliver_each(parts, publication, targets),
     };
-    let has_stored = has_queued || (has_retained && publication.qos != QoS::AtMostOnce);
+    let has_stored = has_queued || has_retained;
     if unstored.is_empty() {
         return has_stored;
     }
@@ -194,7 +205,7 @@ fn fan_out(
         let receiver = |target: Target| (parts.sessions.refer_to(target.session), target.options);
         parts.postponed.push(
             commit,
-            &publication.message,
+            publication,
             unstored.into_iter().map(receiver).collect(),
         );
     } else {
@@ -206,7 +217,11 @@ fn fan_out(
 /// True if it is stored for any of them.
 #[inline]
 fn deliver_each(parts: &mut Parts, publication: &Publication, targets: &[Target]) -> bool {
-    let mut offer = Offer::new(&publication.message, publication.origin);
+    let mut offer = Offer::new(
+        &publication.message,
+        publication.origin,
+        Some(&publication.payer),
+    );
     let mut sender = parts.sender();
     let mut has_stored = false;
     for target in targets {
@@ -227,25 +242,32 @@ fn deliver_addressed(
     targets: &mut [Target],
 ) -> bool {
     let Publication {
-        message, origin, ..
+        message,
+        origin,
+        payer,
+        ..
     } = publication;
     let is_vouched = origin
         .publisher()
         .is_some_and(|publisher| *parts.sessions[publisher].login() == envelope.author);
-    let mut offer = Offer::new(message, *origin).addressed(&envelope.addressee, is_vouched);
+    let mut offer = Offer::new(message, *origin, Some(payer)).addressed(Address {
+        addressee: &envelope.addressee,
+        is_vouched,
+        is_spare: !has_one_addressee,
+    });
     targets.sort_by_key(|target| !is_addressee(&parts.sessions, target, envelope));
-    let mut sender = parts.sender();
     let mut has_stored = false;
     let mut only_copy = None;
     for target in targets {
         let row = match only_copy {
-            Some(row) if sender.sessions[target.session].is_witness() => {
-                let marked = sender.policy.for_witness(message, row);
-                Offer::new(&marked, *origin).deliver(&mut sender, target.session, &target.options)
+            Some(row) if parts.sessions[target.session].is_witness() => {
+                let marked = parts.policy.for_witness(message, row);
+                let mut offer = Offer::new(&marked, *origin, Some(payer));
+                offer.deliver(&mut parts.sender(), target.session, &target.options)
             }
-            _ => offer.deliver(&mut sender, target.session, &target.options),
+            _ => offer.deliver(&mut parts.sender(), target.session, &target.options),
         };
-        if has_one_addressee && is_addressee(sender.sessions, target, envelope) {
+        if has_one_addressee && is_addressee(&parts.sessions, target, envelope) {
             only_copy = row;
         }
         has_stored |= row.is_some();

@@ -1,19 +1,16 @@
 //! SUBSCRIBE and UNSUBSCRIBE.
 
 use bytestring::ByteString;
-use rmqtt_codec::{
-    types::QoS,
-    v5::{self, RetainHandling, UnsubscribeAckReason},
-};
+use rmqtt_codec::v5::{self, RetainHandling, UnsubscribeAckReason};
 use roost_proto::filter::{self, is_clean_text};
 use roost_text::quoted;
 
-use super::{lifecycle, parts::Parts};
+use super::{lifecycle, parts::Parts, relieve};
 use crate::mqtt::{
     delivery::{Held, Offer},
-    gate,
     ids::{Peer, SessionId},
     message::SendOptions,
+    session,
     store::SubscriptionOptions,
     wire::{Code, Fault},
 };
@@ -71,6 +68,7 @@ pub(super) fn on_subscribe(
     parts.connections[peer.connection].outbox_mut().fence();
     for (filter, options) in replays {
         replay_retained(parts, peer.session, filter, options)?;
+        relieve::relieve_if_pressed(parts);
     }
     Ok(())
 }
@@ -82,11 +80,8 @@ fn admit(parts: &mut Parts, id: SessionId, text: &str, is_new: bool) -> Result<(
         .gate
         .authorize_subscribe(session.login(), session.role(), text, now);
     if outcome.is_ok() && is_new {
-        outcome = gate::check_subscription(
-            parts.subscriptions.count_of(id),
-            parts.subscriptions.len(),
-            &parts.limits,
-        );
+        let of_session = parts.subscriptions.count_of(id);
+        outcome = session::check_subscription(session.account(), text, of_session, &parts.limits);
     }
     // A denial has its own line.
     if let Err(fault) = &outcome
@@ -118,13 +113,10 @@ fn replay_retained(
     if found.is_empty() {
         return Ok(());
     }
-    let session = &parts.sessions[id];
-    let stored = found
+    let sizes = found
         .iter()
-        .filter(|it| session.is_stored() && subscription.qos.min(it.qos) != QoS::AtMostOnce);
-    parts
-        .room()
-        .check_retained(session, stored.map(|it| it.message.size() as u64).sum())?;
+        .map(|it| (subscription.qos.min(it.qos), it.message.size()));
+    session::check_room_for_retained(&parts.sessions[id], sizes, &parts.limits)?;
     let mut sender = parts.sender();
     for retained in found {
         let options = SendOptions {

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use roost_store::clock::Reading;
 
-use super::{close, lifecycle, parts::Parts};
+use super::{close, lifecycle, parts::Parts, relieve};
 use crate::mqtt::{
     policy::Loss,
-    session::Waiting,
     store::Change,
     wire::{Code, Fault},
 };
@@ -34,19 +33,35 @@ pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
         );
     }
     expire(parts);
+    parts.retained.tend(&mut parts.store, parts.clock.now());
+    if count.is_multiple_of(TICKS_PER_SECOND) {
+        close_second(parts);
+    }
     if count.is_multiple_of(10 * TICKS_PER_SECOND) {
         parts.retained.expire(parts.clock.now(), &mut parts.store);
+        parts.sessions.shrink();
+        parts.subscriptions.shrink();
+        parts.connections.shrink();
     }
-    if count.is_multiple_of(TICKS_PER_SECOND) {
-        for (_, session) in parts.sessions.iter_mut() {
-            session.queue_mut().shrink();
-            session.log_drops_if_due(parts.clock.now());
-        }
-        // Nobody waits for an acknowledged message to be deleted, or for a retained one at QoS 0, so these ride with the
-        // next commit that somebody does wait for. This bounds how long they take when there is none.
-        parts.store.hurry();
-        parts.sender().resume_stalled();
+    parts.shares.wake_slowed();
+    parts.sender().resume_stalled();
+}
+
+fn close_second(parts: &mut Parts) {
+    // A share also shrinks when others take more.
+    relieve::relieve(parts);
+    relieve::close_stuck(parts);
+    let now = parts.clock.now();
+    parts.shares.close_second(now);
+    for (_, session) in parts.sessions.iter_mut() {
+        session.log_drops_if_due(now);
     }
+    for (_, connection) in parts.connections.iter_mut() {
+        connection.close_second();
+    }
+    // Nobody waits for an acknowledged message to be deleted, so that rides with the next commit that somebody does wait
+    // for. This bounds how long it takes when there is none.
+    parts.store.hurry();
 }
 
 /// Delayed wills, queued messages and sessions.
@@ -54,15 +69,13 @@ fn expire(parts: &mut Parts) {
     let now = parts.clock.now();
     let mut messages = Vec::new();
     let mut sessions = Vec::new();
-    // A notice is made from its message's row, so that has to be on disk.
-    let is_on_disk =
-        |waiting: &Waiting| waiting.row().is_none_or(|row| parts.store.is_readable(row));
     for (id, session) in parts.sessions.iter_mut() {
         parts
             .own_publications
             .extend(session.take_will_if(|due, _| due.has_passed(now)));
+        session.tick(now);
         if !session.is_witness() {
-            let expired = session.queue_mut().extract_expired(now, is_on_disk);
+            let expired = session.queue_mut().extract_expired(now);
             messages.extend(expired.into_iter().map(|waiting| (id, waiting)));
         }
         if session.has_expired(now) {

@@ -2,23 +2,18 @@
 
 use std::{
     cell::{RefCell, RefMut},
-    collections::BTreeMap,
     fmt,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Instant,
 };
 
 use rmqtt_codec::v5::Packet;
 use roost_auth::password::Verifier;
 use roost_proto::{Name, SecretHash};
-use tokio::{sync::watch, task::AbortHandle};
+use tokio::sync::watch;
 
-use super::stream::READ_BYTES;
+use super::{lobby::Lobby, rounds::Rounds, stream::READ_BYTES};
 use crate::mqtt::{limits::Limits, shared::SharedHub};
-
-/// When a handshake began, and with whom.
-pub(super) type HandshakeKey = (Instant, SocketAddr);
 
 /// One buffer for all reads and one for their packets, so that an idle connection has neither.
 pub(super) struct Scratch {
@@ -31,8 +26,8 @@ pub(crate) struct Net {
     limits: Limits,
     verifier: Arc<Verifier>,
     is_open: watch::Receiver<bool>,
-    /// Those under way, oldest first.
-    handshakes: RefCell<BTreeMap<HandshakeKey, AbortHandle>>,
+    lobby: RefCell<Lobby>,
+    rounds: Rounds,
     scratch: RefCell<Scratch>,
 }
 
@@ -40,6 +35,7 @@ impl Net {
     pub(crate) fn new(
         hub: SharedHub,
         limits: Limits,
+        sockets: usize,
         verifier: Arc<Verifier>,
         is_open: watch::Receiver<bool>,
     ) -> Self {
@@ -52,7 +48,8 @@ impl Net {
             limits,
             verifier,
             is_open,
-            handshakes: RefCell::default(),
+            lobby: RefCell::new(Lobby::new(&limits, sockets)),
+            rounds: Rounds::default(),
             scratch: RefCell::new(scratch),
         }
     }
@@ -90,21 +87,19 @@ impl Net {
         Some(login)
     }
 
-    /// If there are too many, the oldest gives way. Turning the newest away would let idle sockets lock everybody out.
-    pub(super) fn begin_handshake(&self, key: HandshakeKey, task: AbortHandle) {
-        let mut handshakes = self.handshakes.borrow_mut();
-        handshakes.insert(key, task);
-        if handshakes.len() > self.limits.connections.max(1_024)
-            && let Some(((_, oldest), task)) = handshakes.pop_first()
-        {
-            task.abort();
-            self.complain(format_args!(
-                "no handshake with {oldest}: too many are under way"
-            ));
-        }
+    pub(crate) fn rounds(&self) -> &Rounds {
+        &self.rounds
     }
 
-    pub(super) fn end_handshake(&self, key: HandshakeKey) {
-        self.handshakes.borrow_mut().remove(&key);
+    pub(super) fn lobby(&self) -> RefMut<'_, Lobby> {
+        self.lobby.borrow_mut()
+    }
+
+    pub(super) fn note_turned_out(&self, peer: Option<SocketAddr>) {
+        if let Some(peer) = peer {
+            self.complain(format_args!(
+                "no handshake with {peer}: too many are under way"
+            ));
+        }
     }
 }

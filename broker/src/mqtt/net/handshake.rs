@@ -1,6 +1,6 @@
 //! From an accepted socket to a connection in the hub: TLS, WebSocket, CONNECT and the password, within one deadline.
 
-use std::{cell::Cell, net::SocketAddr, pin::pin, rc::Rc, time::Duration};
+use std::{cell::Cell, future::poll_fn, net::SocketAddr, pin::pin, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rmqtt_codec::v5::{Connect, Packet};
@@ -9,6 +9,7 @@ use roost_text::quoted;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    task,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
@@ -16,6 +17,8 @@ use tokio_util::io::InspectReader;
 
 use super::{
     context::Net,
+    input::Input,
+    lobby::LARGE_BYTES,
     pump::Pump,
     stream::{LINGER, Stream, close_gently},
     websocket,
@@ -41,7 +44,15 @@ pub(super) async fn perform(
     tls: Option<TlsAcceptor>,
 ) -> Option<Pump<'_>> {
     let bytes_read = Rc::new(Cell::new(0));
-    let mut handshake = pin!(try_perform(net, socket, bytes_read.clone(), peer, tls));
+    let mut steps = pin!(try_perform(net, socket, bytes_read.clone(), peer, tls));
+    let mut handshake = poll_fn(|cx| {
+        let polled = steps.as_mut().poll(cx);
+        if polled.is_pending() && bytes_read.get() > LARGE_BYTES {
+            let turned_out = net.lobby().note_large(task::id());
+            net.note_turned_out(turned_out);
+        }
+        polled
+    });
     let mut patience = net.limits().handshake.0;
     let mut granted_s = 0;
     let outcome = loop {
@@ -118,8 +129,8 @@ async fn try_perform(
     match async { log_in(net, peer, dialect, connect?).await }.await {
         Ok(id) => {
             websocket::trust(&mut *stream);
-            net.hub().step(|hub| hub.receive(id, &mut packets, decoded));
-            Ok(Some(Pump::new(net, id, stream, bytes_read, decoder)))
+            let input = Input::new(decoder, packets, decoded);
+            Ok(Some(Pump::new(net, id, stream, bytes_read, input)))
         }
         Err(fault) => {
             net.complain(format_args!("refused {who} from {peer}: {}", fault.reason));

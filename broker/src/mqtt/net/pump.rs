@@ -7,15 +7,29 @@ use std::{
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, ready},
+    time::Instant,
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    task,
+};
 
 use super::{
     context::{Net, Scratch},
-    stream::{LINGER, Stream, close_gently},
+    input::Input,
+    stream::{LINGER, READ_BYTES, Stream, close_gently},
 };
-use crate::mqtt::{ids::ConnectionId, wire::Decoder};
+use crate::mqtt::{
+    hub::Hub,
+    ids::ConnectionId,
+    shares::{Account, Resource, SMALL_PACKET_BYTES, Ticket},
+};
+
+enum Flow {
+    GoesOn,
+    Ended,
+}
 
 pub(super) struct Pump<'a> {
     net: &'a Net,
@@ -25,7 +39,10 @@ pub(super) struct Pump<'a> {
     bytes_read: Rc<Cell<u64>>,
     /// Whether the socket was full at the last write.
     was_blocked: bool,
-    decoder: Decoder,
+    input: Input,
+    account: Account,
+    /// While it waits for its login's turn.
+    ticket: Option<Ticket>,
 }
 
 impl<'a> Pump<'a> {
@@ -34,7 +51,7 @@ impl<'a> Pump<'a> {
         id: ConnectionId,
         stream: Box<dyn Stream>,
         bytes_read: Rc<Cell<u64>>,
-        decoder: Decoder,
+        input: Input,
     ) -> Self {
         Self {
             net,
@@ -42,12 +59,17 @@ impl<'a> Pump<'a> {
             stream,
             bytes_read,
             was_blocked: false,
-            decoder,
+            input,
+            account: net.hub().peek(|hub| hub.account(id)),
+            ticket: None,
         }
     }
 
     pub(super) async fn run(mut self) {
+        self.net.lobby().leave(task::id());
         poll_fn(|cx| self.poll_open(cx)).await;
+        self.net.lobby().enter(task::id());
+        self.input.clear();
         self.net.hub().step(|hub| hub.close(self.id));
         let finish = async {
             poll_fn(|cx| self.poll_closing(cx)).await?;
@@ -61,40 +83,84 @@ impl<'a> Pump<'a> {
         let id = self.id;
         // After a failed write, what the client sent before it left is still read.
         let writable = !matches!(self.poll_write(cx), Poll::Ready(Err(_)));
-        let (open, wants_input) = self
-            .net
-            .hub()
-            .peek(|hub| (hub.is_open(id), hub.wants_input(id)));
-        if !open {
+        if !self.net.hub().peek(|hub| hub.is_open(id)) {
             return Poll::Ready(());
         }
-        if wants_input {
-            let Scratch { bytes, packets } = &mut *self.net.scratch();
-            let mut read = ReadBuf::new(bytes);
-            match Pin::new(&mut self.stream).poll_read(cx, &mut read) {
-                Poll::Ready(Ok(())) if !read.filled().is_empty() => {
-                    self.bytes_read.set(0);
-                    let decoded = self.decoder.feed(read.filled(), packets);
-                    self.net.hub().step(|hub| hub.receive(id, packets, decoded));
-                    // The answers go out after the other connections have had their turn, together with what those send.
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
-                Poll::Ready(_) => return Poll::Ready(()),
-                Poll::Pending if self.bytes_read.take() > 0 => {
-                    self.net.hub().peek(|hub| hub.note_progress(id))
-                }
-                Poll::Pending => {}
+        let needed = self.input.bytes_needed();
+        let weight = self
+            .net
+            .hub()
+            .peek(|hub| hub.wants_input(id, needed, cx.waker()));
+        match weight.map(|weight| self.poll_turn(cx, weight)) {
+            Some(Poll::Ready(Flow::Ended)) => return Poll::Ready(()),
+            Some(Poll::Ready(Flow::GoesOn)) => {
+                // The answers go out after the other connections have had their turn, together with what those send.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
+            // What a client has sent before it left is read in its turn.
+            Some(Poll::Pending) if self.ticket.is_none() && !writable => return Poll::Ready(()),
+            None if !writable => return Poll::Ready(()),
+            Some(Poll::Pending) | None => {}
         }
         self.net
             .hub()
             .peek(|hub| hub.outbox(id).wake_on_news(cx.waker()));
-        if writable {
-            Poll::Pending
-        } else {
-            Poll::Ready(())
+        Poll::Pending
+    }
+
+    /// Reads once, if its login has time left in this round.
+    fn poll_turn(&mut self, cx: &mut Context<'_>, weight: u32) -> Poll<Flow> {
+        let Some(time) = self.account.turn().left(weight) else {
+            self.net
+                .rounds()
+                .wait(&self.account, &mut self.ticket, cx.waker());
+            return Poll::Pending;
+        };
+        let started = Instant::now();
+        let flow = self.poll_read(cx, started + time);
+        self.account.turn().spend(started.elapsed(), weight);
+        if !self.input.has_left_over() {
+            self.ticket = None;
         }
+        flow
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>, turn_ends: Instant) -> Poll<Flow> {
+        let id = self.id;
+        let Scratch { bytes, packets } = &mut *self.net.scratch();
+        // Half of the share is kept for packets that have begun, or none of them could ever end.
+        let is_short = self.account.used(Resource::Input) > self.account.share(Resource::Input) / 2;
+        if !self.input.has_left_over() {
+            let most = if is_short {
+                self.input
+                    .bytes_missing()
+                    .clamp(SMALL_PACKET_BYTES, READ_BYTES)
+            } else {
+                READ_BYTES
+            };
+            let mut read = ReadBuf::new(&mut bytes[..most]);
+            let outcome = Pin::new(&mut self.stream).poll_read(cx, &mut read);
+            let has_bytes = self.bytes_read.take() > 0;
+            if has_bytes && outcome.is_pending() {
+                self.net.hub().peek(|hub| hub.note_progress(id));
+            }
+            if ready!(outcome).is_err() || read.filled().is_empty() {
+                return Poll::Ready(Flow::Ended);
+            }
+            self.input.decode(read.filled(), packets);
+        }
+        let is_between_packets = !packets.is_empty() || self.input.has_left_over();
+        self.net.hub().step(|hub| {
+            self.input.pass_on(packets, |packets, decoded| {
+                hub.receive(id, packets, decoded, || Instant::now() > turn_ends);
+            });
+            if is_between_packets && is_short {
+                self.input.shrink();
+            }
+            hub.set_input_bytes(id, self.input.bytes_held());
+        });
+        Poll::Ready(Flow::GoesOn)
     }
 
     /// Writes the rest, including what still waits for its commit.
@@ -114,13 +180,15 @@ impl<'a> Pump<'a> {
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let id = self.id;
         let mut stream = Pin::new(&mut self.stream);
+        let mut has_freed = false;
         let wrote = self.net.hub().peek(|hub| {
             let outbox = hub.outbox(id);
             if outbox.unwritten().is_empty() {
                 return Poll::Ready(Ok(false));
             }
             let written = ready!(stream.as_mut().poll_write(cx, outbox.unwritten()))?;
-            outbox.advance(written);
+            has_freed = outbox.advance(written);
+            hub.note_movement(id);
             Poll::Ready(if written == 0 {
                 Err(io::Error::from(io::ErrorKind::WriteZero))
             } else {
@@ -131,6 +199,9 @@ impl<'a> Pump<'a> {
         if ready!(wrote)? {
             if was_blocked {
                 self.net.hub().peek(|hub| hub.note_progress(id));
+            }
+            if has_freed {
+                self.net.hub().step(Hub::resume_stalled);
             }
             if self.net.hub().peek(|hub| hub.has_backlog(id)) {
                 self.net.hub().step(|hub| hub.refill(id));

@@ -1,105 +1,33 @@
 //! The messages that one session has still to get, or to acknowledge.
 
-use std::{collections::VecDeque, rc::Rc};
-
-use rmqtt_codec::types::QoS;
+use std::collections::VecDeque;
 
 use roost_store::clock::Now;
 
-use crate::mqtt::{deadline::Deadline, limits::Limits, message::Outbound, store::RowId};
+use super::{
+    authors::{Authors, Tab},
+    entry::{Body, HeldMessage, InFlight, Waiting},
+};
+use crate::mqtt::{
+    deadline::Deadline,
+    limits::Limits,
+    message::Outbound,
+    shares::{Account, Resource},
+    store::RowId,
+};
 
 /// How soon deadlines from an earlier boot notice that the wall clock has been set.
 const RECHECK_MS: i64 = 10_000;
 
 #[derive(Debug)]
-pub(crate) enum Body {
-    /// A backlog lives on disk, and costs 24 bytes of memory for each message.
-    Stored {
-        row: RowId,
-        size: u32,
-        /// It is addressed to this session's login, so the policy is told if it is lost.
-        is_addressed: bool,
-    },
-    Held(Rc<Outbound>),
-}
-
-/// A message at QoS 1 or 2 that has never been sent.
-#[derive(Debug)]
-pub(crate) struct Waiting {
-    pub(crate) body: Body,
-    pub(crate) expires: Deadline,
-}
-
-const _: () = assert!(size_of::<Waiting>() <= 24);
-
-impl Waiting {
-    pub(crate) fn row(&self) -> Option<RowId> {
-        match self.body {
-            Body::Stored { row, .. } => Some(row),
-            Body::Held(_) => None,
-        }
-    }
-    pub(crate) fn size(&self) -> u32 {
-        match &self.body {
-            Body::Stored { size, .. } => *size,
-            Body::Held(outbound) => outbound.message.size() as u32,
-        }
-    }
-}
-
-/// The packet that a sent message waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(clippy::enum_variant_names, reason = "MQTT's own names")]
-pub(crate) enum Stage {
-    PubAck,
-    PubRec,
-    PubComp,
-}
-
-/// A message that may have been sent.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct InFlight {
-    pub(crate) packet_id: u16,
-    pub(crate) stage: Stage,
-    /// `None` in a session that ends with its connection, which never sends anything twice.
-    pub(crate) row: Option<RowId>,
-    pub(crate) size: u32,
-    pub(crate) expires: Deadline,
-    /// How often this process has sent it again.
-    pub(crate) resends: u8,
-}
-
-impl InFlight {
-    pub(crate) fn new(
-        packet_id: u16,
-        qos: QoS,
-        row: Option<RowId>,
-        size: u32,
-        expires: Deadline,
-    ) -> Self {
-        let stage = if qos == QoS::ExactlyOnce {
-            Stage::PubRec
-        } else {
-            Stage::PubAck
-        };
-        Self {
-            packet_id,
-            stage,
-            row,
-            size,
-            expires,
-            resends: 0,
-        }
-    }
-}
-
-#[derive(Debug, Default)]
 pub(crate) struct Queue {
     waiting: VecDeque<Waiting>,
     /// What would be waiting if the rules allowed it.
     withheld: Vec<Waiting>,
     /// The rules forbid something that is in flight. That cannot be set aside, so nothing stored is sent.
     is_paused: bool,
+    /// The rules have changed, and what it has stored has yet to be judged by them.
+    is_under_review: bool,
     /// Oldest first, each with the count of packet ids that had been handed out before it.
     in_flight: VecDeque<(u64, InFlight)>,
     /// How many of `in_flight`, from the first, have been sent on the present connection.
@@ -107,15 +35,66 @@ pub(crate) struct Queue {
     ids_handed_out: u64,
     bytes: usize,
     /// QoS 0 messages for a socket that is congested.
-    live: VecDeque<Rc<Outbound>>,
+    live: VecDeque<HeldMessage>,
     live_bytes: usize,
     /// The monotonic time at which something may have expired.
     recheck: Option<i64>,
+    /// What its session's login pays for.
+    own: Tab,
+    authors: Authors,
 }
 
 impl Queue {
+    pub(super) fn new(account: &Account) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            withheld: Vec::new(),
+            is_paused: false,
+            is_under_review: false,
+            in_flight: VecDeque::new(),
+            on_wire: 0,
+            ids_handed_out: 0,
+            bytes: 0,
+            live: VecDeque::new(),
+            live_bytes: 0,
+            recheck: None,
+            own: Tab::new(account),
+            authors: Authors::default(),
+        }
+    }
+
+    /// How much of the store, or else of the memory, it would free if no other queue had the same messages.
+    pub(crate) fn weight(&self, resource: Resource) -> u64 {
+        let cost = self.own.cost();
+        match resource {
+            Resource::Store => cost.on_disk,
+            _ if cost.on_disk > 0 => cost.in_memory + self.live_bytes as u64,
+            _ => cost.in_memory + (self.live_bytes + self.bytes) as u64,
+        }
+    }
+
+    pub(crate) fn has_author(&self, author: &Account) -> bool {
+        self.authors.tab_of(author).is_some()
+    }
+
+    /// A queue that others have filled still takes a sixteenth more from each author, up to half as much again.
+    pub(super) fn spares_room_for(&self, author: &Account, limits: &Limits) -> bool {
+        let is_below = |messages: usize, bytes: usize, sixteenths: usize| {
+            16 * messages < sixteenths * limits.queue_messages
+                && 16 * bytes < sixteenths * limits.queue_bytes
+        };
+        let has_little = |tab: &Tab| is_below(tab.messages(), tab.cost().on_disk as usize, 1);
+        let is_unsent = self.len() > self.in_flight.len();
+        is_unsent
+            && self.authors.tab_of(author).is_none_or(has_little)
+            && is_below(self.len(), self.bytes, 24)
+    }
     pub(crate) fn len(&self) -> usize {
         self.waiting.len() + self.withheld.len() + self.in_flight.len()
+    }
+
+    pub(crate) fn len_with_live(&self) -> usize {
+        self.len() + self.live.len()
     }
 
     /// An empty queue takes any one message.
@@ -145,8 +124,31 @@ impl Queue {
         in_flight.chain(self.unsent().filter_map(Waiting::row))
     }
 
+    /// The stored messages in the order of sending, each with its size.
+    pub(crate) fn rows_to_send(&self) -> impl Iterator<Item = (RowId, u32)> {
+        let again = self
+            .in_flight
+            .range(self.on_wire..)
+            .map(|(_, sent)| (sent.row, sent.size));
+        let first_time = self
+            .waiting
+            .iter()
+            .map(|waiting| (waiting.row(), waiting.size()));
+        again
+            .chain(first_time)
+            .map_while(|(row, size)| Some((row?, size)))
+    }
+
     pub(crate) fn is_paused(&self) -> bool {
-        self.is_paused
+        self.is_paused || self.is_under_review
+    }
+
+    pub(crate) fn is_under_review(&self) -> bool {
+        self.is_under_review
+    }
+
+    pub(crate) fn begin_review(&mut self) {
+        self.is_under_review = true;
     }
 
     /// All that has never been sent.
@@ -154,8 +156,8 @@ impl Queue {
         self.waiting.iter().chain(&self.withheld)
     }
 
-    /// Sets aside the stored messages that `forbidden` picks and, with `release`, puts the others back in their places.
-    /// Gives how many are held back.
+    /// Ends a review. It sets aside the stored messages that `forbidden` picks and, with `release`, puts the others back
+    /// in their places. Gives how many are held back.
     pub(crate) fn withhold(&mut self, forbidden: impl Fn(RowId) -> bool, release: bool) -> usize {
         let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
         if release && !self.withheld.is_empty() {
@@ -170,11 +172,21 @@ impl Queue {
             .iter()
             .filter(|(_, sent)| sent.row.is_some_and(&forbidden))
             .count();
+        self.is_under_review = false;
         self.is_paused = in_flight > 0 || (self.is_paused && !release);
         self.withheld.len() + in_flight
     }
 
-    pub(crate) fn push(&mut self, waiting: Waiting, now: &Now) {
+    /// With its author, if that is to pay for it.
+    pub(crate) fn push(&mut self, mut waiting: Waiting, payer: Option<&Account>, now: &Now) {
+        let cost = waiting.cost();
+        match (
+            &mut waiting.body,
+            payer.and_then(|payer| self.authors.add(payer, cost)),
+        ) {
+            (Body::Stored { author, .. }, Some(id)) => *author = Some(id),
+            _ => self.own.add(cost),
+        }
         self.note_deadline(waiting.expires, now);
         self.bytes += waiting.size() as usize;
         self.waiting.push_back(waiting);
@@ -196,8 +208,18 @@ impl Queue {
 
     pub(crate) fn pop(&mut self) -> Option<Waiting> {
         let waiting = self.waiting.pop_front()?;
-        self.bytes -= waiting.size() as usize;
+        self.note_gone(&waiting);
         Some(waiting)
+    }
+
+    fn note_gone(&mut self, waiting: &Waiting) {
+        self.bytes -= waiting.size() as usize;
+        match waiting.body {
+            Body::Stored {
+                author: Some(id), ..
+            } => self.authors.subtract(id, waiting.cost()),
+            _ => self.own.subtract(waiting.cost()),
+        }
     }
 
     /// Takes out the unsent messages that `doomed` picks.
@@ -206,19 +228,14 @@ impl Queue {
         let mut taken: Vec<_> = waiting.extract_if(.., |waiting| doomed(waiting)).collect();
         taken.extend(self.withheld.extract_if(.., |waiting| doomed(waiting)));
         self.waiting = waiting.into();
-        self.bytes -= taken
-            .iter()
-            .map(|waiting| waiting.size() as usize)
-            .sum::<usize>();
+        for waiting in &taken {
+            self.note_gone(waiting);
+        }
         taken
     }
 
-    /// Takes out what has expired and passes `ready`. It looks only when something may have.
-    pub(crate) fn extract_expired(
-        &mut self,
-        now: &Now,
-        ready: impl Fn(&Waiting) -> bool,
-    ) -> Vec<Waiting> {
+    /// Takes out what has expired. It looks only when something may have.
+    pub(crate) fn extract_expired(&mut self, now: &Now) -> Vec<Waiting> {
         if self
             .recheck
             .take_if(|recheck| *recheck <= now.uptime())
@@ -226,7 +243,7 @@ impl Queue {
         {
             return Vec::new();
         }
-        let expired = self.extract(|waiting| waiting.expires.has_passed(now) && ready(waiting));
+        let expired = self.extract(|waiting| waiting.expires.has_passed(now));
         if let Some(next) = self
             .unsent()
             .map(|waiting| waiting.expires)
@@ -256,6 +273,7 @@ impl Queue {
 
     pub(crate) fn launch(&mut self, sent: InFlight) {
         self.bytes += sent.size as usize;
+        self.own.add(sent.cost());
         self.in_flight.push_back((self.ids_handed_out, sent));
         self.on_wire += 1;
     }
@@ -263,6 +281,7 @@ impl Queue {
     /// Adds a message that was in flight before the restart. It counts as a whole round of ids old.
     pub(crate) fn restore_in_flight(&mut self, sent: InFlight) {
         self.bytes += sent.size as usize;
+        self.own.add(sent.cost());
         self.in_flight.push_back((0, sent));
         self.ids_handed_out = u64::from(u16::MAX) + u64::from(sent.packet_id);
     }
@@ -292,6 +311,7 @@ impl Queue {
         let (_, sent) = self.in_flight.remove(index)?;
         self.on_wire -= usize::from(index < self.on_wire);
         self.bytes -= sent.size as usize;
+        self.own.subtract(sent.cost());
         Some(sent)
     }
 
@@ -303,24 +323,29 @@ impl Queue {
         self.live.len() >= limits.queue_messages || self.live_bytes >= limits.queue_bytes
     }
 
-    pub(crate) fn push_live(&mut self, outbound: Rc<Outbound>) {
-        self.live_bytes += outbound.message.size();
-        self.live.push_back(outbound);
+    pub(crate) fn push_live(&mut self, held: HeldMessage) {
+        self.live_bytes += held.outbound.message.size();
+        self.own.add(HeldMessage::COST);
+        self.live.push_back(held);
     }
 
-    pub(crate) fn pop_live(&mut self) -> Option<Rc<Outbound>> {
-        let outbound = self.live.pop_front()?;
-        self.live_bytes -= outbound.message.size();
-        Some(outbound)
+    pub(crate) fn front_live(&self) -> Option<&Outbound> {
+        self.live.front().map(|held| &held.outbound)
+    }
+
+    pub(crate) fn pop_live(&mut self) -> Option<HeldMessage> {
+        let held = self.live.pop_front()?;
+        self.live_bytes -= held.outbound.message.size();
+        self.own.subtract(HeldMessage::COST);
+        Some(held)
     }
 
     pub(crate) fn retain_live(&mut self, keep: impl Fn(&Outbound) -> bool) {
-        self.live.retain(|outbound| keep(outbound));
-        self.live_bytes = self
-            .live
-            .iter()
-            .map(|outbound| outbound.message.size())
-            .sum();
+        for _ in 0..self.live.len() {
+            if let Some(held) = self.pop_live().filter(|held| keep(&held.outbound)) {
+                self.push_live(held);
+            }
+        }
     }
 
     /// Gives back the memory of a backlog that has drained.
@@ -338,12 +363,77 @@ impl Queue {
 
 #[cfg(test)]
 mod tests {
+    use rmqtt_codec::types::QoS;
+
     use super::*;
+    use crate::mqtt::session::Addressing;
+
+    #[test]
+    fn each_login_is_charged_for_exactly_what_it_has_in_a_queue() {
+        let mut rng = fastrand::Rng::with_seed(14);
+        let now =
+            roost_store::clock::Clock::resume(Vec::new(), "", roost_store::clock::Reading::take())
+                .now()
+                .clone();
+        let accounts = [(); 3].map(|()| Account::alone(&Limits::default()));
+        let mut queue = Queue::new(&accounts[0]);
+        let mut model = std::collections::BTreeMap::new();
+        for row in (1..5_000).map(RowId::for_test) {
+            match rng.u8(..8) {
+                0..4 => {
+                    let payer = rng.usize(..3);
+                    let waiting = Waiting::stored(
+                        row,
+                        rng.u32(40..9_000),
+                        Addressing::OnlyCopy,
+                        Deadline::NEVER,
+                    );
+                    model.insert(row, (payer, waiting.cost().on_disk));
+                    queue.push(waiting, (payer > 0).then(|| &accounts[payer]), &now);
+                }
+                4 | 5 => {
+                    if let Some(next) = queue.pop() {
+                        queue.launch(InFlight::new(
+                            1,
+                            QoS::AtLeastOnce,
+                            next.row(),
+                            next.size(),
+                            next.expires,
+                        ));
+                        model.get_mut(&next.row().unwrap()).unwrap().0 = 0;
+                    }
+                }
+                6 => {
+                    _ = queue
+                        .land(|_| true)
+                        .map(|sent| model.remove(&sent.row.unwrap()))
+                }
+                _ => {
+                    for gone in queue.extract(|_| rng.u8(..20) == 0) {
+                        model.remove(&gone.row().unwrap());
+                    }
+                }
+            }
+            for (index, account) in accounts.iter().enumerate() {
+                let own = model.values().filter(|(payer, _)| *payer == index);
+                assert_eq!(
+                    account.used(Resource::Store),
+                    own.map(|(_, bytes)| bytes).sum::<u64>()
+                );
+            }
+        }
+        drop(queue);
+        assert!(
+            accounts
+                .iter()
+                .all(|it| it.used(Resource::Store) + it.used(Resource::Backlog) == 0)
+        );
+    }
 
     #[test]
     fn a_packet_id_is_never_handed_out_while_it_is_in_flight() {
         let mut rng = fastrand::Rng::with_seed(5);
-        let mut queue = Queue::default();
+        let mut queue = Queue::new(&Account::alone(&Limits::default()));
         let sent = |packet_id| InFlight::new(packet_id, QoS::AtLeastOnce, None, 1, Deadline::NEVER);
         let mut stuck = vec![65_535, 3, 2];
         for &id in stuck.iter() {

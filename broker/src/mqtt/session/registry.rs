@@ -1,4 +1,4 @@
-//! All sessions, and how many each login has.
+//! All sessions.
 
 use std::ops::{Index, IndexMut};
 
@@ -8,14 +8,7 @@ use roost_proto::Name;
 use slab::Slab;
 
 use super::state::Session;
-use crate::mqtt::ids::{ConnectionId, SessionId};
-
-/// What one login has at present.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Usage {
-    pub(crate) connections: usize,
-    pub(crate) stored_sessions: usize,
-}
+use crate::mqtt::ids::SessionId;
 
 /// Names one session for good, where its id may go to a later one.
 #[derive(Clone, Copy, Debug)]
@@ -31,18 +24,13 @@ pub(crate) struct Sessions {
     last_serial: u64,
     /// A session belongs to a login and a client id together, so no login can take over another's.
     by_client: HashMap<(Name, ByteString), SessionId>,
-    usage: HashMap<Name, Usage>,
-    connected: usize,
-    /// Those whose next message cannot be had until a commit has ended, or time has passed.
+    /// Those whose next message cannot be had until a commit has ended, memory is free, or time has passed.
     stalled: HashSet<SessionId>,
 }
 
 impl Sessions {
     pub(crate) fn insert(&mut self, session: Session) -> SessionId {
         let client = (session.login().clone(), session.client_id().clone());
-        if session.is_stored() {
-            self.change_usage(session.login().clone(), |usage| usage.stored_sessions += 1);
-        }
         self.last_serial += 1;
         let id = SessionId(self.slab.insert((self.last_serial, session)));
         self.by_client.insert(client, id);
@@ -51,45 +39,19 @@ impl Sessions {
 
     pub(crate) fn remove(&mut self, id: SessionId) {
         let (_, session) = self.slab.remove(id.0);
-        if session.is_stored() {
-            self.change_usage(session.login().clone(), |usage| usage.stored_sessions -= 1);
-        }
         self.stalled.remove(&id);
         self.by_client
             .remove(&(session.login().clone(), session.client_id().clone()));
-    }
-
-    pub(crate) fn attach(&mut self, id: SessionId, connection: ConnectionId) {
-        self[id].set_connection(Some(connection));
-        self.connected += 1;
-        self.change_usage(self[id].login().clone(), |usage| usage.connections += 1);
-    }
-
-    pub(crate) fn detach(&mut self, id: SessionId) {
-        self[id].set_connection(None);
-        self[id].queue_mut().rewind();
-        self.connected -= 1;
-        self.change_usage(self[id].login().clone(), |usage| usage.connections -= 1);
-    }
-
-    fn change_usage(&mut self, login: Name, change: impl FnOnce(&mut Usage)) {
-        let mut usage = self.usage.remove(&login).unwrap_or_default();
-        change(&mut usage);
-        if usage != Usage::default() {
-            self.usage.insert(login, usage);
-        }
-    }
-
-    pub(crate) fn usage_of(&self, login: &Name) -> Usage {
-        self.usage.get(login).copied().unwrap_or_default()
     }
 
     pub(crate) fn len(&self) -> usize {
         self.slab.len()
     }
 
-    pub(crate) fn connected(&self) -> usize {
-        self.connected
+    /// Gives back the memory of sessions that have ended.
+    pub(crate) fn shrink(&mut self) {
+        self.slab.shrink_to_fit();
+        self.by_client.shrink_to(2 * self.slab.len());
     }
 
     pub(crate) fn find(&self, login: &Name, client_id: &ByteString) -> Option<SessionId> {

@@ -1,91 +1,122 @@
-//! Whether a session's queue, and the store, have room for one more message.
+//! Whether the receivers of a message have room for it.
 
+use foldhash::HashMap;
+use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
 
-use super::state::Session;
+use super::{entry::HELD_BYTES, registry::Sessions, state::Session, targets::Target};
 use crate::mqtt::{
     limits::Limits,
+    shares::{Account, Resource},
+    store::bytes_on_disk,
     wire::{Code, Fault},
 };
 
-#[derive(Clone, Copy)]
-pub(crate) struct Room<'a> {
-    pub(crate) limits: &'a Limits,
-    /// What the stored queues take up at present.
-    pub(crate) stored_bytes: u64,
+/// For a message at QoS 1 or 2, with its author if it is addressed to this session. One that drops its oldest always has room.
+pub(crate) fn check_room(
+    session: &Session,
+    size: usize,
+    author: Option<&Account>,
+    limits: &Limits,
+) -> Result<(), Fault> {
+    if session.when_full() == WhenFull::DropOldest {
+        return Ok(());
+    }
+    let queue = session.queue();
+    let author = author.filter(|_| session.is_main());
+    if queue.is_full(size, limits)
+        && !author.is_some_and(|author| queue.spares_room_for(author, limits))
+    {
+        author
+            .unwrap_or(session.account())
+            .note_hit(Resource::Queue);
+        let reason = format!("the queue of `{}` is full", session.login());
+        return Err(Fault::new(Code::QuotaExceeded, reason).hint(
+            "wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes",
+        ));
+    }
+    if !session.is_stored() {
+        return session
+            .account()
+            .check(Resource::Backlog, size as u64 + HELD_BYTES);
+    }
+    // An author who has filled its share can still reach a receiver that keeps up.
+    let keeps_up = session.connection().is_some() && queue.is_clear();
+    let payer = author.filter(|_| !keeps_up).unwrap_or(session.account());
+    payer.check(Resource::Store, bytes_on_disk(size as u32))?;
+    payer.check(Resource::Backlog, 0)
 }
 
-impl Room<'_> {
-    /// Backlogs that can be dropped leave room for those that cannot, and both leave room for clients that keep up:
-    /// it takes such a client to clear a backlog.
-    pub(crate) fn is_store_full(self, session: &Session, size: usize) -> bool {
-        if !session.is_stored() {
-            return false;
-        }
-        let keeps_up = session.connection().is_some() && session.queue().is_clear();
-        let eighths = match session.when_full() {
-            _ if keeps_up => 8,
-            WhenFull::Refuse => 7,
-            WhenFull::DropOldest => 6,
-        };
-        self.stored_bytes + size as u64 > self.limits.store_bytes / 8 * eighths
-    }
-
-    /// For a message at QoS 1 or 2. A session that drops its oldest always has room.
-    pub(crate) fn check(self, session: &Session, size: usize) -> Result<(), Fault> {
-        if session.when_full() == WhenFull::DropOldest {
-            return Ok(());
-        }
-        if session.queue().is_full(size, self.limits) {
-            let fault = Fault::new(
-                Code::QuotaExceeded,
-                format!("the queue of `{}` is full", session.login()),
-            );
-            return Err(fault
-                .hint("wait until it has caught up, or raise limits.queue_messages and limits.queue_bytes"));
-        }
-        if self.is_store_full(session, size) {
-            return Err(Fault::new(
-                Code::QuotaExceeded,
-                "the broker's store is full (limits.store_bytes)",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Each stored copy of a message passes through memory, all in one step.
-    pub(crate) fn check_copies(self, copies: usize, size: usize) -> Result<(), Fault> {
-        if copies.saturating_sub(1) as u64 * size as u64 > self.limits.store_bytes / 4 {
-            return Err(Fault::new(
-                Code::QuotaExceeded,
-                "its copies would take over a quarter of limits.store_bytes",
-            ));
-        }
-        Ok(())
-    }
-
-    /// The retained messages of a new subscription are queued even past the queue's limit. So that this cannot be
-    /// repeated without end, a queue that is already twice past it is refused.
-    pub(crate) fn check_retained(
-        self,
-        session: &Session,
-        bytes_to_store: u64,
-    ) -> Result<(), Fault> {
-        let twice = Limits {
-            queue_messages: 2 * self.limits.queue_messages,
-            queue_bytes: 2 * self.limits.queue_bytes,
-            ..*self.limits
-        };
-        // Like a backlog that can be dropped, they leave a quarter of the store to others.
-        let reason = if bytes_to_store > 0
-            && self.stored_bytes + bytes_to_store > self.limits.store_bytes / 4 * 3
-        {
-            "the store is too full for the retained messages of a subscription"
-        } else if session.queue().is_full(0, &twice) || session.queue().is_live_full(&twice) {
-            "the queue is too full for the retained messages of a subscription"
+/// The retained messages of a new subscription are queued even past the queue's limit. So that this cannot be repeated
+/// without end, a queue that is already twice past it is refused, and so is a login whose shares would not hold them.
+pub(crate) fn check_room_for_retained(
+    session: &Session,
+    messages: impl Iterator<Item = (QoS, usize)>,
+    limits: &Limits,
+) -> Result<(), Fault> {
+    let mut on_disk = 0;
+    let mut in_memory = 0;
+    for (qos, size) in messages {
+        if session.is_stored() && qos != QoS::AtMostOnce {
+            on_disk += bytes_on_disk(size as u32);
         } else {
-            return Ok(());
-        };
-        Err(Fault::new(Code::QuotaExceeded, reason))
+            in_memory += size as u64 + HELD_BYTES;
+        }
     }
+    // What drops its oldest makes room for them. They only have to fit the share.
+    let account = session.account();
+    for (resource, amount) in [(Resource::Store, on_disk), (Resource::Backlog, in_memory)] {
+        match session.when_full() {
+            _ if amount == 0 => {}
+            WhenFull::DropOldest if amount <= account.share(resource) => {}
+            _ => account.check(resource, amount)?,
+        }
+    }
+    let twice = Limits {
+        queue_messages: 2 * limits.queue_messages,
+        queue_bytes: 2 * limits.queue_bytes,
+        ..*limits
+    };
+    if session.queue().is_full(0, &twice) || session.queue().is_live_full(&twice) {
+        let reason = "the queue is too full for the retained messages of a subscription";
+        return Err(Fault::new(Code::QuotaExceeded, reason));
+    }
+    Ok(())
+}
+
+/// Each stored copy of a message passes through memory, all in one commit. So a login with too many sessions for it
+/// misses it in some of them, which are taken out of the targets and given back. The absent ones go first.
+pub(crate) fn limit_copies(
+    targets: &mut Vec<Target>,
+    sessions: &Sessions,
+    size: usize,
+    limits: &Limits,
+) -> Result<Vec<Target>, Fault> {
+    let fit_in = |bytes: u64| 1 + bytes / size as u64;
+    let of_one_login = limits.memory() / 10;
+    if (targets.len() * size) as u64 <= of_one_login {
+        return Ok(Vec::new());
+    }
+    targets.sort_by_key(|target| sessions[target.session].connection().is_none());
+    let mut copies = HashMap::<_, u64>::default();
+    let is_too_many = |target: &mut Target| {
+        let count = copies.entry(sessions[target.session].login()).or_default();
+        *count += u64::from(target.is_stored(sessions));
+        target.is_stored(sessions) && *count > fit_in(of_one_login)
+    };
+    let missed: Vec<_> = targets.extract_if(.., is_too_many).collect();
+    let mut missing = missed.iter().map(|target| &sessions[target.session]);
+    let reason =
+        if let Some(session) = missing.find(|session| session.when_full() == WhenFull::Refuse) {
+            session.account().note_hit(Resource::Backlog);
+            format!(
+                "login `{}` has too many sessions for a message of this size",
+                session.login()
+            )
+        } else if copies.values().sum::<u64>() - missed.len() as u64 > fit_in(limits.memory() / 4) {
+            "its stored copies would take over a quarter of limits.memory_bytes".into()
+        } else {
+            return Ok(missed);
+        };
+    Err(Fault::new(Code::QuotaExceeded, reason))
 }

@@ -9,21 +9,31 @@ use roost_proto::Name;
 use roost_store::clock::Now;
 use roost_text::quoted;
 
-use super::queue::Queue;
+use super::{ahead::Ahead, queue::Queue, unread::Unread};
 use crate::mqtt::{
     deadline::Deadline,
     ids::ConnectionId,
     log::QUIET_MS,
     policy::Treatment,
     publication::Publication,
-    store::{Change, Commit, SessionKey, SessionRecord, Store},
+    shares::{Account, Charge, Rank, Resource},
+    store::{Change, Commit, RowId, SessionKey, SessionRecord, Store},
+    wire::Fault,
 };
 
 /// MQTT's Session Expiry Interval for that.
 const NEVER_EXPIRES: u32 = u32::MAX;
 
+/// The memory that one takes, beside its client id and what it holds.
+const SESSION_BYTES: u64 = 1_024;
+const PACKET_ID_BYTES: u64 = 32;
+/// So many QoS 2 packet ids count as part of the session.
+const USUAL_PACKET_IDS: usize = 32;
+
 pub(crate) struct Session {
-    login: Name,
+    /// On its login's account.
+    memory: Charge,
+    _counted: Charge,
     client_id: ByteString,
     role: Arc<Role>,
     /// It holds addressed messages, or is a witness's. Whatever its role says, it is kept and drops nothing.
@@ -39,6 +49,9 @@ pub(crate) struct Session {
     is_unclaimed: bool,
     connection: Option<ConnectionId>,
     queue: Queue,
+    ahead: Ahead,
+    /// Only of a main session that has been sent something.
+    unread: Option<Box<Unread>>,
     /// QoS 2 packet ids that the client has not released, each with the commit that stores its message.
     received: HashMap<u16, Option<Commit>>,
     delayed_will: Option<Box<(Deadline, Publication)>>,
@@ -50,13 +63,14 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(
-        login: Name,
+        account: &Account,
         client_id: ByteString,
         key: Option<SessionKey>,
         expiry_s: u32,
     ) -> Self {
         Self {
-            login,
+            memory: account.charge(Resource::State, SESSION_BYTES + client_id.len() as u64),
+            _counted: account.charge(Resource::Sessions, key.is_some().into()),
             client_id,
             role: Arc::default(),
             is_guarded: false,
@@ -67,7 +81,9 @@ impl Session {
             ends: Deadline::NEVER,
             is_unclaimed: false,
             connection: None,
-            queue: Queue::default(),
+            queue: Queue::new(account),
+            ahead: Ahead::new(account),
+            unread: None,
             received: HashMap::default(),
             delayed_will: None,
             unlogged_drops: 0,
@@ -76,28 +92,45 @@ impl Session {
     }
 
     /// One that waits for its login's first connection.
-    pub(crate) fn unclaimed(login: &Name, key: SessionKey) -> Self {
+    pub(crate) fn unclaimed(account: &Account, key: SessionKey) -> Self {
         Self {
             is_unclaimed: true,
-            ..Self::new(login.clone(), (**login).into(), Some(key), NEVER_EXPIRES)
-        }
-    }
-
-    pub(crate) fn restored(record: SessionRecord) -> Self {
-        Self {
-            ends: Deadline::from_stamp(record.ends),
-            is_unclaimed: record.is_unclaimed,
             ..Self::new(
-                record.login,
-                record.client_id,
-                Some(record.key),
-                record.expiry_s,
+                account,
+                (**account.login()).into(),
+                Some(key),
+                NEVER_EXPIRES,
             )
         }
     }
 
+    pub(crate) fn restored(account: &Account, record: SessionRecord) -> Self {
+        Self {
+            ends: Deadline::from_stamp(record.ends),
+            is_unclaimed: record.is_unclaimed,
+            ..Self::new(account, record.client_id, Some(record.key), record.expiry_s)
+        }
+    }
+
+    fn recount_memory(&mut self) {
+        let will = self
+            .delayed_will
+            .as_ref()
+            .map_or(0, |will| will.1.message.size());
+        let packet_ids = self.received.len().saturating_sub(USUAL_PACKET_IDS) as u64;
+        self.memory.set(
+            SESSION_BYTES + (self.client_id.len() + will) as u64 + packet_ids * PACKET_ID_BYTES,
+        );
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> &Account {
+        self.memory.account()
+    }
+
+    #[inline]
     pub(crate) fn login(&self) -> &Name {
-        &self.login
+        self.account().login()
     }
 
     pub(crate) fn client_id(&self) -> &ByteString {
@@ -120,8 +153,55 @@ impl Session {
         self.connection
     }
 
-    pub(super) fn set_connection(&mut self, connection: Option<ConnectionId>) {
-        self.connection = connection;
+    pub(crate) fn attach(&mut self, connection: ConnectionId) {
+        self.connection = Some(connection);
+    }
+
+    pub(crate) fn detach(&mut self) {
+        self.connection = None;
+        self.queue.rewind();
+        self.ahead.clear();
+        self.unread = None;
+    }
+
+    pub(crate) fn ahead(&self) -> &Ahead {
+        &self.ahead
+    }
+
+    /// With the queue that it reads ahead in.
+    pub(crate) fn ahead_mut(&mut self) -> (&mut Ahead, &Queue) {
+        (&mut self.ahead, &self.queue)
+    }
+
+    /// Has a message count against its publisher until this session has taken it, if everybody needs this session.
+    #[inline]
+    pub(crate) fn note_unread(
+        &mut self,
+        payer: &Account,
+        row: Option<RowId>,
+        size: usize,
+        now: &Now,
+    ) {
+        if self.is_main() && self.connection.is_some() && payer.rank() != Rank::Unlimited {
+            let unread = self.unread.get_or_insert_default();
+            unread.add(payer, row, size, self.is_witness, now.uptime());
+        }
+    }
+
+    pub(crate) fn note_taken(&mut self, row: RowId) {
+        if let Some(unread) = &mut self.unread {
+            unread.note_taken(row);
+        }
+    }
+
+    pub(crate) fn tick(&mut self, now: &Now) {
+        if let Some(unread) = &mut self.unread {
+            unread.tick(now.uptime());
+        }
+        self.queue.shrink();
+        if self.ahead.bytes() > 0 && self.queue.is_clear() {
+            self.ahead.clear();
+        }
     }
 
     pub(crate) fn queue(&self) -> &Queue {
@@ -150,6 +230,12 @@ impl Session {
 
     pub(crate) fn is_guarded(&self) -> bool {
         self.is_guarded
+    }
+
+    /// Whether it is the one that an addressee or a witness has under its own name.
+    #[inline]
+    pub(crate) fn is_main(&self) -> bool {
+        self.is_guarded && *self.client_id == **self.login()
     }
 
     pub(crate) fn is_witness(&self) -> bool {
@@ -190,7 +276,7 @@ impl Session {
         let Some(key) = self.key else { return };
         let record = SessionRecord {
             key,
-            login: self.login.clone(),
+            login: self.login().clone(),
             client_id: self.client_id.clone(),
             expiry_s: self.expiry_s,
             ends: self.ends.stamp(),
@@ -232,6 +318,7 @@ impl Session {
         let is_unchanged = was_present && self.expiry_s == expiry_s && self.ends == Deadline::NEVER;
         self.ends = Deadline::NEVER;
         self.delayed_will = None;
+        self.recount_memory();
         if !is_unchanged {
             self.set_expiry(expiry_s, store);
         }
@@ -241,6 +328,13 @@ impl Session {
     /// For a QoS 2 packet id that is in use: the commit that its PUBREC waits for.
     pub(crate) fn received(&self, packet_id: u16) -> Option<Option<Commit>> {
         self.received.get(&packet_id).copied()
+    }
+
+    pub(crate) fn check_room_for_packet_id(&self) -> Result<(), Fault> {
+        if self.received.len() < USUAL_PACKET_IDS {
+            return Ok(());
+        }
+        self.account().check(Resource::State, PACKET_ID_BYTES)
     }
 
     /// Remembers a QoS 2 packet id, in the same commit as its message. Gives what its PUBREC must wait for.
@@ -259,17 +353,22 @@ impl Session {
             commit = store.barrier();
         }
         self.received.insert(packet_id, commit);
+        self.recount_memory();
         commit
     }
 
     pub(crate) fn restore_received(&mut self, packet_id: u16) {
         self.received.insert(packet_id, None);
+        self.recount_memory();
     }
 
     /// False if the packet id was not in use.
     pub(crate) fn release(&mut self, packet_id: u16, store: &mut Store) -> bool {
         let was_known = self.received.remove(&packet_id).is_some();
         if was_known {
+            self.received
+                .shrink_to(USUAL_PACKET_IDS + 4 * self.received.len());
+            self.recount_memory();
             self.save(store, |session| Change::Received {
                 session,
                 packet_id,
@@ -295,11 +394,13 @@ impl Session {
                 });
             }
         }
+        self.recount_memory();
         count
     }
 
     pub(crate) fn delay_will(&mut self, due: Deadline, will: Publication) {
         self.delayed_will = Some(Box::new((due, will)));
+        self.recount_memory();
     }
 
     pub(crate) fn take_will_if(
@@ -309,6 +410,7 @@ impl Session {
         let (_, will) = *self
             .delayed_will
             .take_if(|delayed| test(delayed.0, &delayed.1))?;
+        self.recount_memory();
         Some(will)
     }
 
@@ -330,7 +432,7 @@ impl Session {
             self.quiet_until = now.uptime() + QUIET_MS;
             tracing::warn!(
                 "the queue of login {}, client {}, is full: dropped its {dropped} oldest messages",
-                self.login,
+                self.login(),
                 quoted(&self.client_id)
             );
         }

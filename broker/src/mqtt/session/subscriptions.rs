@@ -13,8 +13,42 @@ use crate::mqtt::{
     limits::Limits,
     publication::Publication,
     router::{FilterId, Router},
+    shares::{Account, Charge, Resource},
     store::SubscriptionOptions,
+    wire::{Code, Fault},
 };
+
+/// The memory that one takes, beside the three copies of its text.
+const SUBSCRIPTION_BYTES: u64 = 512;
+/// For a filter with levels after a wildcard. Any number of those can share a stem, and then the router keeps a log for
+/// each, and compares each with everybody's new topics.
+const INNER_WILDCARD_BYTES: u64 = 8 << 10;
+
+fn memory_of(filter: &str) -> u64 {
+    let has_inner_wildcard = filter.contains("+/");
+    let base = if has_inner_wildcard {
+        INNER_WILDCARD_BYTES
+    } else {
+        SUBSCRIPTION_BYTES
+    };
+    base + 3 * filter.len() as u64
+}
+
+/// For a new subscription, given how many its session has.
+pub(crate) fn check_subscription(
+    account: &Account,
+    filter: &str,
+    of_session: usize,
+    limits: &Limits,
+) -> Result<(), Fault> {
+    if of_session >= limits.subscriptions_per_session {
+        account.note_hit(Resource::Subscriptions);
+        let reason = "the session has too many subscriptions (limits.subscriptions_per_session)";
+        return Err(Fault::new(Code::QuotaExceeded, reason));
+    }
+    account.check(Resource::Subscriptions, 1)?;
+    account.check(Resource::State, memory_of(filter))
+}
 
 /// Who gets what one filter matches.
 #[derive(Default)]
@@ -36,6 +70,7 @@ struct Subscription {
     filter: FilterId,
     seat: Seat,
     options: SubscriptionOptions,
+    _charges: [Charge; 2],
 }
 
 #[derive(Debug)]
@@ -48,12 +83,13 @@ enum Seat {
 pub(crate) struct Subscriptions {
     router: Router<Audience>,
     by_session: HashMap<SessionId, HashMap<ByteString, Subscription>>,
-    count: usize,
 }
 
 impl Subscriptions {
-    pub(crate) fn len(&self) -> usize {
-        self.count
+    /// Gives back the memory of subscriptions that have ended.
+    pub(crate) fn shrink(&mut self) {
+        self.router.shrink();
+        self.by_session.shrink_to(2 * self.by_session.len());
     }
 
     pub(crate) fn count_of(&self, session: SessionId) -> usize {
@@ -75,6 +111,7 @@ impl Subscriptions {
     pub(crate) fn insert(
         &mut self,
         session: SessionId,
+        account: &Account,
         text: ByteString,
         options: SubscriptionOptions,
     ) {
@@ -95,26 +132,33 @@ impl Subscriptions {
                 Seat::Shared(group.into())
             }
         };
-        self.by_session.entry(session).or_default().insert(
-            text,
-            Subscription {
-                filter,
-                seat,
-                options,
-            },
-        );
-        self.count += 1;
+        let _charges = [
+            account.charge(Resource::Subscriptions, 1),
+            account.charge(Resource::State, memory_of(&text)),
+        ];
+        let subscription = Subscription {
+            filter,
+            seat,
+            options,
+            _charges,
+        };
+        self.by_session
+            .entry(session)
+            .or_default()
+            .insert(text, subscription);
     }
 
     /// False if there was no such subscription.
     pub(crate) fn remove(&mut self, session: SessionId, text: &str) -> bool {
-        let removed = self
-            .by_session
-            .get_mut(&session)
-            .and_then(|own| own.remove(text));
-        removed
-            .map(|subscription| self.leave_audience(session, subscription))
-            .is_some()
+        let Some(own) = self.by_session.get_mut(&session) else {
+            return false;
+        };
+        let Some(subscription) = own.remove(text) else {
+            return false;
+        };
+        own.shrink_to(4 * own.len() + 4);
+        self.leave_audience(session, subscription);
+        true
     }
 
     pub(crate) fn remove_all(&mut self, session: SessionId) {
@@ -143,7 +187,6 @@ impl Subscriptions {
         if audience.subscribers.is_empty() && audience.groups.is_empty() {
             self.router.remove(subscription.filter);
         }
-        self.count -= 1;
     }
 
     /// Whether a message on this topic would be routed without a question to the router.

@@ -1,5 +1,8 @@
 //! The receivers of one message.
 
+use rmqtt_codec::types::QoS;
+
+use super::registry::Sessions;
 use crate::mqtt::{
     ids::SessionId, message::SendOptions, publication::Publication, store::SubscriptionOptions,
 };
@@ -8,6 +11,12 @@ use crate::mqtt::{
 pub(crate) struct Target {
     pub(crate) session: SessionId,
     pub(crate) options: SendOptions,
+}
+
+impl Target {
+    pub(crate) fn is_stored(&self, sessions: &Sessions) -> bool {
+        self.options.qos != QoS::AtMostOnce && sessions[self.session].is_stored()
+    }
 }
 
 /// One is used for all messages, so that none allocates.

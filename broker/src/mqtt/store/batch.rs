@@ -2,14 +2,13 @@
 
 use std::sync::LazyLock;
 
-use bytestring::ByteString;
-use foldhash::HashSet;
-use roost_store::clock::Stamp;
+use roost_store::{clock::Stamp, db};
 use rusqlite::{Connection, types::ValueRef};
 
 use super::{
     change::Change,
     ids::RowId,
+    retained,
     row::{Flags, NewRow, Progress, checksum},
 };
 use crate::mqtt::message::{Message, SendOptions};
@@ -27,8 +26,6 @@ const NO_ROW: RowId = RowId(0);
 pub(crate) struct Unstored {
     /// In ascending order.
     rows: Vec<RowId>,
-    /// Topics whose retained message is now whatever the disk says.
-    pub(crate) retained: Vec<ByteString>,
 }
 
 impl Unstored {
@@ -52,13 +49,17 @@ pub(super) struct Batch {
     rows: Vec<Pending>,
     bytes: Vec<u8>,
     changes: Vec<Change>,
-    /// What the retained messages among `changes` take up.
+    retained: Vec<retained::Write>,
     retained_bytes: usize,
     removed: Vec<RowId>,
 }
 
 impl Batch {
     pub(super) fn is_empty(&self) -> bool {
+        self.retained.is_empty() && self.has_only_retained()
+    }
+
+    fn has_only_retained(&self) -> bool {
         self.rows.is_empty() && self.changes.is_empty() && self.removed.is_empty()
     }
 
@@ -97,7 +98,7 @@ impl Batch {
             self.bytes.extend_from_slice(part);
         }
         bounds[4] = self.bytes.len();
-        let flags = Flags::new(options, row.is_vouched);
+        let flags = Flags::new(options, row);
         self.rows.push(Pending {
             id,
             row,
@@ -112,43 +113,37 @@ impl Batch {
     }
 
     pub(super) fn change(&mut self, change: Change) {
-        if let Change::Retained(_, Some(retained)) = &change {
-            self.retained_bytes += retained.message.size();
-        }
         self.changes.push(change);
+    }
+
+    pub(super) fn retain(&mut self, write: retained::Write) {
+        let (topic, retained) = &write;
+        let content = retained
+            .as_ref()
+            .map_or(topic.len(), |it| it.message.size());
+        self.retained_bytes += content + size_of::<retained::Write>();
+        self.retained.push(write);
     }
 
     pub(super) fn clear(&mut self) {
         let capacity = self.bytes.capacity()
             + self.removed.capacity() * size_of::<RowId>()
-            + self.changes.capacity() * size_of::<Change>();
+            + self.changes.capacity() * size_of::<Change>()
+            + self.retained.capacity() * size_of::<retained::Write>();
         if capacity > KEPT_BYTES {
             *self = Self::default();
         }
         self.rows.clear();
         self.bytes.clear();
         self.changes.clear();
+        self.retained.clear();
         self.retained_bytes = 0;
         self.removed.clear();
     }
 
-    /// Takes on what a failed batch must try again, and gives the rest.
+    /// Takes on what a failed batch must try again, and gives the rest. Retained messages are their keeper's business.
     pub(super) fn take_over(&mut self, failed: &mut Self) -> Unstored {
-        let rewritten: HashSet<_> = self
-            .changes
-            .iter()
-            .filter_map(Change::retained_topic)
-            .collect();
-        let lost = failed.changes.iter().filter_map(Change::retained_topic);
-        let retained = lost
-            .filter(|topic| !rewritten.contains(topic))
-            .cloned()
-            .collect();
-        let retried = failed
-            .changes
-            .drain(..)
-            .filter(|change| change.retained_topic().is_none());
-        self.changes.splice(..0, retried);
+        self.changes.splice(..0, failed.changes.drain(..));
         self.removed.append(&mut failed.removed);
         // A batch that is not empty has the store tried again.
         if self.is_empty() {
@@ -166,10 +161,30 @@ impl Batch {
             self.rows.push(Pending { bounds, ..pending });
         }
         rows.sort_unstable();
-        Unstored { rows, retained }
+        Unstored { rows }
     }
 
-    pub(super) fn write(&mut self, db: &Connection) -> rusqlite::Result<()> {
+    /// The retained messages go first: if the rest then fails, they can be put back, and a queued message cannot.
+    pub(super) fn commit(
+        &mut self,
+        queues: &Connection,
+        retained: &Connection,
+    ) -> anyhow::Result<()> {
+        if !self.retained.is_empty() {
+            db::transact(retained, |db| {
+                for write in &self.retained {
+                    retained::write(db, write)?;
+                }
+                Ok(())
+            })?;
+        }
+        if !self.has_only_retained() {
+            db::transact(queues, |db| Ok(self.write(db)?))?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, db: &Connection) -> rusqlite::Result<()> {
         static INSERT_MANY: LazyLock<String> = LazyLock::new(|| insert_sql(ROWS_PER_INSERT));
         static INSERT_ONE: LazyLock<String> = LazyLock::new(|| insert_sql(1));
         let (full, rest) = self.rows.as_chunks::<ROWS_PER_INSERT>();

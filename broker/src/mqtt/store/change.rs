@@ -1,4 +1,4 @@
-//! The writes other than queued messages.
+//! The writes other than queued and retained messages.
 
 use std::num::NonZeroU32;
 
@@ -14,9 +14,9 @@ use rusqlite::{Connection, params};
 
 use super::{
     ids::{RowId, SessionKey},
-    row::{Progress, checksum},
+    row::Progress,
 };
-use crate::mqtt::message::{Message, RetainedMessage, SendOptions};
+use crate::mqtt::message::SendOptions;
 
 #[derive(Clone, Debug)]
 pub(crate) struct SessionRecord {
@@ -72,17 +72,9 @@ pub(crate) enum Change {
         packet_id: u16,
         released: bool,
     },
-    Retained(ByteString, Option<RetainedMessage>),
 }
 
 impl Change {
-    pub(super) fn retained_topic(&self) -> Option<&ByteString> {
-        match self {
-            Self::Retained(topic, _) => Some(topic),
-            _ => None,
-        }
-    }
-
     pub(super) fn write(&self, db: &Connection) -> rusqlite::Result<usize> {
         match self {
             Self::Boot(boot) => db::save_boot(db, boot),
@@ -156,29 +148,6 @@ impl Change {
                     "UPDATE message SET progress = ?2 WHERE id = ?1",
                     [row.0, progress.0],
                 )
-            }
-            Self::Retained(topic, Some(RetainedMessage { message, qos })) => {
-                let Message {
-                    properties,
-                    payload,
-                    expires,
-                    ..
-                } = message;
-                let checksum = checksum(expires.stamp(), &[topic.as_bytes(), properties, payload]);
-                db.run(
-                    "REPLACE INTO retained VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-                    params![
-                        &**topic,
-                        qos.value(),
-                        expires.stamp(),
-                        &**properties,
-                        &**payload,
-                        checksum
-                    ],
-                )
-            }
-            Self::Retained(topic, None) => {
-                db.run("DELETE FROM retained WHERE topic = ?1", [&**topic])
             }
         }
     }

@@ -20,6 +20,13 @@ impl Commit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RowId(pub(super) i64);
 
+#[cfg(test)]
+impl RowId {
+    pub(crate) fn for_test(key: i64) -> Self {
+        Self(key)
+    }
+}
+
 impl From<RowId> for i64 {
     fn from(row: RowId) -> Self {
         row.0

@@ -19,23 +19,28 @@ use rusqlite::{Connection, Row};
 use super::{
     change::{SessionRecord, SubscriptionOptions},
     ids::{RowId, SessionKey},
-    row::{Flags, Progress, checksum},
+    row::{self, Flags, Progress},
 };
 use crate::mqtt::{
     deadline::Deadline,
-    message::{Message, Outbound, RetainedMessage},
+    message::{Message, Outbound},
 };
 
 pub(crate) const FILE: &str = "broker.db";
 
 pub(super) const FORMAT: Format = Format {
     application: *b"RstB",
-    migrations: &[include_str!("1.sql"), include_str!("2.sql")],
-    page_bytes: 4_096,
+    migrations: &[
+        include_str!("1.sql"),
+        include_str!("2.sql"),
+        include_str!("3.sql"),
+    ],
+    page_bytes: row::PAGE_BYTES,
     recovery: "put back broker.db from a backup (docs/operations.md); or move it away, to start without its logins and queues",
 };
 
-const RETAINED: &str = "SELECT topic, properties, payload, expires, checksum, qos FROM retained";
+/// Judging so many takes the network thread about as long as one login's turn.
+const SCANNED_AT_ONCE: usize = 1_000;
 
 /// Why a queued message cannot be had.
 #[derive(Debug)]
@@ -45,26 +50,26 @@ pub(crate) enum ReadError {
     Failed(anyhow::Error),
 }
 
-/// All but the queued messages, which [`Reader::scan`] passes one by one.
+/// All but the queued messages, which [`Reader::scan`] gives a few at a time.
 pub(crate) struct Restored {
     pub(crate) logins: Vec<(Name, Login)>,
     pub(crate) sessions: Vec<SessionRecord>,
     pub(crate) subscriptions: Vec<(SessionKey, ByteString, SubscriptionOptions)>,
     pub(crate) received: Vec<(SessionKey, u16)>,
-    pub(crate) retained: Vec<RetainedMessage>,
 }
 
 /// A queued message without its content.
-pub(crate) struct RowSummary<'a> {
+pub(crate) struct RowSummary {
     pub(crate) id: RowId,
     pub(crate) session: SessionKey,
     /// `None` if it has never been sent.
     pub(crate) packet_id: Option<u16>,
     pub(crate) is_released: bool,
     pub(crate) is_vouched: bool,
+    pub(crate) is_spare: bool,
     pub(crate) qos: QoS,
     pub(crate) expires: Deadline,
-    pub(crate) topic: &'a str,
+    pub(crate) topic: Box<str>,
     pub(crate) size: u32,
 }
 
@@ -82,6 +87,11 @@ impl Reader {
             db,
             path: path.into(),
         })
+    }
+
+    /// For another thread.
+    pub(crate) fn another(&self) -> Result<Self> {
+        Self::connect(&self.path)
     }
 
     fn explained<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -111,37 +121,26 @@ impl Reader {
                 sessions: db.rows(sessions, [], session)?,
                 subscriptions: db.rows(subscriptions, [], subscription)?,
                 received: db.rows("SELECT session, packet_id FROM received", [], received)?,
-                retained: db
-                    .rows(RETAINED, [], retained)?
-                    .into_iter()
-                    .flatten()
-                    .collect(),
             })
         })
     }
 
-    pub(crate) fn retained(&self, topic: &str) -> Result<Option<RetainedMessage>> {
-        let found = self
-            .db
-            .first(&format!("{RETAINED} WHERE topic = ?1"), [topic], retained)?;
-        Ok(found.flatten())
+    /// The next few queued messages after a row, or from the oldest on. No payload is read.
+    pub(crate) fn scan(&self, after: Option<RowId>) -> Result<Vec<RowSummary>> {
+        let sql = "SELECT id, session, progress, flags, expires, topic, length(properties) + length(payload)
+                   FROM message WHERE id > ?1 LIMIT ?2";
+        let after = after.map_or(0, i64::from);
+        self.explained(|db| db.rows(sql, (after, SCANNED_AT_ONCE), summary))
     }
 
-    /// Passes each queued message, oldest first. No payload is read.
-    pub(crate) fn scan(&self, mut visit: impl FnMut(RowSummary<'_>)) -> Result<()> {
-        let sql = "SELECT id, session, progress, flags, expires, topic, length(properties) + length(payload) FROM message";
-        self.explained(|db| {
-            let mut statement = db.prepare(sql)?;
-            let mut rows = statement.query([])?;
-            while let Some(row) = rows.next()? {
-                visit(summary(row)?);
-            }
-            Ok(())
-        })
+    pub(crate) fn messages(&self, rows: Vec<RowId>) -> Vec<(RowId, Result<Outbound, ReadError>)> {
+        rows.into_iter()
+            .map(|row| (row, self.message(row)))
+            .collect()
     }
 
     /// Reads share one transaction until [`Reader::end_read`].
-    pub(super) fn message(&self, row: RowId) -> Result<Outbound, ReadError> {
+    pub(crate) fn message(&self, row: RowId) -> Result<Outbound, ReadError> {
         let sql = "SELECT topic, properties, payload, expires, checksum, flags, subscription_ids FROM message WHERE id = ?1";
         let read = || {
             if self.db.is_autocommit() {
@@ -153,7 +152,7 @@ impl Reader {
         read().map_err(ReadError::Failed)?.ok_or(ReadError::Damaged)
     }
 
-    pub(crate) fn end_read(&self) {
+    pub(super) fn end_read(&self) {
         if !self.db.is_autocommit() {
             _ = self.db.run("COMMIT", []);
         }
@@ -211,47 +210,12 @@ fn subscription(row: &Row<'_>) -> rusqlite::Result<(SessionKey, ByteString, Subs
     ))
 }
 
-/// Reads a row that starts with the topic, the properties, the payload, the expiry and the checksum.
-/// `None` if that is not what was stored.
-fn message(row: &Row<'_>) -> Option<Message> {
-    let bytes = |index: usize| row.get_ref(index).ok()?.as_bytes().ok();
-    let topic = bytes(0)?;
-    let properties = bytes(1)?;
-    let payload = bytes(2)?;
-    let expires = row.get(3).ok()?;
-    let stored: Option<u32> = row.get(4).ok()?;
-    if stored.is_some_and(|stored| stored != checksum(expires, &[topic, properties, payload])) {
-        return None;
-    }
-    Some(Message::from_parts(
-        str::from_utf8(topic).ok()?,
-        properties,
-        payload,
-        Deadline::from_stamp(expires),
-    ))
-}
-
 fn outbound(row: &Row<'_>) -> rusqlite::Result<Option<Outbound>> {
     let options = Flags(row.get(5)?).options(row.get_ref(6)?.as_blob()?);
-    Ok(message(row).map(|message| Outbound { message, options }))
+    Ok(row::message(row).map(|message| Outbound { message, options }))
 }
 
-fn retained(row: &Row<'_>) -> rusqlite::Result<Option<RetainedMessage>> {
-    let Some(message) = message(row) else {
-        let topic = String::from_utf8_lossy(row.get_ref(0)?.as_bytes().unwrap_or_default());
-        tracing::error!(
-            "the retained message on {} is damaged on disk, and is left out",
-            roost_text::quoted(&topic)
-        );
-        return Ok(None);
-    };
-    Ok(Some(RetainedMessage {
-        message,
-        qos: Flags(row.get(5)?).qos(),
-    }))
-}
-
-fn summary<'a>(row: &'a Row<'_>) -> rusqlite::Result<RowSummary<'a>> {
+fn summary(row: &Row<'_>) -> rusqlite::Result<RowSummary> {
     let progress = Progress(row.get(2)?);
     let flags = Flags(row.get(3)?);
     // A damaged topic must not keep the other messages from being found.
@@ -262,9 +226,10 @@ fn summary<'a>(row: &'a Row<'_>) -> rusqlite::Result<RowSummary<'a>> {
         packet_id: progress.packet_id(),
         is_released: progress.is_released(),
         is_vouched: flags.is_vouched(),
+        is_spare: flags.is_spare(),
         qos: flags.qos(),
         expires: Deadline::from_stamp(row.get(4)?),
-        topic,
+        topic: topic.into(),
         size: Message::size_of(topic.len() + row.get::<_, usize>(6)?) as u32,
     })
 }

@@ -3,12 +3,18 @@
 use rmqtt_codec::types::QoS;
 use roost_store::clock::Stamp;
 
+use rusqlite::Row;
+
 use super::ids::SessionKey;
-use crate::mqtt::message::SendOptions;
+use crate::mqtt::{
+    deadline::Deadline,
+    message::{Message, SendOptions},
+};
 
 const QOS_BITS: u8 = 0b11;
 const RETAIN_BIT: u8 = 1 << 2;
 const VOUCHED_BIT: u8 = 1 << 3;
+const SPARE_BIT: u8 = 1 << 4;
 const RELEASED_BIT: i64 = 1 << 16;
 /// Always set, which keeps the column's width and so lets an update stay in place.
 const WIDTH_BIT: i64 = 1 << 24;
@@ -22,16 +28,19 @@ pub(crate) struct NewRow {
     pub(crate) is_refusable: bool,
     /// It is addressed, and its author has published it.
     pub(crate) is_vouched: bool,
+    /// It is addressed, and another session of its addressee has a copy too.
+    pub(crate) is_spare: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Flags(pub(super) u8);
 
 impl Flags {
-    pub(super) fn new(options: &SendOptions, is_vouched: bool) -> Self {
-        let retain = if options.retain { RETAIN_BIT } else { 0 };
-        let vouched = if is_vouched { VOUCHED_BIT } else { 0 };
-        Self(options.qos.value() | retain | vouched)
+    pub(super) fn new(options: &SendOptions, row: NewRow) -> Self {
+        let bit = |is_set: bool, bit: u8| if is_set { bit } else { 0 };
+        let retain = bit(options.retain, RETAIN_BIT);
+        let addressing = bit(row.is_vouched, VOUCHED_BIT) | bit(row.is_spare, SPARE_BIT);
+        Self(options.qos.value() | retain | addressing)
     }
 
     pub(super) fn qos(self) -> QoS {
@@ -40,6 +49,10 @@ impl Flags {
 
     pub(super) fn is_vouched(self) -> bool {
         self.0 & VOUCHED_BIT != 0
+    }
+
+    pub(super) fn is_spare(self) -> bool {
+        self.0 & SPARE_BIT != 0
     }
 
     pub(super) fn options(self, subscription_ids: &[u8]) -> SendOptions {
@@ -70,6 +83,35 @@ impl Progress {
     pub(super) fn is_released(self) -> bool {
         self.0 & RELEASED_BIT != 0
     }
+}
+
+pub(super) const PAGE_BYTES: u32 = 4_096;
+
+/// About what a message of this size takes on disk. A row of 2,100 bytes has a page to itself.
+pub(crate) fn bytes_on_disk(size: u32) -> u64 {
+    let rest = (size % PAGE_BYTES).max(1);
+    let whole_pages = size - size % PAGE_BYTES;
+    u64::from(whole_pages + PAGE_BYTES / (PAGE_BYTES / rest))
+}
+
+/// Reads a row that starts with the topic, the properties, the payload, the expiry and the checksum.
+/// `None` if that is not what was stored.
+pub(super) fn message(row: &Row<'_>) -> Option<Message> {
+    let bytes = |index: usize| row.get_ref(index).ok()?.as_bytes().ok();
+    let topic = bytes(0)?;
+    let properties = bytes(1)?;
+    let payload = bytes(2)?;
+    let expires = row.get(3).ok()?;
+    let stored: Option<u32> = row.get(4).ok()?;
+    if stored.is_some_and(|stored| stored != checksum(expires, &[topic, properties, payload])) {
+        return None;
+    }
+    Some(Message::from_parts(
+        str::from_utf8(topic).ok()?,
+        properties,
+        payload,
+        Deadline::from_stamp(expires),
+    ))
 }
 
 /// SQLite has no checksums of its own, and SD cards flip bits.

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use bytestring::ByteString;
 use roost_store::{clock::Clock, db};
 use rusqlite::ErrorCode;
 use tokio::sync::Notify;
@@ -15,15 +16,16 @@ use super::{
     batch::{Batch, Unstored},
     change::Change,
     ids::{Commit, RowId, SessionKey},
-    reader::{FILE, FORMAT, ReadError, Reader},
+    reader::{FILE, FORMAT, Reader},
+    retained,
     row::NewRow,
 };
 use crate::mqtt::{
-    message::{Message, Outbound, SendOptions},
+    message::{Message, RetainedMessage, SendOptions},
     wire::{Code, Fault},
 };
 
-/// Past this, publishers that wait for a commit are not read from until the batch is handed over.
+/// Past this, all who add to the batch wait until it is handed over. One login meets its own share long before.
 const MAX_BATCH_BYTES: usize = 16 << 20;
 
 /// How many backlog messages one commit releases.
@@ -38,6 +40,14 @@ pub(crate) struct Outcome {
     pub(crate) failure: Option<(Fault, Unstored)>,
 }
 
+/// A store that has just been opened, and what it takes to read it back.
+pub(crate) struct Opened {
+    pub(crate) store: Store,
+    pub(crate) clock: Clock,
+    pub(crate) reader: Reader,
+    pub(crate) retained: Vec<RetainedMessage>,
+}
+
 pub(crate) struct Store {
     open: Batch,
     /// Somebody waits for the open batch.
@@ -48,35 +58,37 @@ pub(crate) struct Store {
     submitted: Option<(Commit, i64)>,
     /// The last commit that has ended well. It holds every change made before it.
     succeeded: Option<Commit>,
-    /// The size of all queued messages.
-    queued_bytes: u64,
     next_key: i64,
     /// Rows below this are on disk.
     readable_below: RowId,
     /// Why the last commit failed.
     failing: Option<Fault>,
-    reader: Reader,
     to_thread: mpsc::Sender<Batch>,
     from_thread: mpsc::Receiver<(Batch, Result<()>)>,
 }
 
 impl Store {
     /// `finished` is notified whenever a commit has ended.
-    pub(crate) fn open(data: &Path, finished: Arc<Notify>) -> Result<(Self, Clock)> {
+    pub(crate) fn open(data: &Path, finished: Arc<Notify>) -> Result<Opened> {
         let path = data.join(FILE);
         let writer = db::open(&path, FORMAT)?;
         let reader = Reader::connect(&path)?;
         // A policy may record a row's key, so neither an emptied table nor a restored backup may use one again.
         let next_key = reader.last_key()? + fastrand::i64(1..KEYS_PER_RUN);
         let clock = reader.clock()?;
+        let (retained_db, retained) = retained::open(data, &writer)?;
         let (to_thread, batches) = mpsc::channel::<Batch>();
         let (done, from_thread) = mpsc::channel();
         let commit_each = move || {
-            for mut batch in batches {
-                let outcome = db::transact(&writer, |db| Ok(batch.write(db)?));
-                _ = done.send((batch, outcome));
-                finished.notify_one();
-            }
+            db::serve(
+                [writer, retained_db],
+                batches,
+                |[queues, retained], mut batch| {
+                    let outcome = batch.commit(queues, retained);
+                    _ = done.send((batch, outcome));
+                    finished.notify_one();
+                },
+            );
         };
         thread::Builder::new()
             .name("store".into())
@@ -91,15 +103,18 @@ impl Store {
             spare: Some(Batch::default()),
             submitted: None,
             succeeded: None,
-            queued_bytes: 0,
             next_key,
             readable_below: RowId(next_key),
             failing: None,
-            reader,
             to_thread,
             from_thread,
         };
-        Ok((store, clock))
+        Ok(Opened {
+            store,
+            clock,
+            reader,
+            retained,
+        })
     }
 
     fn last_submitted(&self) -> Option<Commit> {
@@ -138,26 +153,12 @@ impl Store {
         self.open.bytes() > MAX_BATCH_BYTES / 16
     }
 
-    /// Whether all that has been written is on disk.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.open.is_empty() && self.spare.is_some()
-    }
-
     pub(crate) fn commits_ended(&self) -> u64 {
         self.last_submitted().map_or(0, Commit::number) - u64::from(self.spare.is_none())
     }
 
     pub(crate) fn failing(&self) -> Option<&Fault> {
         self.failing.as_ref()
-    }
-
-    pub(crate) fn queued_bytes(&self) -> u64 {
-        self.queued_bytes
-    }
-
-    /// At the start, for what is on disk already.
-    pub(crate) fn set_queued_bytes(&mut self, bytes: u64) {
-        self.queued_bytes = bytes;
     }
 
     pub(crate) fn unwritten_bytes(&self) -> usize {
@@ -184,19 +185,21 @@ impl Store {
         options: &SendOptions,
     ) -> RowId {
         let id = RowId(self.new_key());
-        self.queued_bytes += message.size() as u64;
         self.open.insert(id, row, message, options);
         id
     }
 
-    /// A change, other than to a retained message, is tried again until it is stored. Nobody waits for it unless they
-    /// ask for a [`Store::barrier`].
+    /// It is tried again until it is stored. Nobody waits for it unless they ask for a [`Store::barrier`].
     pub(crate) fn change(&mut self, change: Change) {
         self.open.change(change);
     }
 
-    pub(crate) fn remove(&mut self, row: RowId, size: u32) {
-        self.queued_bytes -= u64::from(size);
+    /// Unlike a change, this is not tried again.
+    pub(crate) fn retain(&mut self, topic: ByteString, retained: Option<RetainedMessage>) {
+        self.open.retain((topic, retained));
+    }
+
+    pub(crate) fn remove(&mut self, row: RowId) {
         self.open.remove(row);
     }
 
@@ -209,15 +212,17 @@ impl Store {
         self.is_urgent && self.spare.is_some()
     }
 
-    /// Hands the open batch to the thread if it is due.
-    pub(crate) fn submit(&mut self) {
-        if let Some(spare) = self.spare.take_if(|_| self.is_urgent) {
-            self.is_urgent = false;
-            self.submitted = Some((self.next_commit(), self.next_key));
-            _ = self
-                .to_thread
-                .send(std::mem::replace(&mut self.open, spare));
-        }
+    /// Hands the open batch to the thread if it is due. False if not.
+    pub(crate) fn submit(&mut self) -> bool {
+        let Some(spare) = self.spare.take_if(|_| self.is_urgent) else {
+            return false;
+        };
+        self.is_urgent = false;
+        self.submitted = Some((self.next_commit(), self.next_key));
+        _ = self
+            .to_thread
+            .send(std::mem::replace(&mut self.open, spare));
+        true
     }
 
     /// The outcome of the commit that the thread has, if that has ended.
@@ -237,7 +242,6 @@ impl Store {
 
     fn conclude(&mut self, mut batch: Batch, written: Result<()>) -> Option<Outcome> {
         let (commit, next_key) = self.submitted?;
-        self.reader.end_read();
         let mut failure = None;
         match written {
             Ok(()) => {
@@ -272,12 +276,9 @@ impl Store {
         row < self.readable_below
     }
 
-    pub(crate) fn read(&self, row: RowId) -> Result<Outbound, ReadError> {
-        self.reader.message(row)
-    }
-
-    pub(crate) fn reader(&self) -> &Reader {
-        &self.reader
+    /// No row that exists now comes after this one.
+    pub(crate) fn newest_row(&self) -> RowId {
+        RowId(self.next_key - 1)
     }
 }
 

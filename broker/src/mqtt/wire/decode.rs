@@ -39,13 +39,43 @@ impl Decoder {
         self.v5
     }
 
+    pub(crate) fn bytes_held(&self) -> usize {
+        self.partial.capacity()
+    }
+
+    /// The length of the packet that has begun, as far as that is known.
+    pub(crate) fn bytes_awaited(&self) -> usize {
+        self.partial.len() + self.bytes_missing()
+    }
+
+    #[inline]
+    pub(crate) fn bytes_missing(&self) -> usize {
+        if self.partial.is_empty() {
+            return 0;
+        }
+        match lenient::check(self.partial.iter(), None) {
+            Err(mqttbytes::Error::InsufficientBytes(missing)) => missing,
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.partial.shrink_to_fit();
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.partial = Vec::new();
+    }
+
     /// Appends each packet that `bytes` completes. On a fault, the packets before it are still appended.
     pub(crate) fn feed(&mut self, bytes: &[u8], packets: &mut Vec<Packet>) -> Result<(), Fault> {
+        let missing = self.bytes_missing();
         let mut partial = std::mem::take(&mut self.partial);
         if partial.is_empty() {
             let used = self.decode_all(bytes, packets)?;
             self.partial = bytes[used..].to_vec();
         } else {
+            partial.reserve_exact(bytes.len().max(missing));
             partial.extend_from_slice(bytes);
             let used = self.decode_all(&partial, packets)?;
             partial.drain(..used);

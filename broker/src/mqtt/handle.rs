@@ -1,0 +1,130 @@
+//! Reaching the hub from other threads.
+
+use anyhow::{Context, Result, anyhow};
+use bytestring::ByteString;
+use roost_acl::NewLogin;
+use roost_host::report::Hinted;
+use roost_proto::Name;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{hub::Orders, message::Message};
+
+const STOPPED: &str = "the broker has stopped";
+
+pub(super) type Call = Box<dyn FnOnce(&mut Orders<'_>) + Send>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Handle {
+    calls: mpsc::Sender<Call>,
+}
+
+impl Handle {
+    pub(super) fn channel() -> (Self, mpsc::Receiver<Call>) {
+        let (calls, receiver) = mpsc::channel(256);
+        (Self { calls }, receiver)
+    }
+
+    pub(super) async fn closed(&self) {
+        self.calls.closed().await;
+    }
+
+    pub(crate) async fn call<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&mut Orders<'_>) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        _ = self
+            .calls
+            .send(Box::new(|hub| _ = answer.send(step(hub))))
+            .await;
+        answered.await.context(STOPPED)
+    }
+
+    /// Makes a change, and waits until it is on disk.
+    async fn change(
+        &self,
+        step: impl FnOnce(&mut Orders<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let saved = self
+            .call(|hub| step(hub).map(|()| hub.when_saved()))
+            .await??;
+        let saved = saved.await.context(STOPPED)?;
+        saved.map_err(|fault| anyhow!(fault.reason).hint(fault.hint.unwrap_or_default()))
+    }
+
+    /// Changes the logins or the rules, and waits until the stored queues obey them.
+    pub(crate) async fn revise(
+        &self,
+        step: impl FnOnce(&mut Orders<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let reviewed = self
+            .call(|hub| step(hub).map(|()| hub.when_reviewed()))
+            .await??;
+        if let Some(reviewed) = reviewed {
+            reviewed
+                .await
+                .context(STOPPED)?
+                .map_err(anyhow::Error::msg)?;
+        }
+        Ok(())
+    }
+
+    /// Returns once all changes so far are on disk, with the notices of all that they have removed.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        // If the store fails, the next step says so.
+        _ = self.call(|hub| hub.when_losses_reported()).await?.await;
+        self.change(|_| Ok(())).await
+    }
+
+    /// Returns once the login is on disk.
+    pub(crate) async fn add_login(&self, login: NewLogin) -> Result<()> {
+        let NewLogin { name, hash, .. } = login.clone();
+        let asked = name.clone();
+        let existed = self.call(move |hub| hub.hash_of(&asked).is_some()).await?;
+        let added = self.change(move |hub| hub.add_login(&login)).await;
+        if added.is_err() && !existed {
+            // Whoever is told that it failed never learns the password, so the login must not turn up later.
+            let take_back = move |hub: &mut Orders<'_>| {
+                if hub.hash_of(&name) == Some(hash) {
+                    _ = hub.remove_login(&name);
+                }
+            };
+            self.call(take_back).await?;
+        }
+        added
+    }
+
+    /// Takes the addressed messages that the test picks out of a login's queues, if they have never been sent.
+    pub(crate) async fn withdraw(
+        &self,
+        login: Name,
+        pick: impl Fn(&Message) -> bool + Send + 'static,
+    ) -> Result<()> {
+        let asked = login.clone();
+        let found = self.call(move |hub| hub.find_unsent(&asked, pick)).await?;
+        let rows = found.await.context(STOPPED)?;
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.call(move |hub| hub.withdraw(&login, &rows)).await?;
+        self.settle().await
+    }
+
+    /// Clears the retained messages that a login has set. Gives how many.
+    pub(crate) async fn clear_retained(&self, login: Name) -> Result<u64> {
+        let mut count = 0;
+        let mut after = ByteString::new();
+        loop {
+            let login = login.clone();
+            let mut topics = self
+                .call(move |hub| hub.clear_retained(&login, &after))
+                .await?;
+            count += topics.len() as u64;
+            self.change(|_| Ok(())).await?;
+            match topics.pop() {
+                Some(last) => after = last,
+                None => return Ok(count),
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What follows when stored messages have been read.
+
+use foldhash::HashSet;
+use roost_proto::Name;
+use tokio::sync::oneshot;
+
+use super::{parts::Parts, review};
+use crate::mqtt::{
+    delivery::{Fetched, Lost},
+    message::Message,
+    policy::Loss,
+    publication::{Origin, Publication},
+    session::{Addressing, Fetch},
+    store::{ReadError, RowId},
+};
+
+pub(super) fn collect(parts: &mut Parts) {
+    while let Some(fetched) = parts.fetcher.collect() {
+        match fetched {
+            Fetched::Ahead(session, messages) => {
+                if let Some(id) = parts.sessions.resolve(session) {
+                    let (ahead, _) = parts.sessions[id].ahead_mut();
+                    ahead.fill(messages);
+                    parts.sender().pump(id);
+                }
+            }
+            Fetched::Lost(messages) => report_losses(parts, messages),
+            Fetched::Scanned(number, rows) => review::on_scanned(parts, number, rows),
+        }
+    }
+}
+
+fn report_losses(parts: &mut Parts, messages: Vec<Fetch>) {
+    for (Lost { why, addressee, .. }, (row, read)) in
+        parts.losses.take_read().into_iter().zip(messages)
+    {
+        let login = addressee.login();
+        let notice = match read {
+            Ok(outbound) => parts
+                .policy
+                .on_lost(login, row, Some(&outbound.message), why),
+            Err(ReadError::Damaged) => parts.policy.on_lost(login, row, None, Loss::Damaged),
+            Err(ReadError::Failed(_)) => None,
+        };
+        let notice =
+            notice.map(|message| Publication::notice(message, Origin::Unlimited, addressee));
+        parts.own_publications.extend(notice);
+        parts.store.remove(row);
+    }
+}
+
+/// Answers with the rows of the unsent messages that are addressed to a login, and that the test picks.
+pub(super) fn find_unsent(
+    parts: &Parts,
+    login: &Name,
+    pick: impl Fn(&Message) -> bool + Send + 'static,
+) -> oneshot::Receiver<HashSet<RowId>> {
+    let ids = parts.sessions.ids_of(login).into_iter();
+    let unsent = ids.flat_map(|id| parts.sessions[id].queue().unsent());
+    let addressed = unsent.filter(|waiting| waiting.addressing() != Addressing::Plain);
+    let rows: Vec<_> = addressed.filter_map(|waiting| waiting.row()).collect();
+    let (answer, answered) = oneshot::channel();
+    parts.fetcher.fetch(move |reader| {
+        let is_picked = |row: &RowId| reader.message(*row).is_ok_and(|it| pick(&it.message));
+        _ = answer.send(rows.into_iter().filter(is_picked).collect());
+        None
+    });
+    answered
+}
+
+/// Takes those of the rows out of a login's queues that have still not been sent.
+pub(super) fn withdraw(parts: &mut Parts, login: &Name, rows: &HashSet<RowId>) {
+    for id in parts.sessions.ids_of(login) {
+        parts.sender().discard_all(id, Loss::Withdrawn, |waiting| {
+            waiting.row().is_some_and(|row| rows.contains(&row))
+        });
+    }
+}

@@ -50,6 +50,8 @@ pub(crate) struct Dispatcher {
     next: Step,
     /// One for each of the next step's arrivals, and for any other message between them.
     receipts: Vec<Receipt>,
+    /// For what the journal has. They wait while replies do, so that the broker slows a sender who floods this box.
+    journaled: Vec<Receipt>,
     step_due: bool,
     /// A step is due at the next tick.
     waiting: bool,
@@ -94,6 +96,7 @@ impl Dispatcher {
             link,
             clock,
             receipts: Vec::new(),
+            journaled: Vec::new(),
             step_due: true,
             waiting: false,
             running: RunningActions::new(),
@@ -173,6 +176,7 @@ impl Dispatcher {
                 // What has not been journaled has not been acknowledged, and comes again.
                 self.next.arrivals.clear();
                 self.receipts.clear();
+                self.journaled.clear();
                 self.is_subscribed = false;
                 if let Some(Login { admission, .. }) = &mut self.next.login {
                     *admission = match failure {
@@ -343,6 +347,7 @@ impl Dispatcher {
             self.waiting = true;
             outcome = Some(Err(error));
         }
+        self.acknowledge();
         let problem = outcome.map(|outcome| outcome.err().map(|error| report::line(&error)));
         let running = self.running.count() as u32;
         self.health.send_if_modified(|health| {
@@ -359,6 +364,12 @@ impl Dispatcher {
             health.problem = problem;
             true
         });
+    }
+
+    fn acknowledge(&mut self) {
+        if !self.outbox.as_ref().is_some_and(Outbox::is_behind) {
+            self.journaled.drain(..).for_each(Receipt::acknowledge);
+        }
     }
 
     async fn step(&mut self) -> Result<()> {
@@ -390,7 +401,8 @@ impl Dispatcher {
         self.next.rebooting.clear();
         if !full {
             self.next.arrivals.clear();
-            self.receipts.drain(..).for_each(Receipt::acknowledge);
+            self.journaled.append(&mut self.receipts);
+            self.acknowledge();
         }
         for (seq, watcher) in watchers {
             if let Some(running) = self.running.get(seq) {

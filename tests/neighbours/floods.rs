@@ -4,12 +4,21 @@ use roost_rig::{Process, Signal, eventually, mqtt::ConnectReturnCode};
 
 use super::*;
 
-const FLAT_OUT: Kind = Kind::Messages { bytes: 0, qos: QoS::AtMostOnce };
+const FLAT_OUT: Kind = Kind::Messages {
+    bytes: 0,
+    qos: QoS::AtMostOnce,
+};
 
 #[test]
 fn a_device_with_a_million_filters_does_not_lock_the_admin_out_even_after_a_restart() {
     let mut house = House::with("");
-    let _flood = house.flood("device", Kind::Subscriptions { sessions: 991, filters: 1_010 });
+    let _flood = house.flood(
+        "device",
+        Kind::Subscriptions {
+            sessions: 991,
+            filters: 1_010,
+        },
+    );
     house.assert_named("state_bytes");
     house.lab.restart_broker(Signal::TERM);
     house.lab.wait_until(BOX, "up");
@@ -36,10 +45,19 @@ fn readers_that_stall_take_only_their_share_of_the_memory_and_it_is_given_back()
 fn abandoned_sessions_cost_no_other_login_a_message_and_the_file_keeps_to_its_limit() {
     let house = House::with("store_bytes = 60_000_000");
     // A row of this size has a page to itself.
-    let flood = house.flood("device", Kind::AbandonedSessions { sessions: 1_000, bytes: 2_100 });
+    let flood = house.flood(
+        "device",
+        Kind::AbandonedSessions {
+            sessions: 1_000,
+            bytes: 2_100,
+        },
+    );
     flood.wait_until_sent(3_000);
     house.assert_named("store_bytes");
-    house.lab.broker.wait_for("ended the session of login flood");
+    house
+        .lab
+        .broker
+        .wait_for("ended the session of login flood");
     let on_disk = house.lab.store_bytes("broker.db");
     assert!(on_disk < 60_000_000, "{on_disk}");
     house.assert_unharmed();
@@ -49,9 +67,17 @@ fn abandoned_sessions_cost_no_other_login_a_message_and_the_file_keeps_to_its_li
 #[test]
 fn an_agent_with_999_sessions_has_only_its_own_commands_refused() {
     let house = House::with("store_bytes = 60_000_000");
-    let flood = house.flood("agent", Kind::AbandonedSessions { sessions: 999, bytes: 2_000 });
+    let flood = house.flood(
+        "agent",
+        Kind::AbandonedSessions {
+            sessions: 999,
+            bytes: 2_000,
+        },
+    );
     house.assert_named("store_bytes");
-    eventually("its commands are refused", || (flood.counts().1 > 0).then_some(()));
+    eventually("its commands are refused", || {
+        (flood.counts().1 > 0).then_some(())
+    });
     house.assert_unharmed();
 }
 
@@ -66,7 +92,9 @@ fn a_device_that_retains_without_end_leaves_room_and_its_removal_frees_all() {
     reader.subscribe("house/#");
     reader.subscribe("garden/before");
     assert_eq!(reader.take().payload, "before");
-    eventually("the space is back", || (house.lab.store_bytes("retained.db") < 6_000_000).then_some(()));
+    eventually("the space is back", || {
+        (house.lab.store_bytes("retained.db") < 6_000_000).then_some(())
+    });
 }
 
 #[test]
@@ -88,8 +116,18 @@ fn fleet_requests_flat_out_are_refused_only_for_their_operator() {
 #[test]
 fn large_replies_flat_out_slow_only_their_agent() {
     let house = House::with("");
-    let flood = house.flood("agent", Kind::Messages { bytes: 128_000, qos: QoS::AtLeastOnce });
-    house.assert_named("unread_bytes");
+    let flood = house.flood(
+        "agent",
+        Kind::Messages {
+            bytes: 128_000,
+            qos: QoS::AtLeastOnce,
+        },
+    );
+    // Whether the disk or the fleet service is the slower depends on the machine.
+    house
+        .lab
+        .broker
+        .wait_for("login flood is over its share of");
     house.assert_unharmed();
     assert_eq!(flood.counts().1, 0, "it is slowed, not refused");
 }
@@ -137,8 +175,11 @@ fn with_a_million_queued_the_network_thread_never_touches_a_store() {
     house.lab.wait_until(BOX, "up");
 
     let pid = house.lab.broker.pid();
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let named = |thread: &std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).unwrap();
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task"))
+        .unwrap()
+        .flatten();
+    let named =
+        |thread: &std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).unwrap();
     let watch = |thread: std::fs::DirEntry| {
         let mut strace = std::process::Command::new("strace");
         let calls = ["-e", "trace=pread64,pwrite64,fsync,fdatasync,fcntl", "-p"];
@@ -146,17 +187,24 @@ fn with_a_million_queued_the_network_thread_never_touches_a_store() {
         strace.wait_for("attached");
         strace
     };
-    let mut watchers: Vec<_> = threads.filter(|it| named(it) == "hub\n").map(watch).collect();
+    let mut watchers: Vec<_> = threads
+        .filter(|it| named(it) == "hub\n")
+        .map(watch)
+        .collect();
     assert_eq!(watchers.len(), 1);
 
     house.lab.ctl("enroll --ttl 1s").ok();
     house.lab.ctl("send away ping --id doomed --detach").ok();
     house.lab.ctl("cancel doomed").says("cancelled");
-    house.lab.edit_rules(|rules| format!("{rules}\n[roles.more]"));
+    house
+        .lab
+        .edit_rules(|rules| format!("{rules}\n[roles.more]"));
     let store = house.lab.path("broker/broker.db");
     eventually("the token has expired", || {
         let count = "SELECT count(*) FROM login WHERE role = 'joiner'";
-        let tokens = rusqlite::Connection::open(&store).unwrap().query_row(count, [], |row| row.get(0));
+        let tokens = rusqlite::Connection::open(&store)
+            .unwrap()
+            .query_row(count, [], |row| row.get(0));
         (tokens == Ok(0)).then_some(())
     });
     house.assert_unharmed();
@@ -170,15 +218,33 @@ fn any_role_with_any_flood_leaves_the_others_unharmed() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let mut rng = fastrand::Rng::with_seed(setting("ROOST_FLOOD_SEED", 14));
     for _ in 0..setting("ROOST_FLOODS", 6) {
-        let roles = ["device", "homeassistant", "agent", "sensor", "operator", "admin", "dashboard", "observer"];
+        let roles = [
+            "device",
+            "homeassistant",
+            "agent",
+            "sensor",
+            "operator",
+            "admin",
+            "dashboard",
+            "observer",
+        ];
         let role = rng.choice(roles).unwrap();
         let clients = rng.usize(1..300);
         let bytes = rng.choice([0, 100, 3_000, 125_000]).unwrap();
         let qos = rng.choice([QoS::AtMostOnce, QoS::AtLeastOnce]).unwrap();
         let kinds = [
-            Kind::Subscriptions { sessions: clients, filters: 1_000 },
-            Kind::StalledReaders { readers: clients, bytes },
-            Kind::AbandonedSessions { sessions: clients, bytes },
+            Kind::Subscriptions {
+                sessions: clients,
+                filters: 1_000,
+            },
+            Kind::StalledReaders {
+                readers: clients,
+                bytes,
+            },
+            Kind::AbandonedSessions {
+                sessions: clients,
+                bytes,
+            },
             Kind::Retained,
             Kind::Messages { bytes, qos },
             Kind::Requests,

@@ -6,17 +6,26 @@ use super::*;
 
 #[test]
 fn large_commands_prune_only_their_own_senders_jobs_whether_they_are_taken_or_refused() {
-    for (role, bytes) in [("operator", 125_000), ("operator", 3_000), ("device", 125_000)] {
+    for (role, bytes) in [
+        ("operator", 125_000),
+        ("operator", 3_000),
+        ("device", 125_000),
+    ] {
         let house = House::with("[history]\nmax_bytes = 4_000_000");
         let flood = house.flood(role, Kind::Commands { bytes });
         house.assert_named("history");
         house.assert_unharmed();
         drop(flood);
         let store = rusqlite::Connection::open(house.lab.path("broker/fleet.db")).unwrap();
-        let jobs: u64 = store.query_row("SELECT count(*) FROM job", [], |row| row.get(0)).unwrap();
+        let jobs: u64 = store
+            .query_row("SELECT count(*) FROM job", [], |row| row.get(0))
+            .unwrap();
         let is_small = || house.lab.store_bytes("fleet.db") < 20_000_000 + 400 * jobs;
         eventually("the history has shrunk", || is_small().then_some(()));
-        assert_eq!(house.lab.ctl_as(&house.ana, "job before").ok().stdout, "hi\n");
+        assert_eq!(
+            house.lab.ctl_as(&house.ana, "job before").ok().stdout,
+            "hi\n"
+        );
     }
 }
 
@@ -43,7 +52,11 @@ fn pings_with_long_ids_do_not_fill_a_boxs_journal() {
     drop(flood);
     eventually("the box has forgotten the pings", || {
         house.lab.ctl("send pi1 hello").ok();
-        let pings = journal.query_row("SELECT count(*) FROM command WHERE action = 'ping'", [], |row| row.get(0));
+        let pings = journal.query_row(
+            "SELECT count(*) FROM command WHERE action = 'ping'",
+            [],
+            |row| row.get(0),
+        );
         (pings == Ok(0)).then_some(())
     });
 }
@@ -68,14 +81,22 @@ fn a_sender_that_fills_the_queues_of_absent_boxes_leaves_room_in_each_and_in_the
         .map(|away| {
             house.lab.login(&format!("away{away}"), "agent");
             let topic = format!("roost/cmd/away{away}/ping/flood");
-            let command = |n| message(&topic, format!(r#"{{"id":"{n}","args":{{"a":"{:30000}"}}}}"#, ""));
+            let command = |n| {
+                message(
+                    &topic,
+                    format!(r#"{{"id":"{n}","args":{{"a":"{:30000}"}}}}"#, ""),
+                )
+            };
             let mut answers = (0..200).map(|n| script.publish(command(n)));
             let refusal = answers.find(|ack| ack.reason != PubAckReason::Success);
             refusal.unwrap().properties.unwrap().reason_string.unwrap()
         })
         .collect();
     assert_eq!(reasons[0], "the queue of `away0` is full");
-    assert!(reasons[5].starts_with("login `flood` has used its share of store_bytes"), "{reasons:?}");
+    assert!(
+        reasons[5].starts_with("login `flood` has used its share of store_bytes"),
+        "{reasons:?}"
+    );
     let large = format!("send 'away*' ping a={} --detach", "x".repeat(50_000));
     house.lab.ctl_as(&house.ana, &large).ok();
     house.lab.ctl_as(&flood, "send pi1 ping").ok();

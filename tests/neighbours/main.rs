@@ -42,7 +42,10 @@ impl House {
             lab,
             _turn,
         };
-        house.lab.ctl_as(&house.ana, "send pi1 hello --id before").ok();
+        house
+            .lab
+            .ctl_as(&house.ana, "send pi1 hello --id before")
+            .ok();
         let mut mailbox = Mqtt::connect_with(&house.garden, resume("mailbox"));
         mailbox.subscribe("garden/#");
         mailbox.leave();
@@ -56,14 +59,22 @@ impl House {
 
     #[track_caller]
     fn post(&self, payload: &str) {
-        let letter = Publish { retain: true, ..message(&format!("garden/{payload}"), payload) };
-        assert_eq!(Mqtt::connect(&self.garden).publish(letter).reason, PubAckReason::Success);
+        let letter = Publish {
+            retain: true,
+            ..message(&format!("garden/{payload}"), payload)
+        };
+        assert_eq!(
+            Mqtt::connect(&self.garden).publish(letter).reason,
+            PubAckReason::Success
+        );
     }
 
     /// The log names the flood's login, and so does `ctl clients`.
     #[track_caller]
     fn assert_named(&self, resource: &str) {
-        self.lab.broker.wait_for(&format!("login flood is over its share of {resource}"));
+        self.lab
+            .broker
+            .wait_for(&format!("login flood is over its share of {resource}"));
         let first = self.lab.ctl("--json clients flood").ok().json().remove(0);
         let mut over = first["over"].as_array().unwrap().iter();
         assert!(over.any(|it| it["resource"] == resource), "{first}");
@@ -72,20 +83,32 @@ impl House {
     /// All that the others do still works, they have lost nothing, and the admin can end the flood.
     #[track_caller]
     fn assert_unharmed(&self) {
-        let Self { lab, ana, garden, .. } = self;
+        let Self {
+            lab, ana, garden, ..
+        } = self;
         assert_eq!(lab.ctl_as(ana, "send pi1 hello").ok().stdout, "hi\n");
-        assert_eq!(lab.ctl_as(ana, "--json agents pi1").ok().json()[0]["state"], "up");
+        assert_eq!(
+            lab.ctl_as(ana, "--json agents pi1").ok().json()[0]["state"],
+            "up"
+        );
         assert_eq!(lab.ctl_as(ana, "job before").ok().stdout, "hi\n");
 
         let mut pi2 = lab.agent("pi2", "");
         let home_assistant = lab.login("ha", "homeassistant");
-        assert_retained(&home_assistant, "homeassistant/device/roost/pi2/config", "roost/control/heartbeat/pi2");
+        assert_retained(
+            &home_assistant,
+            "homeassistant/device/roost/pi2/config",
+            "roost/control/heartbeat/pi2",
+        );
         pi2.kill();
         assert_retained(&home_assistant, "roost/status/pi2/online", "OFF");
 
         self.post("during");
         let mut mailbox = Mqtt::connect_with(garden, resume("mailbox"));
-        assert_eq!([mailbox.take().payload, mailbox.take().payload], ["before", "during"]);
+        assert_eq!(
+            [mailbox.take().payload, mailbox.take().payload],
+            ["before", "during"]
+        );
 
         lab.ctl("user remove flood --clear-retained").ok();
         let peak = lab.broker.memory_kib("VmHWM") << 10;

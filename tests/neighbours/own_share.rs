@@ -22,14 +22,22 @@ fn large_messages_to_and_from_many_connections_wait_their_turn_and_none_is_lost(
     let readers = readers(&login, 40);
     thread::scope(|threads| {
         for mut reader in readers {
-            threads.spawn(move || (0..4).for_each(|_| assert_eq!(reader.take().payload.len(), LARGE)));
+            threads
+                .spawn(move || (0..4).for_each(|_| assert_eq!(reader.take().payload.len(), LARGE)));
         }
         for camera in 0..100 {
-            let topic = if camera < 4 { "house/camera" } else { "house/unseen" };
+            let topic = if camera < 4 {
+                "house/camera"
+            } else {
+                "house/unseen"
+            };
             let mut camera = Mqtt::connect(&login);
             threads.spawn(move || {
                 let reason = camera.publish(message(topic, vec![0; LARGE])).reason;
-                assert!(matches!(reason, PubAckReason::Success | PubAckReason::NoMatchingSubscribers));
+                assert!(matches!(
+                    reason,
+                    PubAckReason::Success | PubAckReason::NoMatchingSubscribers
+                ));
             });
         }
     });
@@ -45,15 +53,24 @@ fn connections_that_are_stuck_are_closed_so_that_their_logins_others_go_on() {
     let mut half_sent: Vec<_> = (0..3).map(|_| Mqtt::connect(&login)).collect();
     for client in &mut half_sent {
         // The start of a PUBLISH of 2,000,000 bytes.
-        std::io::Write::write_all(&mut client.socket, &[0x30, 0x80, 0x89, 0x7a, 0, 1, b'a']).unwrap();
+        std::io::Write::write_all(&mut client.socket, &[0x30, 0x80, 0x89, 0x7a, 0, 1, b'a'])
+            .unwrap();
     }
     let mut camera = Mqtt::connect(&login);
     for _ in 0..4 {
-        assert_eq!(camera.publish(message("house/camera", vec![0; LARGE])).reason, PubAckReason::Success);
+        assert_eq!(
+            camera
+                .publish(message("house/camera", vec![0; LARGE]))
+                .reason,
+            PubAckReason::Success
+        );
         assert_eq!(healthy.take().payload.len(), LARGE);
     }
     for resource in ["input_bytes", "output_bytes"] {
-        house.lab.broker.wait_for(&format!("has used its share of {resource}"));
+        house
+            .lab
+            .broker
+            .wait_for(&format!("has used its share of {resource}"));
     }
     house.assert_unharmed();
 }

@@ -203,13 +203,15 @@ pub(super) fn owe(db: &Connection, seq: Seq, caller: &ReplyTo) -> Result<()> {
 
 pub(super) fn delivered(db: &Connection, keys: &[i64]) -> Result<()> {
     for key in keys {
-        let sql = "DELETE FROM outbox WHERE key = ?1 RETURNING seq";
-        let Some(seq) = db.first(sql, [key], |row| row.get::<_, Seq>(0))? else {
-            continue;
-        };
         // Nobody can ask again for a command that the journal does not know by its id.
-        let sql = "SELECT 1 FROM command WHERE seq = ?1 AND id IS NULL AND seq NOT IN (SELECT seq FROM outbox)";
-        if db.first(sql, [seq], |_| Ok(()))?.is_some() {
+        let sql = "SELECT seq FROM outbox JOIN command USING (seq) WHERE key = ?1 AND id IS NULL";
+        let nameless = db.first(sql, [key], |row| row.get::<_, Seq>(0))?;
+        db.run("DELETE FROM outbox WHERE key = ?1", [key])?;
+        if let Some(seq) = nameless
+            && db
+                .first("SELECT 1 FROM outbox WHERE seq = ?1", [seq], |_| Ok(()))?
+                .is_none()
+        {
             forget(db, seq)?;
         }
     }

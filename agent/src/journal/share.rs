@@ -4,7 +4,7 @@
 use anyhow::Result;
 use roost_proto::{Name, Reply, Status};
 use roost_share::share_of;
-use roost_store::db::{self, Tally};
+use roost_store::db::Tally;
 use rusqlite::Connection;
 
 /// For the commands of all senders, without their output. Half of it holds some 300,000 ids.
@@ -29,9 +29,9 @@ pub(super) enum Standing {
 }
 
 impl Standing {
-    pub(super) fn of(db: &Connection, sender: &Name) -> Result<Self> {
+    pub(super) fn of(db: &Connection, journal_bytes: u64, sender: &Name) -> Result<Self> {
         // In a small journal nobody can be near a share, and the tally's memory is saved.
-        if sender.is_fleet() || db::used_bytes(db)? < WHOLE_BYTES / 16 {
+        if sender.is_fleet() || journal_bytes < WHOLE_BYTES / 16 {
             return Ok(Self::HasRoom);
         }
         let (own, others) = BYTES.split(db, sender)?;

@@ -90,6 +90,8 @@ pub(super) struct Turn<'a> {
     pub(super) journal_id: &'a str,
     pub(super) effects: Effects,
     pub(super) age: i64,
+    /// What the journal took up before this step's arrivals.
+    pub(super) used_bytes: u64,
 }
 
 impl Step {
@@ -115,6 +117,7 @@ impl Step {
             step: self,
             journal_id,
             effects: Effects::default(),
+            used_bytes: 0,
             age,
         };
         let changes = db.total_changes();
@@ -144,6 +147,7 @@ impl Step {
             rows::prune(db, age)?;
             used = db::used_bytes(db)?;
         }
+        turn.used_bytes = used;
         turn.effects.full = used > MAX_JOURNAL_BYTES;
         if !turn.effects.full {
             self.arrivals
@@ -322,7 +326,7 @@ impl Turn<'_> {
     }
 
     pub(super) fn take_new(&mut self, mut entry: Entry, arrival: &Arrival) -> Result<()> {
-        let standing = Standing::of(self.db, &entry.sender)?;
+        let standing = Standing::of(self.db, self.used_bytes, &entry.sender)?;
         let is_harmless = [builtin::PING, builtin::INFO].contains(&&*entry.action);
         let keeps_id = standing
             < if is_harmless {

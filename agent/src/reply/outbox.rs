@@ -81,6 +81,8 @@ pub(crate) struct Outbox {
     last_taken: Instant,
     /// Whether the journal may owe a reply after `tried`.
     pub(crate) may_owe_more: bool,
+    /// Whether it had more to send than room for, when it last looked.
+    is_behind: bool,
     next_round: Option<Instant>,
     last_complaint: Option<PublishError>,
 }
@@ -98,6 +100,7 @@ impl Outbox {
             taken: Vec::new(),
             last_taken: Instant::now(),
             may_owe_more: true,
+            is_behind: false,
             next_round: None,
             last_complaint: None,
         }
@@ -110,6 +113,10 @@ impl Outbox {
 
     pub(crate) fn is_idle(&self) -> bool {
         self.under_way.is_empty()
+    }
+
+    pub(crate) fn is_behind(&self) -> bool {
+        self.is_behind
     }
 
     /// Sends what the journal owes, without holding up heartbeats of this interval.
@@ -142,6 +149,7 @@ impl Outbox {
                 }
             }
         }
+        self.is_behind = self.may_owe_more && !self.is_idle();
         if self.last_taken.elapsed() > NOTE_PAUSE || self.taken.len() >= MAX_UNNOTED {
             self.note_taken().await?;
         }

@@ -4,7 +4,10 @@ use super::*;
 
 #[test]
 fn a_login_with_too_many_copies_of_a_message_misses_some_or_if_its_role_refuses_has_it_refused() {
-    for (role, reason) in [("device", PubAckReason::Success), ("strict", PubAckReason::QuotaExceeded)] {
+    for (role, reason) in [
+        ("device", PubAckReason::Success),
+        ("strict", PubAckReason::QuotaExceeded),
+    ] {
         let (lab, lamp) = house_with(role, "memory_bytes = 64_000_000");
         let mut reader = Mqtt::connect_with(&lamp, resume("reader"));
         (0..30).for_each(|group| reader.subscribe(&format!("$share/g{group}/house/a")));
@@ -12,8 +15,14 @@ fn a_login_with_too_many_copies_of_a_message_misses_some_or_if_its_role_refuses_
         let other = lab.login("other", "device");
         away(&other, "reader", "house/#");
         let mut publisher = Mqtt::connect(&other);
-        assert_eq!(publisher.publish(message("house/a", vec![0; 1_000_000])).reason, reason);
-        lab.broker.wait_for("login lamp is over its share of backlog_bytes");
+        assert_eq!(
+            publisher
+                .publish(message("house/a", vec![0; 1_000_000]))
+                .reason,
+            reason
+        );
+        lab.broker
+            .wait_for("login lamp is over its share of backlog_bytes");
         publisher.put(message("house/a", [0; 1_000]));
         let got = rest(&mut Mqtt::connect_with(&other, resume("reader")), &other);
         assert_eq!(got.len(), if role == "device" { 2 } else { 1 });

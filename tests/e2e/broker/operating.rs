@@ -16,7 +16,10 @@ fn the_example_config_and_the_manual_have_every_key_and_the_example_has_the_defa
         defaults
     );
     let example = fs::read_to_string(example).unwrap();
-    let manual = concat!(include_str!("../../../docs/operations.md"), include_str!("../../../docs/shares.md"));
+    let manual = concat!(
+        include_str!("../../../docs/operations.md"),
+        include_str!("../../../docs/shares.md")
+    );
     for (key, _) in defaults
         .lines()
         .filter_map(|line| line.trim().split_once(": "))

@@ -12,7 +12,10 @@ fn state(topic: usize, value: usize) -> Publish {
 
 fn values(lamp: &Profile) -> Vec<usize> {
     let payloads = rest(&mut subscriber(lamp, "house/#"), lamp);
-    payloads.iter().map(|it| it.trim().parse().unwrap()).collect()
+    payloads
+        .iter()
+        .map(|it| it.trim().parse().unwrap())
+        .collect()
 }
 
 #[test]
@@ -41,7 +44,9 @@ fn a_quiet_house_at_qos_0_is_saved_by_itself() {
     let before = lab.store_bytes("retained.db");
     let mut client = Mqtt::connect(&lamp);
     client.send(&unanswered(state(1, 7)));
-    eventually("it has been written", || (lab.store_bytes("retained.db") > before).then_some(()));
+    eventually("it has been written", || {
+        (lab.store_bytes("retained.db") > before).then_some(())
+    });
     // This is acknowledged after that commit.
     client.put(retained("garden", "on"));
     lab.restart_broker(Signal::KILL);
@@ -69,10 +74,15 @@ fn the_store_shrinks_when_a_backlog_is_drained_or_removed() {
         Mqtt::connect(&lamp).put_all(vec![message("house/a", [0; 50_000]); 800]);
         assert!(lab.store_bytes("broker.db") > 40_000_000);
         if is_drained {
-            assert_eq!(rest(&mut Mqtt::connect_with(&lamp, resume("reader")), &lamp).len(), 800);
+            assert_eq!(
+                rest(&mut Mqtt::connect_with(&lamp, resume("reader")), &lamp).len(),
+                800
+            );
         } else {
             lab.ctl("user remove lamp").ok();
         }
-        eventually("the space is back", || (lab.store_bytes("broker.db") < 6_000_000).then_some(()));
+        eventually("the space is back", || {
+            (lab.store_bytes("broker.db") < 6_000_000).then_some(())
+        });
     }
 }

@@ -251,17 +251,30 @@ fn health_fails_while_the_job_history_cannot_be_written() {
 
 #[test]
 fn the_metrics_and_the_pages_data_name_a_login_that_is_over_its_share_to_whoever_sees_all_boxes() {
-    let lab = Lab::with(Setup { roles: "", config: "limits.connections_per_login = 4" });
+    let lab = Lab::with(Setup {
+        roles: "",
+        config: "limits.connections_per_login = 4",
+    });
     let plug = lab.login("plug", "device");
     let wall = lab.login("wall", "dashboard");
     let connect = |_| roost_rig::mqtt::Mqtt::try_connect(&plug, roost_rig::mqtt::hello(""), None);
     let _clients: Vec<_> = (0..5).map(connect).collect();
-    lab.broker.wait_for("login plug is over its share of connections");
+    lab.broker
+        .wait_for("login plug is over its share of connections");
     let metrics = get(&lab, "/metrics", Some(&wall));
-    for line in ["over_share{login=\"plug\",resource=\"connections\"} 1\n", "share_used_ratio{login=\"plug\",resource=\"connections\"} 1.000\n"] {
-        assert!(metrics.contains(&format!("\nroost_login_{line}")), "{metrics}");
+    for line in [
+        "over_share{login=\"plug\",resource=\"connections\"} 1\n",
+        "share_used_ratio{login=\"plug\",resource=\"connections\"} 1.000\n",
+    ] {
+        assert!(
+            metrics.contains(&format!("\nroost_login_{line}")),
+            "{metrics}"
+        );
     }
-    assert_eq!(column(&state(&lab, &wall)["excesses"], "login"), json!(["plug"]));
+    assert_eq!(
+        column(&state(&lab, &wall)["excesses"], "login"),
+        json!(["plug"])
+    );
     assert_eq!(state(&lab, &plug)["excesses"], json!([]));
     assert!(!get(&lab, "/metrics", Some(&plug)).contains("plug"));
 }

@@ -127,6 +127,32 @@ fn text_from_boxes_stays_text_and_fits_a_phone() {
 
 #[test]
 #[ignore = "needs chromium"]
+fn a_login_that_is_over_its_share_is_named_first_until_it_is_removed() {
+    let lab = Lab::with(roost_rig::Setup {
+        roles: "",
+        config: "limits.sessions_per_login = 1",
+    });
+    let plug = lab.login("plug", "device");
+    let mut browser = Browser::open(lab.web);
+    browser.log_in(&lab.admin());
+    browser.wait_for(SECTIONS, "Boxes, Recent jobs, Recent denials");
+    for client in ["one", "two"] {
+        Mqtt::try_connect(&plug, roost_rig::mqtt::resume(client), None);
+    }
+    browser.wait_for(
+        SECTIONS,
+        "Logins over their share, Boxes, Recent jobs, Recent denials",
+    );
+    assert_eq!(
+        browser.eval("$('#excesses span').textContent"),
+        "plug: sessions"
+    );
+    lab.ctl("user remove plug").ok();
+    browser.wait_for(SECTIONS, "Boxes, Recent jobs, Recent denials");
+}
+
+#[test]
+#[ignore = "needs chromium"]
 fn the_form_takes_a_broker_login_and_each_role_sees_only_its_own() {
     let lab = Lab::start();
     let _garage = lab.agent("garage", GARAGE);

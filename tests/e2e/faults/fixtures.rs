@@ -104,7 +104,10 @@ fn assert_whole(fixtures: &Path) {
     fs::remove_dir_all(lab.path("broker")).unwrap();
     lab.write("broker/rules.toml", roost_acl::SHIPPED);
     // Before format 3, the retained messages were in broker.db.
-    for (dir, store) in STORES.into_iter().filter(|(_, store)| fixtures.join(store).exists()) {
+    for (dir, store) in STORES
+        .into_iter()
+        .filter(|(_, store)| fixtures.join(store).exists())
+    {
         lab.write(
             &format!("{dir}/{store}"),
             fs::read(fixtures.join(store)).unwrap(),
@@ -169,7 +172,10 @@ fn the_stores_of_format_2_open_whole() {
 
 #[test]
 fn the_stores_of_format_3_open_whole() {
-    assert_whole(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-3")));
+    assert_whole(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-3"
+    )));
 }
 
 #[test]

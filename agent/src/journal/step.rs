@@ -286,6 +286,8 @@ impl Turn<'_> {
 
     /// Journals a command that is finished as soon as it has come.
     pub(super) fn answer(&self, mut entry: Entry, owns_id: bool, reply: Reply) -> Result<()> {
+        // They would be written only to be deleted.
+        entry.pending.args.0.clear();
         entry.insert(self.db, owns_id, false)?;
         self.finish(&entry, reply)
     }

@@ -125,16 +125,18 @@ impl Hub {
         }
     }
 
-    /// `input_bytes` is the memory that reading on takes. If it may, this gives the weight of its login's time.
+    /// `input_bytes` is the memory that reading on takes.
     pub(super) fn wants_input(
         &mut self,
         id: ConnectionId,
         input_bytes: usize,
         waker: &Waker,
-    ) -> Option<u32> {
-        let is_wanted = pacing::wants_input(&mut self.parts, id, input_bytes, waker);
-        let uptime = self.parts.clock.now().uptime();
-        is_wanted.then(|| self.parts.connections[id].account().weight(uptime))
+    ) -> bool {
+        pacing::wants_input(&mut self.parts, id, input_bytes, waker)
+    }
+
+    pub(super) fn has_company(&self, account: &Account) -> bool {
+        account.has_company(self.parts.clock.now().uptime())
     }
 
     /// After a read: what its connection holds of that.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
 use roost_proto::Name;
+use smallvec::SmallVec;
 
 use super::{
     outbox::Held,
@@ -38,7 +39,7 @@ pub(crate) struct Offer<'a> {
     /// The copy that all receivers who must wait in memory share.
     detached: Option<Message>,
     /// For that copy, of the last few logins that have had to wait.
-    charges: Vec<Rc<Charge>>,
+    charges: SmallVec<[Rc<Charge>; 2]>,
 }
 
 impl<'a> Offer<'a> {
@@ -50,7 +51,7 @@ impl<'a> Offer<'a> {
             payer,
             address: None,
             detached: None,
-            charges: Vec::new(),
+            charges: SmallVec::new(),
         }
     }
 
@@ -241,10 +242,8 @@ impl<'a> Offer<'a> {
     }
 
     fn charge_of(&self, account: &Account) -> Option<&Rc<Charge>> {
-        let latest = self.charges.iter().rev().take(8);
-        latest
-            .into_iter()
-            .find(|charge| charge.account() == account)
+        let mut latest = self.charges.iter().rev().take(8);
+        latest.find(|charge| charge.account() == account)
     }
 
     /// What waiting in memory for a session would add.

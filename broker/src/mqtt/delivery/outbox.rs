@@ -122,8 +122,11 @@ impl Outbox {
             self.hold(None, Held::InTurn, write);
             self.fence();
         } else {
+            let capacity = self.ready.capacity();
             write(&mut self.ready);
-            self.recount_memory();
+            if self.ready.capacity() != capacity {
+                self.recount_memory();
+            }
             self.wake();
         }
     }

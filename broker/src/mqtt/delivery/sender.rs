@@ -16,7 +16,7 @@ use crate::mqtt::{
     log::Log,
     message::{Message, Outbound, SendOptions},
     policy::Loss,
-    session::{Addressing, Body, InFlight, Sessions, Stage, Waiting},
+    session::{Addressing, Body, HeldMessage, InFlight, Sessions, Stage, Waiting},
     store::{Change, Commit, Fetcher, ReadError, RowId, Store},
     wire::{AckKind, Dialect, Fault, PACKET_ID_NOT_FOUND},
 };
@@ -72,16 +72,14 @@ impl Sender<'_> {
         };
         while !self.connections[connection].outbox().is_congested() {
             let queue = self.sessions[id].queue_mut();
-            if let Some(next) = queue.front_live() {
-                let outbox = self.connections[connection].outbox();
-                let Some(held) = outbox
-                    .affords(next.message.size())
-                    .then(|| queue.pop_live())
-                    .flatten()
-                else {
-                    return self.sessions.stall(id);
-                };
-                let outbound = held.outbound;
+            let outbox = self.connections[connection].outbox();
+            if queue
+                .front_live()
+                .is_some_and(|next| !outbox.affords(next.message.size()))
+            {
+                return self.sessions.stall(id);
+            }
+            if let Some(HeldMessage { outbound, .. }) = queue.pop_live() {
                 if !outbound.message.expires.has_passed(self.now)
                     && self.fits(id, connection, &outbound)
                 {
@@ -120,9 +118,9 @@ impl Sender<'_> {
         options: &SendOptions,
     ) {
         self.log.count_delivered();
-        self.connections[connection].count_delivered();
-        self.connections[connection]
-            .send(|dialect, out| dialect.publish(out, message, options, 0, false, self.now));
+        let connection = &mut self.connections[connection];
+        connection.count_delivered();
+        connection.send(|dialect, out| dialect.publish(out, message, options, 0, false, self.now));
     }
 
     /// For a stored session, it leaves once the commit has ended.
@@ -233,22 +231,26 @@ impl Sender<'_> {
         let next = self.sessions[id].queue().front().ok_or(Stalled)?;
         let expires = next.expires;
         let outbox = self.connections[connection].outbox();
-        let loaded = match &next.body {
+        let fetched = match next.body {
             Body::Held(_) if !outbox.affords(next.size() as usize) => return Err(Stalled),
-            Body::Held(held) => Some(held.outbound.clone()),
-            &Body::Stored { row, .. } => match self.load(id, connection, row, expires) {
+            Body::Held(_) => None,
+            Body::Stored { row, .. } => match self.load(id, connection, row, expires) {
                 Ok(outbound) => Some(outbound),
                 Err(Unsendable::Damaged) => None,
                 Err(Unsendable::NotYet) => return Err(Stalled),
             },
         };
         let waiting = self.sessions[id].queue_mut().pop().ok_or(Stalled)?;
+        let loaded = match &waiting.body {
+            Body::Held(held) => Some(&held.outbound),
+            Body::Stored { .. } => fetched.as_ref(),
+        };
         match loaded {
             None => self.discard(id, &waiting, Loss::Damaged),
             Some(_) if self.sessions[id].is_too_late(waiting.expires, self.now) => {
                 self.discard(id, &waiting, Loss::Expired)
             }
-            Some(outbound) if !self.fits(id, connection, &outbound) => {
+            Some(outbound) if !self.fits(id, connection, outbound) => {
                 self.discard(id, &waiting, Loss::Unfit)
             }
             Some(outbound) => {
@@ -269,7 +271,7 @@ impl Sender<'_> {
                     id,
                     connection,
                     (commit, Held::Promise),
-                    Transmission::of(&outbound, packet_id, false),
+                    Transmission::of(outbound, packet_id, false),
                 );
             }
         }

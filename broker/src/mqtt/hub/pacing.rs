@@ -12,6 +12,9 @@ use crate::mqtt::{
 /// The shares that a read draws on as it goes.
 const PACED: [Resource; 2] = [Resource::Commit, Resource::Unread];
 
+/// While a login has company, what it gives the store counts this many times. A commit then takes a millisecond or two.
+const COMPANY_WEIGHT: u64 = 12;
+
 /// What one read has taken so far.
 pub(super) struct Reading {
     connection: ConnectionId,
@@ -41,8 +44,9 @@ impl Reading {
         let connection = &mut parts.connections[self.connection];
         let account = connection.account();
         if self.awaiting_commit > before {
-            let weight = account.weight(parts.clock.now().uptime());
-            let bytes = (self.awaiting_commit - before) as u64 * u64::from(weight);
+            let has_company = account.has_company(parts.clock.now().uptime());
+            let weight = if has_company { COMPANY_WEIGHT } else { 1 };
+            let bytes = (self.awaiting_commit - before) as u64 * weight;
             match parts
                 .batch_charges
                 .last_mut()

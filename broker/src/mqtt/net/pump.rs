@@ -87,21 +87,24 @@ impl<'a> Pump<'a> {
             return Poll::Ready(());
         }
         let needed = self.input.bytes_needed();
-        let weight = self
+        let wants_input = self
             .net
             .hub()
             .peek(|hub| hub.wants_input(id, needed, cx.waker()));
-        match weight.map(|weight| self.poll_turn(cx, weight)) {
-            Some(Poll::Ready(Flow::Ended)) => return Poll::Ready(()),
-            Some(Poll::Ready(Flow::GoesOn)) => {
+        let turn = if wants_input {
+            self.poll_turn(cx)
+        } else {
+            Poll::Pending
+        };
+        let awaits_turn = wants_input && self.ticket.is_some();
+        match turn {
+            Poll::Ready(Flow::GoesOn) => {
                 // The answers go out after the other connections have had their turn, together with what those send.
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            // What a client has sent before it left is read in its turn.
-            Some(Poll::Pending) if self.ticket.is_none() && !writable => return Poll::Ready(()),
-            None if !writable => return Poll::Ready(()),
-            Some(Poll::Pending) | None => {}
+            Poll::Pending if writable || awaits_turn => {}
+            Poll::Pending | Poll::Ready(Flow::Ended) => return Poll::Ready(()),
         }
         self.net
             .hub()
@@ -110,8 +113,9 @@ impl<'a> Pump<'a> {
     }
 
     /// Reads once, if its login has time left in this round.
-    fn poll_turn(&mut self, cx: &mut Context<'_>, weight: u32) -> Poll<Flow> {
-        let Some(time) = self.account.turn().left(weight) else {
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Flow> {
+        let has_company = self.net.hub().peek(|hub| hub.has_company(&self.account));
+        let Some(time) = self.account.turn().left(has_company) else {
             self.net
                 .rounds()
                 .wait(&self.account, &mut self.ticket, cx.waker());
@@ -119,7 +123,7 @@ impl<'a> Pump<'a> {
         };
         let started = Instant::now();
         let flow = self.poll_read(cx, started + time);
-        self.account.turn().spend(started.elapsed(), weight);
+        self.account.turn().spend(started.elapsed(), has_company);
         if !self.input.has_left_over() {
             self.ticket = None;
         }

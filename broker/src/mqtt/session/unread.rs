@@ -11,9 +11,11 @@ use crate::mqtt::{
 
 /// The work of taking a message, beside its size, in bytes that take as long.
 const MESSAGE_BYTES: u64 = 512;
-/// What one counts as in an addressee's queue that is long, while several publish to it. So one leaves about 80 there.
-const CROWDING_BYTES: u64 = 16 << 10;
-const LONG_QUEUE: usize = 16;
+/// While several publish to an addressee, each message behind the first few counts as this much more, and its size this
+/// many times. So one of them leaves about 40 small messages in the others' way, or two large ones.
+const CROWDING_BYTES: u64 = 32 << 10;
+const CROWDING_WEIGHT: u64 = 4;
+const FEW: usize = 8;
 /// For how long a change of publisher means that there are several.
 const SHARED_MS: i64 = 5_000;
 /// How long a message counts if it is not acknowledged, as none at QoS 0 is. A receiver that hangs thus only slows others,
@@ -52,12 +54,11 @@ impl Unread {
         {
             self.shared_until = uptime + SHARED_MS;
         }
-        let is_crowding =
-            !is_witness && uptime < self.shared_until && self.stored.len() >= LONG_QUEUE;
-        let overhead = if is_crowding {
-            CROWDING_BYTES
-        } else {
-            MESSAGE_BYTES
+        let size = size as u64;
+        let cost = match self.stored.len() {
+            _ if is_witness || uptime >= self.shared_until => size + MESSAGE_BYTES,
+            ..FEW => CROWDING_WEIGHT * size + MESSAGE_BYTES,
+            _ => CROWDING_WEIGHT * size + CROWDING_BYTES,
         };
         let patience = if is_witness && row.is_some() {
             WITNESS_PATIENCE_MS
@@ -66,7 +67,7 @@ impl Unread {
         };
         let entry = Entry {
             until: uptime + patience,
-            _charge: payer.charge(Resource::Unread, size as u64 + overhead),
+            _charge: payer.charge(Resource::Unread, cost),
         };
         match row {
             Some(row) => self.stored.push_back((row, entry)),
@@ -128,6 +129,6 @@ mod tests {
         let [flooder, other] = [(); 2].map(|()| Account::alone(&Limits::default()));
         let mut unread = Unread::default();
         unread.add(&other, None, 100, false, 0);
-        assert_eq!(fill(&mut unread, &flooder, false), 80);
+        assert_eq!(fill(&mut unread, &flooder, false), 40);
     }
 }

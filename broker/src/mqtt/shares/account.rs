@@ -28,8 +28,6 @@ const SLOWED_SECONDS: u8 = 3;
 
 /// A login that takes less of each second on the network thread asks for little.
 const LITTLE_TIME_MS: u64 = 20;
-/// How much less a login gets of a turn, and of a commit, while it has company.
-const COMPANY_FACTOR: u32 = 8;
 
 type Amounts = [Cell<u64>; RESOURCES];
 
@@ -239,14 +237,9 @@ impl Account {
         }
     }
 
-    /// How many times its time and its bytes for the disk count at present.
     #[inline]
-    pub(crate) fn weight(&self, uptime: i64) -> u32 {
-        if self.0.pool.company.has_other_than(self.as_guest(), uptime) {
-            COMPANY_FACTOR
-        } else {
-            1
-        }
+    pub(crate) fn has_company(&self, uptime: i64) -> bool {
+        self.0.pool.company.has_other_than(self.as_guest(), uptime)
     }
 
     pub(crate) fn charge(&self, resource: Resource, amount: u64) -> Charge {

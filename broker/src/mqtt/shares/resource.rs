@@ -98,7 +98,7 @@ impl Resource {
             Self::Queue => own(u64::MAX),
             // About a tenth of a second of the fleet service's work.
             Self::Unread => own(1 << 20),
-            Self::Commit => own(1 << 20),
+            Self::Commit => own(3 << 19),
             Self::Time => own(500),
         }
     }

@@ -10,8 +10,14 @@ use std::{
     time::Duration,
 };
 
-/// Long enough to fill each socket's write. Divided by a login's weight, it is what that adds to another's round trip.
-const QUANTUM: Duration = Duration::from_millis(2);
+/// Long enough to fill the writes to a thousand subscribers.
+const QUANTUM: Duration = Duration::from_millis(8);
+/// While a login has company, its time counts this many times. That leaves 250 µs, which it adds to another's round trip.
+const COMPANY_WEIGHT: u32 = 32;
+
+fn weight(has_company: bool) -> u32 {
+    if has_company { COMPANY_WEIGHT } else { 1 }
+}
 /// More than can be served in one quantum. Waking all would cost a login with thousands of connections the round.
 const WOKEN_AT_ONCE: usize = 256;
 
@@ -32,13 +38,14 @@ pub(crate) struct Turn {
 impl Turn {
     /// `None` once it is over for this round.
     #[inline]
-    pub(crate) fn left(&self, weight: u32) -> Option<Duration> {
-        Some(QUANTUM.checked_sub(self.spent.get())? / weight)
+    pub(crate) fn left(&self, has_company: bool) -> Option<Duration> {
+        Some(QUANTUM.checked_sub(self.spent.get())? / weight(has_company))
     }
 
     #[inline]
-    pub(crate) fn spend(&self, time: Duration, weight: u32) {
-        self.spent.update(|spent| spent + time * weight);
+    pub(crate) fn spend(&self, time: Duration, has_company: bool) {
+        self.spent
+            .update(|spent| spent + time * weight(has_company));
         self.busy_time.update(|busy| busy + time);
     }
 
@@ -63,7 +70,7 @@ impl Turn {
     pub(crate) fn begin_round(&self) -> bool {
         self.spent.update(|spent| spent.saturating_sub(QUANTUM));
         let mut line = self.line.borrow_mut();
-        if self.left(1).is_some() {
+        if self.left(false).is_some() {
             for (_, waker) in std::iter::from_fn(|| line.pop_first()).take(WOKEN_AT_ONCE) {
                 waker.wake();
             }
@@ -80,10 +87,10 @@ mod tests {
     #[test]
     fn a_step_that_overruns_is_paid_for_in_the_following_rounds() {
         let turn = Turn::default();
-        turn.spend(10 * QUANTUM + Duration::from_micros(1), 1);
-        assert!(turn.left(1).is_none() && turn.wait(&mut None, Waker::noop()));
+        turn.spend(10 * QUANTUM + Duration::from_micros(1), false);
+        assert!(turn.left(false).is_none() && turn.wait(&mut None, Waker::noop()));
         let rounds = 1 + std::iter::from_fn(|| turn.begin_round().then_some(())).count();
-        assert_eq!((rounds, turn.left(1).is_some()), (10, true));
+        assert_eq!((rounds, turn.left(false).is_some()), (10, true));
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::mqtt::{Code, Fault};
 const MAX_OF_SENDER: usize = 250_000;
 /// Past that, a sender still reaches the boxes for which it has fewer than this.
 const FEW: usize = 100;
-/// How often a sender at its limit has its bars looked through.
+/// How often a sender with more than a few has its bars looked through.
 const TIDY_MS: i64 = 60_000;
 
 /// One sender's, for one box.
@@ -107,13 +107,16 @@ impl Barred {
         let Some(of_sender) = all.by_sender.get_mut(&route.sender) else {
             return Ok(());
         };
-        let Some(bars) = of_sender
-            .get_mut(&route.agent)
-            .filter(|it| it.until.len() >= FEW)
-        else {
+        if of_sender
+            .get(&route.agent)
+            .is_none_or(|bars| bars.until.len() < FEW)
+        {
             return Ok(());
-        };
-        if uptime - bars.tidied > TIDY_MS {
+        }
+        for bars in of_sender
+            .values_mut()
+            .filter(|bars| uptime - bars.tidied > TIDY_MS)
+        {
             bars.tidy(uptime);
         }
         if of_sender.values().map(|it| it.until.len()).sum::<usize>() < MAX_OF_SENDER {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use bytestring::ByteString;
+use foldhash::HashSet;
 use roost_acl::NewLogin;
 use roost_host::report::Hinted;
 use roost_proto::Name;
@@ -10,6 +11,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::{hub::Orders, message::Message};
 
 const STOPPED: &str = "the broker has stopped";
+/// All backlogs wait while so many messages are read.
+const SEARCHED_AT_ONCE: usize = 64;
 
 pub(super) type Call = Box<dyn FnOnce(&mut Orders<'_>) + Send>;
 
@@ -98,11 +101,17 @@ impl Handle {
     pub(crate) async fn withdraw(
         &self,
         login: Name,
-        pick: impl Fn(&Message) -> bool + Send + 'static,
+        pick: impl Fn(&Message) -> bool + Clone + Send + 'static,
     ) -> Result<()> {
         let asked = login.clone();
-        let found = self.call(move |hub| hub.find_unsent(&asked, pick)).await?;
-        let rows = found.await.context(STOPPED)?;
+        let unsent = self.call(move |hub| hub.unsent_rows(&asked)).await?;
+        let mut rows = HashSet::default();
+        for some in unsent.chunks(SEARCHED_AT_ONCE) {
+            let some = some.to_vec();
+            let pick = pick.clone();
+            let picked = self.call(|hub| hub.pick_among(some, pick)).await?;
+            rows.extend(picked.await.context(STOPPED)?);
+        }
         if rows.is_empty() {
             return Ok(());
         }

@@ -33,7 +33,7 @@ use tokio::sync::{Notify, watch};
 
 pub(super) use self::orders::Orders;
 use self::parts::Parts;
-pub(super) use self::{connect::Applicant, tick::TICK};
+pub(super) use self::{connect::Applicant, pacing::Next, tick::TICK};
 use super::{
     delivery::Outbox,
     ids::ConnectionId,
@@ -125,18 +125,19 @@ impl Hub {
         }
     }
 
-    /// `input_bytes` is the memory that reading on takes.
-    pub(super) fn wants_input(
-        &mut self,
-        id: ConnectionId,
-        input_bytes: usize,
-        waker: &Waker,
-    ) -> bool {
-        pacing::wants_input(&mut self.parts, id, input_bytes, waker)
+    pub(super) fn may_go_on(&mut self, id: ConnectionId, next: Next<'_>, waker: &Waker) -> bool {
+        pacing::may_go_on(&mut self.parts, id, next, waker)
     }
 
     pub(super) fn has_company(&self, account: &Account) -> bool {
         account.has_company(self.parts.clock.now().uptime())
+    }
+
+    /// For memory that a connection keeps until it ends. It is closed if its login has no room for that.
+    pub(super) fn charge_buffer(&mut self, id: ConnectionId, bytes: u64) {
+        if let Err(fault) = self.parts.connections[id].grow(bytes) {
+            close::close(&mut self.parts, id, Some(fault));
+        }
     }
 
     /// After a read: what its connection holds of that.
@@ -155,7 +156,7 @@ impl Hub {
 
     /// Bytes have crossed its socket.
     pub(super) fn note_movement(&mut self, id: ConnectionId) {
-        self.parts.connections[id].note_movement(self.parts.clock.now());
+        self.parts.connections[id].note_movement();
     }
 
     /// Memory for output has become free.

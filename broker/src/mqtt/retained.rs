@@ -31,7 +31,8 @@ const ENTRY_BYTES: u64 = 384;
 
 struct Entry {
     retained: RetainedMessage,
-    _charges: [Charge; 3],
+    /// `None` for one from a store that did not record who set it. Those only get fewer.
+    _charges: Option<[Charge; 3]>,
 }
 
 /// What so many messages of so many bytes in all take.
@@ -58,6 +59,8 @@ pub(super) struct Retained {
     /// The topics that have changed at QoS 0, and have not been given to the store since.
     unsaved: BTreeSet<ByteString>,
     schedule: Schedule,
+    /// While those are being saved, in order: the last that has been.
+    saved_up_to: Option<ByteString>,
     /// Of the commit that is being written, and of the next.
     fallbacks: VecDeque<(Commit, Fallbacks)>,
     /// How many topics the present read has searched.
@@ -75,17 +78,22 @@ impl Retained {
 
     /// Changes the memory alone.
     pub(super) fn load(&mut self, retained: RetainedMessage, shares: &mut Shares) {
-        let owner = shares.account_or_ownerless(retained.login.as_ref());
-        self.insert(retained, &owner);
+        let owner = retained.login.as_ref().map(|login| shares.account(login));
+        self.insert(retained, owner.as_ref());
     }
 
     /// Gives the one that it replaces.
-    fn insert(&mut self, retained: RetainedMessage, owner: &Account) -> Option<RetainedMessage> {
+    fn insert(
+        &mut self,
+        retained: RetainedMessage,
+        owner: Option<&Account>,
+    ) -> Option<RetainedMessage> {
         let topic = retained.message.topic.clone();
         // The key shares its message's buffer, so it is replaced with it.
         let old = self.remove(&topic);
-        let _charges = costs(1, retained.message.size() as u64)
-            .map(|(resource, amount)| owner.charge(resource, amount));
+        let costs = costs(1, retained.message.size() as u64);
+        let _charges =
+            owner.map(|owner| costs.map(|(resource, amount)| owner.charge(resource, amount)));
         self.by_topic.insert(topic, Entry { retained, _charges });
         old
     }
@@ -94,20 +102,36 @@ impl Retained {
         self.by_topic.remove(topic).map(|entry| entry.retained)
     }
 
-    /// What takes no more than the message that it replaces always has room.
+    /// What takes no more than the login's own message that it replaces always has room.
     pub(super) fn check_room(
         &self,
         Publication { message, payer, .. }: &Publication,
     ) -> Result<(), Fault> {
-        let old = self.get(&message.topic).map(|old| old.message.size());
+        let is_own = |old: &&RetainedMessage| {
+            old.login
+                .as_ref()
+                .is_none_or(|login| login == payer.login())
+        };
+        let old = self
+            .get(&message.topic)
+            .filter(is_own)
+            .map(|old| old.message.size());
         let growth = message.size().saturating_sub(old.unwrap_or(0));
         if message.payload.is_empty() || growth == 0 {
             return Ok(());
         }
-        let mut growing = costs(old.is_none().into(), growth as u64)
-            .into_iter()
-            .filter(|(_, amount)| *amount > 0);
-        growing.try_for_each(|(resource, amount)| payer.check(resource, amount))
+        for (resource, amount) in costs(old.is_none().into(), growth as u64) {
+            // They cannot be taken back, so they leave a quarter of the memory for connections and subscriptions.
+            let kept_free = if resource == Resource::State {
+                payer.share(resource) / 4
+            } else {
+                0
+            };
+            if amount > 0 {
+                payer.check(resource, amount + kept_free)?;
+            }
+        }
+        Ok(())
     }
 
     /// Keeps or clears a retained message. True if its acknowledgement must wait for the next commit.
@@ -136,7 +160,7 @@ impl Retained {
                 qos: *qos,
                 login: Some(payer.login().clone()),
             };
-            self.insert(new, payer)
+            self.insert(new, Some(payer))
         };
         if origin.is_refusable() {
             let topic = self.write(&message.topic, store);
@@ -239,17 +263,19 @@ impl Retained {
 
     /// Saves what has changed at QoS 0 if that is due, as much as suits one commit.
     pub(super) fn tend(&mut self, store: &mut Store, now: &Now) {
-        if !self.schedule.is_due(now.uptime()) {
-            return;
-        }
-        while !store.is_crowded()
-            && let Some(topic) = self.unsaved.pop_first()
-        {
-            self.save(&topic, store);
-        }
-        store.hurry();
-        if self.unsaved.is_empty() {
+        if self.saved_up_to.is_none() && self.schedule.is_due(now.uptime()) {
             self.schedule.note_saved(now.uptime());
+            self.saved_up_to = Some(ByteString::new());
+        }
+        while let Some(last) = self.saved_up_to.take_if(|_| !store.is_crowded()) {
+            let mut later = self
+                .unsaved
+                .range((Bound::Excluded(last), Bound::Unbounded));
+            self.saved_up_to = later.next().cloned();
+            if let Some(topic) = self.saved_up_to.clone() {
+                self.save(&topic, store);
+                store.hurry();
+            }
         }
     }
 

@@ -13,9 +13,9 @@ mod unread;
 
 pub(super) use self::{
     ahead::Fetch,
-    entry::{Addressing, Body, HELD_BYTES, HeldMessage, InFlight, Stage, Waiting},
+    entry::{Addressing, Body, Content, HELD_BYTES, HeldMessage, InFlight, Stage, Waiting},
     registry::{SessionRef, Sessions},
-    room::{check_room, check_room_for_retained, limit_copies},
+    room::{CROWD, check_room, check_room_for_retained, limit_copies, note_crowds},
     state::Session,
     subscriptions::{Subscriptions, check_subscription},
     targets::{Target, Targets},

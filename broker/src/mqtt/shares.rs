@@ -5,6 +5,7 @@
 
 mod account;
 mod company;
+mod line;
 mod resource;
 mod turn;
 
@@ -17,16 +18,14 @@ use roost_store::clock::Now;
 use self::account::Pool;
 pub(crate) use self::{
     account::{Account, Charge, Rank},
+    line::Ticket,
     resource::{Resource, SMALL_PACKET_BYTES},
-    turn::Ticket,
 };
 use super::limits::Limits;
 
 pub(super) struct Shares {
     pool: Rc<Pool>,
     accounts: BTreeMap<Name, Account>,
-    /// For the retained messages of a store that did not record who set them.
-    ownerless: Account,
     excesses: Excesses,
 }
 
@@ -34,7 +33,6 @@ impl Shares {
     pub(super) fn new(limits: &Limits) -> Self {
         let pool = Rc::new(Pool::new(limits));
         Self {
-            ownerless: Account::open(Name::known("nobody"), pool.clone()),
             accounts: BTreeMap::new(),
             excesses: Excesses::default(),
             pool,
@@ -47,13 +45,6 @@ impl Shares {
             .entry(login.clone())
             .or_insert_with(open)
             .clone()
-    }
-
-    pub(super) fn account_or_ownerless(&mut self, login: Option<&Name>) -> Account {
-        match login {
-            Some(login) => self.account(login),
-            None => self.ownerless.clone(),
-        }
     }
 
     /// By name, from a bound on.

@@ -1,6 +1,6 @@
 //! One connection whose CONNECT has been accepted.
 
-use std::{net::SocketAddr, num::NonZeroU16};
+use std::{net::SocketAddr, num::NonZeroU16, task::Waker};
 
 use bytestring::ByteString;
 use foldhash::HashMap;
@@ -8,14 +8,12 @@ use rmqtt_codec::v5;
 use roost_proto::usage::Rates;
 use roost_store::clock::{Now, Stamp};
 
-use smallvec::SmallVec;
-
 use super::{meter::Meter, outbox::Outbox};
 use crate::mqtt::{
     ids::SessionId,
     message::{Message, SendOptions},
     publication::{Publication, Will},
-    shares::{Account, Charge, Resource, SMALL_PACKET_BYTES},
+    shares::{Account, Charge, Resource, SMALL_PACKET_BYTES, Ticket},
     store::Commit,
     wire::{Code, Dialect, Fault},
 };
@@ -48,11 +46,11 @@ pub(crate) struct Connection {
     /// QoS 2 publishes of this connection that it has not released.
     unreleased: usize,
     will: Option<Box<Will>>,
-    /// What its last read has taken some of. It is not read from while its login is over its share of that.
-    draws_on: SmallVec<[Resource; 2]>,
+    /// Its place among those of its login that are slowed.
+    ticket: Option<Ticket>,
     since: Stamp,
-    /// The uptime at which a large packet last moved on its socket, or had to wait for the broker.
-    last_moved: i64,
+    /// For how many seconds in a row it has held much memory while nothing crossed its socket.
+    stuck_s: u8,
     published: Meter,
     delivered: Meter,
     /// The commit that its CONNACK waits for.
@@ -88,9 +86,9 @@ impl Connection {
             aliases: HashMap::default(),
             unreleased: 0,
             will: will.map(Box::new),
-            draws_on: SmallVec::new(),
+            ticket: None,
             since: now.stamp(),
-            last_moved: now.uptime(),
+            stuck_s: 0,
             published: Meter::default(),
             delivered: Meter::default(),
             accepted_by: None,
@@ -118,6 +116,12 @@ impl Connection {
 
     pub(crate) fn memory(&self) -> u64 {
         self.memory.amount()
+    }
+
+    pub(crate) fn grow(&mut self, bytes: u64) -> Result<(), Fault> {
+        self.account().check(Resource::State, bytes)?;
+        self.memory.add(bytes);
+        Ok(())
     }
 
     pub(crate) fn since(&self) -> Stamp {
@@ -191,20 +195,29 @@ impl Connection {
         self.input.set(if is_counted { bytes as u64 } else { 0 });
     }
 
-    pub(crate) fn note_movement(&mut self, now: &Now) {
-        self.last_moved = now.uptime();
+    pub(crate) fn note_movement(&mut self) {
+        self.stuck_s = 0;
     }
 
-    pub(crate) fn still_for_ms(&self, now: &Now) -> i64 {
-        now.uptime() - self.last_moved
+    /// Once a second. Gives for how many it has been stuck.
+    pub(crate) fn count_stuck(&mut self, holds_much: bool) -> u8 {
+        self.stuck_s = if holds_much {
+            self.stuck_s.saturating_add(1)
+        } else {
+            0
+        };
+        self.stuck_s
     }
 
-    pub(crate) fn draws_on(&self) -> &[Resource] {
-        &self.draws_on
+    pub(crate) fn slow_down(&mut self, resource: Resource, waker: &Waker) {
+        self.memory
+            .account()
+            .slow_down(resource, &mut self.ticket, waker);
     }
 
-    pub(crate) fn set_draws_on(&mut self, resources: SmallVec<[Resource; 2]>) {
-        self.draws_on = resources;
+    /// If it is slowed again, it goes to the back of the line.
+    pub(crate) fn note_served(&mut self) {
+        self.ticket = None;
     }
 
     #[inline]
@@ -274,8 +287,7 @@ impl Connection {
                 if let Some(old) = self.aliases.remove(&alias) {
                     self.memory.subtract(memory_of(&old));
                 }
-                self.account().check(Resource::State, memory_of(kept))?;
-                self.memory.add(memory_of(kept));
+                self.grow(memory_of(kept))?;
                 self.aliases.insert(alias, kept.into());
                 Ok(topic)
             }

@@ -15,8 +15,8 @@ use crate::mqtt::{
     ids::{ConnectionId, SessionId},
     message::{Message, Outbound, SendOptions},
     publication::Origin,
-    session::{Addressing, Body, HELD_BYTES, HeldMessage, InFlight, Session, Waiting},
-    shares::{Account, Charge, Resource},
+    session::{Addressing, Body, Content, HELD_BYTES, HeldMessage, InFlight, Session, Waiting},
+    shares::{Account, Resource},
     store::{NewRow, RowId, bytes_on_disk},
 };
 
@@ -36,10 +36,10 @@ pub(crate) struct Offer<'a> {
     origin: Origin,
     payer: Option<&'a Account>,
     address: Option<Address<'a>>,
-    /// The copy that all receivers who must wait in memory share.
-    detached: Option<Message>,
-    /// For that copy, of the last few logins that have had to wait.
-    charges: SmallVec<[Rc<Charge>; 2]>,
+    /// Whether the message is in a buffer of its own already.
+    is_detached: bool,
+    /// For each login that has had to hold it in memory: its first. All share one copy.
+    holders: SmallVec<[Rc<HeldMessage>; 2]>,
 }
 
 impl<'a> Offer<'a> {
@@ -50,8 +50,8 @@ impl<'a> Offer<'a> {
             origin,
             payer,
             address: None,
-            detached: None,
-            charges: SmallVec::new(),
+            is_detached: false,
+            holders: SmallVec::new(),
         }
     }
 
@@ -62,16 +62,16 @@ impl<'a> Offer<'a> {
         }
     }
 
-    /// A retained message for a new subscription. It is already in a buffer of its own.
+    /// A retained message for a new subscription.
     pub(crate) fn of_retained(message: &'a Message) -> Self {
         Self {
-            detached: Some(message.clone()),
+            is_detached: true,
             ..Self::new(message, Origin::Unlimited, None)
         }
     }
 
     /// Gives the row in which the message is stored, if it is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deliver(
         &mut self,
         sender: &mut Sender<'_>,
@@ -84,13 +84,13 @@ impl<'a> Offer<'a> {
         } else {
             self.enqueue(sender, id, options)
         };
-        if let Some(payer) = self.payer {
+        if let Some(payer) = self.payer.filter(|_| sender.sessions[id].is_guarded()) {
             sender.sessions[id].note_unread(payer, row, self.message.size(), sender.now);
         }
         row
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_live(&mut self, sender: &mut Sender<'_>, id: SessionId, options: &SendOptions) {
         let session = &sender.sessions[id];
         let Some(connection) = session.connection() else {
@@ -101,8 +101,12 @@ impl<'a> Offer<'a> {
         {
             return sender.send_live(connection, self.message, options);
         }
+        self.enqueue_live(sender, id, options);
+    }
+
+    fn enqueue_live(&mut self, sender: &mut Sender<'_>, id: SessionId, options: &SendOptions) {
         let is_full = |session: &Session| session.queue().is_live_full(sender.limits);
-        let cost = (Resource::Backlog, self.memory_in(session));
+        let cost = (Resource::Backlog, self.memory_in(&sender.sessions[id]));
         if self.make_room(sender, id, is_full, cost, Sender::drop_oldest_live) {
             let held = self.held(sender.sessions[id].account(), options);
             sender.sessions[id].queue_mut().push_live(held);
@@ -182,7 +186,7 @@ impl<'a> Offer<'a> {
         let waiting = match row {
             Some(row) => Waiting::stored(row, size, addressing, message.expires),
             None => Waiting {
-                body: Body::Held(Box::new(self.held(session.account(), options))),
+                body: Body::Held(self.held(session.account(), options)),
                 expires: message.expires,
             },
         };
@@ -241,14 +245,15 @@ impl<'a> Offer<'a> {
         true
     }
 
-    fn charge_of(&self, account: &Account) -> Option<&Rc<Charge>> {
-        let mut latest = self.charges.iter().rev().take(8);
-        latest.find(|charge| charge.account() == account)
+    /// It looks at the last few only. A login that it misses is charged twice.
+    fn holder_for(&self, account: &Account) -> Option<&Rc<HeldMessage>> {
+        let mut latest = self.holders.iter().rev().take(8);
+        latest.find(|held| held.is_charged_to(account))
     }
 
     /// What waiting in memory for a session would add.
     fn memory_in(&self, session: &Session) -> u64 {
-        let is_charged = self.charge_of(session.account()).is_some();
+        let is_charged = self.holder_for(session.account()).is_some();
         HELD_BYTES
             + if is_charged {
                 0
@@ -257,19 +262,24 @@ impl<'a> Offer<'a> {
             }
     }
 
-    fn held(&mut self, account: &Account, options: &SendOptions) -> HeldMessage {
-        let content = self.charge_of(account).cloned().unwrap_or_else(|| {
-            let charge = Rc::new(account.charge(Resource::Backlog, self.message.size() as u64));
-            self.charges.push(charge.clone());
-            charge
+    fn held(&mut self, account: &Account, options: &SendOptions) -> Rc<HeldMessage> {
+        let message = match self.holders.first() {
+            Some(first) => first.outbound.message.clone(),
+            None if self.is_detached => self.message.clone(),
+            None => self.message.detached(),
+        };
+        let content = match self.holder_for(account) {
+            Some(holder) => Content::SharedWith(holder.clone()),
+            None => Content::Charged(account.charge(Resource::Backlog, message.size() as u64)),
+        };
+        let options = options.clone();
+        let held = Rc::new(HeldMessage {
+            outbound: Outbound { message, options },
+            content,
         });
-        let message = self.detached.get_or_insert_with(|| self.message.detached());
-        HeldMessage {
-            outbound: Outbound {
-                message: message.clone(),
-                options: options.clone(),
-            },
-            _content: content,
+        if held.is_charged_to(account) {
+            self.holders.push(held.clone());
         }
+        held
     }
 }

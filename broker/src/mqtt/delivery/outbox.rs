@@ -107,9 +107,14 @@ impl Outbox {
     /// Whether its login has the memory for so many bytes more here. If not, that is noted.
     #[inline]
     pub(crate) fn affords(&self, bytes: usize) -> bool {
+        self.len() + bytes <= self.ready.capacity().max(SMALL_PACKET_BYTES)
+            || self.affords_growth(bytes)
+    }
+
+    #[cold]
+    fn affords_growth(&self, bytes: usize) -> bool {
         let account = self.memory.account();
-        let affords = self.len() + bytes <= self.ready.capacity().max(SMALL_PACKET_BYTES)
-            || account.has_room(Resource::Output, bytes as u64);
+        let affords = account.has_room(Resource::Output, bytes as u64);
         if !affords {
             account.note_hit(Resource::Output);
         }
@@ -209,8 +214,8 @@ impl Outbox {
         self.recount_memory();
     }
 
-    /// Gives up all that it has, even in the middle of a packet.
-    pub(crate) fn abandon(&mut self) {
+    /// With whatever is still in them, even the rest of a packet.
+    pub(crate) fn free_buffers(&mut self) {
         self.ready = Vec::new();
         self.written = 0;
         self.keeps_up = false;
@@ -260,7 +265,7 @@ impl Outbox {
         let is_spare = self.memory.amount() > 2 * SMALL_PACKET_BYTES as u64 && self.is_empty();
         let is_wanted = is_spare && self.memory.account().is_short_of(Resource::Output);
         if is_wanted {
-            self.abandon();
+            self.free_buffers();
         }
         is_wanted
     }
@@ -273,7 +278,7 @@ impl Outbox {
     pub(super) fn shrink(&mut self) {
         let was_used = std::mem::take(&mut self.used_lately);
         if !was_used && self.is_empty() {
-            self.abandon();
+            self.free_buffers();
         }
     }
 

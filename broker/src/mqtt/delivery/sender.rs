@@ -16,7 +16,7 @@ use crate::mqtt::{
     log::Log,
     message::{Message, Outbound, SendOptions},
     policy::Loss,
-    session::{Addressing, Body, HeldMessage, InFlight, Sessions, Stage, Waiting},
+    session::{Addressing, Body, InFlight, Sessions, Stage, Waiting},
     store::{Change, Commit, Fetcher, ReadError, RowId, Store},
     wire::{AckKind, Dialect, Fault, PACKET_ID_NOT_FOUND},
 };
@@ -79,9 +79,10 @@ impl Sender<'_> {
             {
                 return self.sessions.stall(id);
             }
-            if let Some(HeldMessage { outbound, .. }) = queue.pop_live() {
+            if let Some(held) = queue.pop_live() {
+                let outbound = &held.outbound;
                 if !outbound.message.expires.has_passed(self.now)
-                    && self.fits(id, connection, &outbound)
+                    && self.fits(id, connection, outbound)
                 {
                     self.send_live(connection, &outbound.message, &outbound.options);
                 }
@@ -110,7 +111,7 @@ impl Sender<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_live(
         &mut self,
         connection: ConnectionId,
@@ -438,7 +439,7 @@ impl Sender<'_> {
             row,
             size: waiting.size(),
             why,
-            addressee: self.sessions[id].account().clone(),
+            addressee: self.sessions[id].login().clone(),
         });
     }
 

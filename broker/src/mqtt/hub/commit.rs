@@ -13,6 +13,8 @@ pub(super) fn tend_store(parts: &mut Parts) {
     if let Some(outcome) = parts.store.collect() {
         settle(parts, outcome);
         parts.sender().resume_stalled();
+        // Also if there is no batch to hand over: they may be for deliveries that have only waited for this commit.
+        parts.batch_charges.clear();
     }
     fetch::collect(parts);
     submit(parts);

@@ -141,7 +141,9 @@ fn make_way(
     if taken_over.is_none() {
         account.check(Resource::Connections, 1)?;
     }
-    if taken_over.is_none_or(|old| parts.connections[old].memory() < memory) {
+    // With its first, it can give up what it holds.
+    let is_first = account.used(Resource::Connections) == 0;
+    if !is_first && taken_over.is_none_or(|old| parts.connections[old].memory() < memory) {
         account.check(Resource::State, memory)?;
     }
     if expiry_s > 0 && !old.is_some_and(Session::is_stored) {

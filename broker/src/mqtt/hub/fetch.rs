@@ -10,7 +10,7 @@ use crate::mqtt::{
     message::Message,
     policy::Loss,
     publication::{Origin, Publication},
-    session::{Addressing, Fetch},
+    session::Fetch,
     store::{ReadError, RowId},
 };
 
@@ -34,7 +34,8 @@ fn report_losses(parts: &mut Parts, messages: Vec<Fetch>) {
     for (Lost { why, addressee, .. }, (row, read)) in
         parts.losses.take_read().into_iter().zip(messages)
     {
-        let login = addressee.login();
+        let login = &addressee;
+        let payer = parts.losses.account().clone();
         let notice = match read {
             Ok(outbound) => parts
                 .policy
@@ -42,23 +43,18 @@ fn report_losses(parts: &mut Parts, messages: Vec<Fetch>) {
             Err(ReadError::Damaged) => parts.policy.on_lost(login, row, None, Loss::Damaged),
             Err(ReadError::Failed(_)) => None,
         };
-        let notice =
-            notice.map(|message| Publication::notice(message, Origin::Unlimited, addressee));
+        let notice = notice.map(|message| Publication::notice(message, Origin::Unlimited, payer));
         parts.own_publications.extend(notice);
         parts.store.remove(row);
     }
 }
 
-/// Answers with the rows of the unsent messages that are addressed to a login, and that the test picks.
-pub(super) fn find_unsent(
+/// Answers with those of the rows whose messages the test picks.
+pub(super) fn pick_among(
     parts: &Parts,
-    login: &Name,
+    rows: Vec<RowId>,
     pick: impl Fn(&Message) -> bool + Send + 'static,
-) -> oneshot::Receiver<HashSet<RowId>> {
-    let ids = parts.sessions.ids_of(login).into_iter();
-    let unsent = ids.flat_map(|id| parts.sessions[id].queue().unsent());
-    let addressed = unsent.filter(|waiting| waiting.addressing() != Addressing::Plain);
-    let rows: Vec<_> = addressed.filter_map(|waiting| waiting.row()).collect();
+) -> oneshot::Receiver<Vec<RowId>> {
     let (answer, answered) = oneshot::channel();
     parts.fetcher.fetch(move |reader| {
         let is_picked = |row: &RowId| reader.message(*row).is_ok_and(|it| pick(&it.message));

@@ -18,6 +18,7 @@ use crate::mqtt::{
     gate::{self, Denial},
     message::Message,
     metrics::Metrics,
+    session::Addressing,
     store::RowId,
     wire::Fault,
 };
@@ -50,24 +51,25 @@ impl Orders<'_> {
         clear::clear_retained(self.0, login, after)
     }
 
-    pub(in crate::mqtt) fn find_unsent(
+    pub(in crate::mqtt) fn pick_among(
         &self,
-        login: &Name,
+        rows: Vec<RowId>,
         pick: impl Fn(&Message) -> bool + Send + 'static,
-    ) -> oneshot::Receiver<HashSet<RowId>> {
-        fetch::find_unsent(self.0, login, pick)
+    ) -> oneshot::Receiver<Vec<RowId>> {
+        fetch::pick_among(self.0, rows, pick)
     }
 
     pub(in crate::mqtt) fn withdraw(&mut self, login: &Name, rows: &HashSet<RowId>) {
         fetch::withdraw(self.0, login, rows);
     }
 
-    /// The stored messages that wait for a login, and have never been sent.
+    /// The stored messages that are addressed to a login, and have never been sent.
     pub(crate) fn unsent_rows(&self, login: &Name) -> Vec<RowId> {
         let sessions = &self.0.sessions;
         let ids = sessions.ids_of(login).into_iter();
         let unsent = ids.flat_map(|id| sessions[id].queue().unsent());
-        unsent.filter_map(|waiting| waiting.row()).collect()
+        let addressed = unsent.filter(|waiting| waiting.addressing() != Addressing::Plain);
+        addressed.filter_map(|waiting| waiting.row()).collect()
     }
 
     /// Answers once all that has been written so far is on disk, or cannot be.
@@ -85,7 +87,7 @@ impl Orders<'_> {
             .then(|| self.0.waiters.await_review())
     }
 
-    /// Answers once the policy's notices of all losses so far have been published.
+    /// Answers once the policy's notices of all that has been withdrawn or revoked so far have been published.
     pub(in crate::mqtt) fn when_losses_reported(&mut self) -> oneshot::Receiver<()> {
         self.0.losses.when_reported()
     }

@@ -1,115 +1,136 @@
-//! Slowing a login by not reading from its sockets. Only those of its connections wait that add to the trouble.
+//! Slowing a login, by letting its packets wait and its sockets go unread. Acknowledgements and pings are not held up.
 
 use std::task::Waker;
 
+use rmqtt_codec::{types::QoS, v5::Packet};
+
 use super::parts::Parts;
 use crate::mqtt::{
-    delivery::Connection,
     ids::ConnectionId,
     shares::{Resource, SMALL_PACKET_BYTES},
 };
 
-/// The shares that a read draws on as it goes.
-const PACED: [Resource; 2] = [Resource::Commit, Resource::Unread];
-
 /// While a login has company, what it gives the store counts this many times. A commit then takes a millisecond or two.
-const COMPANY_WEIGHT: u64 = 12;
+const COMMIT_WEIGHT_IN_COMPANY: u64 = 12;
 
-/// What one read has taken so far.
-pub(super) struct Reading {
-    connection: ConnectionId,
-    awaiting_commit: usize,
-    /// Of each of [`PACED`], what the login held before it.
-    held: [u64; 2],
+/// What a connection has to wait for.
+#[derive(Clone, Copy)]
+pub(super) enum Wait {
+    Share(Resource),
+    /// All logins together have given the disk too much.
+    Commit,
 }
 
-fn bytes_awaiting_commit(parts: &Parts) -> usize {
-    parts.store.unwritten_bytes() + parts.postponed.bytes()
-}
-
-impl Reading {
-    pub(super) fn begin(parts: &Parts, connection: ConnectionId) -> Self {
-        let account = parts.connections[connection].account();
-        Self {
-            connection,
-            awaiting_commit: bytes_awaiting_commit(parts),
-            held: PACED.map(|resource| account.used(resource)),
-        }
-    }
-
-    /// Charges for what has gone to the store since the last call. True if the connection must wait.
-    #[inline]
-    pub(super) fn charge(&mut self, parts: &mut Parts) -> bool {
-        let before = std::mem::replace(&mut self.awaiting_commit, bytes_awaiting_commit(parts));
-        let connection = &mut parts.connections[self.connection];
-        let account = connection.account();
-        if self.awaiting_commit > before {
-            let has_company = account.has_company(parts.clock.now().uptime());
-            let weight = if has_company { COMPANY_WEIGHT } else { 1 };
-            let bytes = (self.awaiting_commit - before) as u64 * weight;
-            match parts
-                .batch_charges
-                .last_mut()
-                .filter(|it| it.account() == account)
-            {
-                Some(charge) => charge.add(bytes),
-                None => parts
-                    .batch_charges
-                    .push(account.charge(Resource::Commit, bytes)),
-            }
-        }
-        let drawn = PACED
-            .into_iter()
-            .zip(self.held)
-            .filter(|&(resource, held)| account.used(resource) > held);
-        connection.set_draws_on(drawn.map(|(resource, _)| resource).collect());
-        if connection.account().is_over(Resource::Commit) {
-            parts.store.hurry();
-        }
-        overdrawn(connection).is_some()
-    }
+/// What a connection would do next.
+pub(crate) enum Next<'a> {
+    Act(&'a Packet),
+    /// Read, which takes so much memory.
+    Read(usize),
 }
 
 #[inline]
-fn overdrawn(connection: &Connection) -> Option<Resource> {
-    let mut resources = connection.draws_on().iter().copied();
-    resources.find(|&resource| connection.account().is_over(resource))
+pub(super) fn bytes_awaiting_commit(parts: &Parts) -> usize {
+    parts.store.unwritten_bytes() + parts.postponed.bytes()
 }
 
-/// Whether to read on, where that takes so much memory. If not, it is woken when that may have changed.
-pub(super) fn wants_input(
+/// For what a packet has given the store.
+pub(super) fn charge_commit(parts: &mut Parts, id: ConnectionId, bytes: usize) {
+    let account = parts.connections[id].account();
+    let has_company = account.has_company(parts.clock.now().uptime());
+    let amount = bytes as u64
+        * if has_company {
+            COMMIT_WEIGHT_IN_COMPANY
+        } else {
+            1
+        };
+    match parts
+        .batch_charges
+        .last_mut()
+        .filter(|it| it.account() == account)
+    {
+        Some(charge) => charge.add(amount),
+        None => parts
+            .batch_charges
+            .push(account.charge(Resource::Commit, amount)),
+    }
+    if account.is_over(Resource::Commit) {
+        parts.store.hurry();
+    }
+}
+
+/// Why a packet cannot be acted on yet.
+#[inline]
+pub(super) fn wait_to_act(parts: &Parts, id: ConnectionId, packet: &Packet) -> Option<Wait> {
+    let account = parts.connections[id].account();
+    let may_need_commit = match packet {
+        Packet::Publish(_) if account.is_over(Resource::Unread) => {
+            return Some(Wait::Share(Resource::Unread));
+        }
+        Packet::Publish(it) => {
+            it.qos != QoS::AtMostOnce || it.retain || parts.postponed.has(&it.topic)
+        }
+        Packet::Subscribe(_) | Packet::Unsubscribe(_) => {
+            let session = parts.connections[id].session();
+            session.is_some_and(|session| parts.sessions[session].is_stored())
+        }
+        _ => false,
+    };
+    if !may_need_commit {
+        None
+    } else if account.is_over(Resource::Commit) {
+        Some(Wait::Share(Resource::Commit))
+    } else {
+        // Whoever has put nothing into this commit yet, as `ctl` has not, is not kept out of it.
+        let is_behind = parts.store.is_backed_up() || parts.postponed.is_full();
+        (is_behind && account.used(Resource::Commit) > 0).then_some(Wait::Commit)
+    }
+}
+
+/// Takes the memory for a read, or says that there is none.
+fn wait_to_read(parts: &mut Parts, id: ConnectionId, bytes: usize) -> Option<Wait> {
+    let connection = &mut parts.connections[id];
+    let is_large = bytes > SMALL_PACKET_BYTES;
+    let more = if is_large {
+        (bytes as u64).saturating_sub(connection.input_bytes())
+    } else {
+        0
+    };
+    if is_large && more == 0 {
+        return None;
+    }
+    if !connection.account().has_room(Resource::Input, more) {
+        return Some(Wait::Share(Resource::Input));
+    }
+    if is_large {
+        connection.set_input_bytes(bytes);
+    }
+    None
+}
+
+/// If not, it is woken when that may have changed.
+pub(super) fn may_go_on(
     parts: &mut Parts,
     id: ConnectionId,
-    input_bytes: usize,
+    next: Next<'_>,
     waker: &Waker,
 ) -> bool {
-    let connection = &mut parts.connections[id];
     // A client that does not read its acknowledgements is woken when it does.
-    let outbox = connection.outbox();
+    let outbox = parts.connections[id].outbox();
     if outbox.len() > 2 * parts.limits.packet_bytes as usize + (1 << 20) || outbox.is_overdrawn() {
         return false;
     }
-    let more_input = match input_bytes {
-        ..=SMALL_PACKET_BYTES => 0,
-        bytes => (bytes as u64).saturating_sub(connection.input_bytes()),
+    let wait = match next {
+        Next::Act(packet) => wait_to_act(parts, id, packet),
+        Next::Read(bytes) => wait_to_read(parts, id, bytes),
     };
-    let lacks_memory =
-        more_input > 0 && !connection.account().has_room(Resource::Input, more_input);
-    let is_disk_behind = connection.draws_on().contains(&Resource::Commit)
-        && (parts.store.is_backed_up() || parts.postponed.is_full());
-    let lacking = overdrawn(connection).or(lacks_memory.then_some(Resource::Input));
-    if lacking.is_none() && !is_disk_behind {
-        if more_input > 0 {
-            connection.set_input_bytes(input_bytes);
-            connection.note_movement(parts.clock.now());
-        }
-        return true;
-    }
+    let Some(wait) = wait else { return true };
+    let connection = &mut parts.connections[id];
+    // It is the broker that is silent, and still.
     connection.hear(parts.clock.now());
-    connection.note_movement(parts.clock.now());
-    match lacking {
-        Some(resource) => connection.account().slow_down(resource, id, waker),
-        None => parts.connections.wake_after_commit(id),
+    connection.note_movement();
+    match wait {
+        Wait::Share(resource) => connection.slow_down(resource, waker),
+        Wait::Commit => parts.connections.wake_after_commit(id),
     }
     false
 }

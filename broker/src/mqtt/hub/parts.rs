@@ -60,7 +60,7 @@ impl Parts {
             shares: Shares::new(&limits),
             batch_charges: Vec::new(),
             fetcher,
-            losses: Losses::default(),
+            losses: Losses::new(&limits),
             limits,
             policy,
             gate: Gate::new(directory, limits),

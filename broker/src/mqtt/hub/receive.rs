@@ -11,7 +11,7 @@ use crate::mqtt::{
     wire::Fault,
 };
 
-/// Whether to stop is asked after the first packet, then after twice as many each time, up to this many.
+/// Whether the time is up is asked after the first packet, then after twice as many each time, up to this many.
 const LONGEST_STRIDE: usize = 32;
 
 /// It leaves packets if its time is up, or its login has met a share.
@@ -27,41 +27,54 @@ pub(super) fn receive(
         .account()
         .note_activity(now.uptime());
     parts.retained.begin_read();
-    let mut meter = pacing::Reading::begin(parts, connection);
-    let mut stride = 1;
-    loop {
-        receive_some(parts, connection, packets, stride);
-        let is_slowed = meter.charge(parts);
-        let is_open = parts.connections[connection].session().is_some();
-        if packets.len() == 0 || !is_open || is_slowed || is_time_up() {
+    let mut count: usize = 0;
+    while receive_one(parts, connection, packets) {
+        count += 1;
+        let is_time_to_look = count.is_power_of_two() || count.is_multiple_of(LONGEST_STRIDE);
+        if is_time_to_look && packets.len() > 0 && is_time_up() {
             break;
         }
-        stride = LONGEST_STRIDE.min(2 * stride);
+    }
+    if count > 0 {
+        parts.connections[connection].note_served();
     }
     refill(parts, connection);
 }
 
+/// False if there was none to act on now.
 #[inline]
-fn receive_some(
+fn receive_one(
     parts: &mut Parts,
     connection: ConnectionId,
     packets: &mut Drain<'_, Packet>,
-    count: usize,
-) {
-    for _ in 0..count {
-        let Some(session) = parts.connections[connection].session() else {
-            return;
-        };
-        let Some(packet) = packets.next() else { return };
-        let peer = Peer {
+) -> bool {
+    let Some((session, next)) = parts.connections[connection]
+        .session()
+        .zip(packets.as_slice().first())
+    else {
+        return false;
+    };
+    if pacing::wait_to_act(parts, connection, next).is_some() {
+        return false;
+    }
+    let packet = packets.next().expect("just looked at");
+    let before = pacing::bytes_awaiting_commit(parts);
+    if let Err(fault) = on_packet(
+        parts,
+        Peer {
             connection,
             session,
-        };
-        if let Err(fault) = on_packet(parts, peer, packet, packets.as_slice()) {
-            close::close(parts, connection, Some(fault));
-        }
-        relieve::relieve_if_pressed(parts);
+        },
+        packet,
+        packets.as_slice(),
+    ) {
+        close::close(parts, connection, Some(fault));
     }
+    if let added @ 1.. = pacing::bytes_awaiting_commit(parts).saturating_sub(before) {
+        pacing::charge_commit(parts, connection, added);
+    }
+    relieve::relieve_if_pressed(parts);
+    true
 }
 
 #[inline]

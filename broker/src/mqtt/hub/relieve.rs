@@ -2,7 +2,7 @@
 //!
 //! Many devices may use one login, so it is that login's longest queues and its stuck connections that pay.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, ops::Bound};
 
 use roost_acl::WhenFull;
 use roost_text::quoted;
@@ -10,11 +10,12 @@ use roost_text::quoted;
 use super::{close, lifecycle, parts::Parts};
 use crate::mqtt::{
     ids::SessionId,
-    shares::{Account, Resource, SMALL_PACKET_BYTES},
+    session::CROWD,
+    shares::{Account, Rank, Resource, SMALL_PACKET_BYTES},
 };
 
 /// Longer than the pauses of a slow link, or of a few retransmissions.
-const STUCK_MS: i64 = 5_000;
+const STUCK_S: u8 = 5;
 
 #[inline]
 pub(super) fn relieve_if_pressed(parts: &mut Parts) {
@@ -37,10 +38,7 @@ pub(super) fn relieve(parts: &mut Parts) {
 /// To seven eighths of the share, so that it is not needed again for each message.
 fn cut_back(parts: &mut Parts, account: &Account, resource: Resource) {
     let has_too_much = || account.used(resource) > account.share(resource) / 8 * 7;
-    let mut ids = parts.sessions.ids_of(account.login());
-    ids.retain(|&id| parts.sessions[id].queue().weight(resource) > 0);
-    ids.sort_by_cached_key(|&id| Reverse(parts.sessions[id].queue().weight(resource)));
-    for id in ids {
+    for id in heaviest_first(parts, account, resource) {
         let may_drop = parts.sessions[id].when_full() == WhenFull::DropOldest;
         let mut sender = parts.sender();
         while resource == Resource::Backlog && has_too_much() && sender.drop_oldest_live(id) {}
@@ -48,7 +46,7 @@ fn cut_back(parts: &mut Parts, account: &Account, resource: Resource) {
         if !has_too_much() {
             break;
         }
-        if may_drop && parts.sessions[id].connection().is_none() {
+        if parts.sessions[id].is_dispensable() {
             give_up(parts, id);
         }
     }
@@ -58,8 +56,33 @@ fn cut_back(parts: &mut Parts, account: &Account, resource: Resource) {
     }
 }
 
-/// An absent session that has lost its whole queue would only fill it again, at the cost of the disk.
+fn heaviest_first(parts: &Parts, account: &Account, resource: Resource) -> Vec<SessionId> {
+    let weight = |id: &SessionId| parts.sessions[*id].queue().weight(resource);
+    let mut ids = parts.sessions.ids_of(account.login());
+    ids.retain(|id| weight(id) > 0);
+    ids.sort_by_cached_key(|id| Reverse(weight(id)));
+    ids
+}
+
+/// Ends the absent sessions beyond a crowd's size, of each login whose crowd keeps costing the disk.
+pub(super) fn thin_out_crowds(parts: &mut Parts) {
+    let accounts = parts.shares.accounts(Bound::Unbounded);
+    let crowded: Vec<_> = accounts
+        .filter(|it| it.keeps_hitting(Resource::Copies))
+        .cloned()
+        .collect();
+    for account in crowded {
+        let mut absent = heaviest_first(parts, &account, Resource::Store);
+        absent.retain(|&id| parts.sessions[id].is_dispensable());
+        for &id in &absent[..absent.len().saturating_sub(CROWD)] {
+            give_up(parts, id);
+        }
+    }
+}
+
+/// An absent session whose queue has to go would only fill it again, at the cost of the disk.
 fn give_up(parts: &mut Parts, id: SessionId) {
+    while parts.sender().drop_oldest(id) {}
     let session = &parts.sessions[id];
     let login = session.login().clone();
     let client = quoted(session.client_id());
@@ -76,22 +99,30 @@ pub(super) fn close_stuck(parts: &mut Parts) {
         let Some(session) = connection.session() else {
             continue;
         };
-        if connection.still_for_ms(parts.clock.now()) < STUCK_MS {
-            continue;
-        }
-        let account = connection.account().clone();
-        let output = connection.outbox().len() as u64 + parts.sessions[session].ahead().bytes();
+        // What waits for a commit is not the client's doing.
+        let outbox = connection.outbox();
+        let ahead = if outbox.is_holding() {
+            0
+        } else {
+            parts.sessions[session].ahead().bytes()
+        };
         let held = [
             (Resource::Input, connection.input_bytes()),
-            (Resource::Output, output),
+            (Resource::Output, outbox.unwritten().len() as u64 + ahead),
         ];
-        let is_wanted = |&(resource, bytes): &(Resource, u64)| {
-            bytes > SMALL_PACKET_BYTES as u64 && account.is_short_of(resource)
-        };
-        if let Some((resource, _)) = held.into_iter().find(is_wanted) {
+        let mut large = held
+            .into_iter()
+            .filter(|(_, bytes)| *bytes > SMALL_PACKET_BYTES as u64)
+            .peekable();
+        let account = connection.account().clone();
+        let stuck_s = parts.connections[id].count_stuck(large.peek().is_some());
+        if stuck_s > STUCK_S
+            && account.rank() != Rank::Unlimited
+            && let Some((resource, _)) = large.find(|(resource, _)| account.is_short_of(*resource))
+        {
             close::close(parts, id, Some(account.refusal(resource)));
             if resource == Resource::Output {
-                parts.connections[id].outbox_mut().abandon();
+                parts.connections[id].outbox_mut().free_buffers();
             }
         }
     }

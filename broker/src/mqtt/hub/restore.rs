@@ -120,7 +120,7 @@ fn remove_orphan(parts: &mut Parts, row: &RowSummary) {
             row: row.id,
             size: row.size,
             why: Loss::Revoked,
-            addressee: parts.shares.account(&envelope.addressee),
+            addressee: envelope.addressee,
         }),
         None => parts.store.remove(row.id),
     }

@@ -111,6 +111,7 @@ fn check_room(
     for target in targets.iter() {
         check_target(parts, publication, envelope, target)?;
     }
+    session::note_crowds(targets, &parts.sessions, &publication.payer);
     let size = publication.message.size();
     for missed in session::limit_copies(targets, &parts.sessions, size, &parts.limits)? {
         parts.sessions[missed.session]

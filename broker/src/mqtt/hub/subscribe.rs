@@ -66,8 +66,9 @@ pub(super) fn on_subscribe(
             dialect.sub_ack(out, packet.packet_id, &outcomes);
         });
     parts.connections[peer.connection].outbox_mut().fence();
+    let mut stored_so_far = 0;
     for (filter, options) in replays {
-        replay_retained(parts, peer.session, filter, options)?;
+        replay_retained(parts, peer.session, filter, options, &mut stored_so_far)?;
         relieve::relieve_if_pressed(parts);
     }
     Ok(())
@@ -106,6 +107,7 @@ fn replay_retained(
     id: SessionId,
     filter: &str,
     subscription: SubscriptionOptions,
+    stored_so_far: &mut u64,
 ) -> Result<(), Fault> {
     let found = parts
         .retained
@@ -116,7 +118,7 @@ fn replay_retained(
     let sizes = found
         .iter()
         .map(|it| (subscription.qos.min(it.qos), it.message.size()));
-    session::check_room_for_retained(&parts.sessions[id], sizes, &parts.limits)?;
+    session::check_room_for_retained(&parts.sessions[id], sizes, stored_so_far, &parts.limits)?;
     let mut sender = parts.sender();
     for retained in found {
         let options = SendOptions {

@@ -50,6 +50,7 @@ pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
 fn close_second(parts: &mut Parts) {
     // A share also shrinks when others take more.
     relieve::relieve(parts);
+    relieve::thin_out_crowds(parts);
     relieve::close_stuck(parts);
     let now = parts.clock.now();
     parts.shares.close_second(now);

@@ -2,13 +2,17 @@
 
 use rmqtt_codec::v5::Packet;
 
-use super::stream::READ_BYTES;
-use crate::mqtt::wire::{Decoder, Fault};
+use crate::mqtt::{
+    hub::Next,
+    wire::{Decoder, Fault},
+};
 
 pub(super) struct Input {
     decoder: Decoder,
     /// The rest of a read whose turn has ended.
     left_over: Vec<Packet>,
+    /// The size of the buffer that they keep alive.
+    read_bytes: usize,
     /// What has ended the decoding of the last read.
     decoded: Result<(), Fault>,
 }
@@ -23,6 +27,7 @@ impl Input {
         Self {
             decoder,
             left_over,
+            read_bytes: 0,
             decoded,
         }
     }
@@ -33,6 +38,7 @@ impl Input {
     }
 
     pub(super) fn decode(&mut self, bytes: &[u8], packets: &mut Vec<Packet>) {
+        self.read_bytes = self.decoder.bytes_buffered() + bytes.len();
         self.decoded = self.decoder.feed(bytes, packets);
     }
 
@@ -48,21 +54,20 @@ impl Input {
         self.left_over = each.collect();
     }
 
-    /// The memory that it holds. Packets keep their whole read alive.
+    /// The memory that it holds.
     pub(super) fn bytes_held(&self) -> usize {
         let packets = match self.left_over.len() {
             0 => 0,
-            count => READ_BYTES.min(count * 1_024) + count * size_of::<Packet>(),
+            count => self.read_bytes + count * size_of::<Packet>(),
         };
         self.decoder.bytes_held() + packets
     }
 
-    /// The memory that it takes to go on: for a packet that has begun, all of that.
-    pub(super) fn bytes_needed(&self) -> usize {
-        if self.has_left_over() {
-            0
-        } else {
-            self.decoder.bytes_awaited()
+    pub(super) fn next(&self) -> Next<'_> {
+        match self.left_over.first() {
+            Some(packet) => Next::Act(packet),
+            // A packet that has begun gets all its memory at once.
+            None => Next::Read(self.decoder.bytes_buffered() + self.bytes_missing()),
         }
     }
 

@@ -19,6 +19,7 @@ use super::{
     context::{Net, Scratch},
     input::Input,
     stream::{LINGER, READ_BYTES, Stream, close_gently},
+    websocket,
 };
 use crate::mqtt::{
     hub::Hub,
@@ -86,25 +87,27 @@ impl<'a> Pump<'a> {
         if !self.net.hub().peek(|hub| hub.is_open(id)) {
             return Poll::Ready(());
         }
-        let needed = self.input.bytes_needed();
         let wants_input = self
             .net
             .hub()
-            .peek(|hub| hub.wants_input(id, needed, cx.waker()));
+            .peek(|hub| hub.may_go_on(id, self.input.next(), cx.waker()));
         let turn = if wants_input {
             self.poll_turn(cx)
         } else {
             Poll::Pending
         };
-        let awaits_turn = wants_input && self.ticket.is_some();
+        let has_more = self.input.has_left_over() || (wants_input && self.ticket.is_some());
         match turn {
             Poll::Ready(Flow::GoesOn) => {
                 // The answers go out after the other connections have had their turn, together with what those send.
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            Poll::Pending if writable || awaits_turn => {}
+            Poll::Pending if writable || has_more => {}
             Poll::Pending | Poll::Ready(Flow::Ended) => return Poll::Ready(()),
+        }
+        if !self.net.hub().peek(|hub| hub.is_open(id)) {
+            return Poll::Ready(());
         }
         self.net
             .hub()
@@ -148,6 +151,9 @@ impl<'a> Pump<'a> {
             let has_bytes = self.bytes_read.take() > 0;
             if has_bytes && outcome.is_pending() {
                 self.net.hub().peek(|hub| hub.note_progress(id));
+            }
+            if has_bytes && let growth @ 1.. = websocket::take_growth(&mut *self.stream) {
+                self.net.hub().step(|hub| hub.charge_buffer(id, growth));
             }
             if ready!(outcome).is_err() || read.filled().is_empty() {
                 return Poll::Ready(Flow::Ended);

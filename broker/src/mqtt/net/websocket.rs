@@ -77,20 +77,50 @@ pub(super) async fn accept(
     Ok(Box::new(Binary {
         socket: socket.context("it sent HTTP that is not a WebSocket request")?,
         unread: Bytes::new(),
+        left_before: 0,
+        largest: 0,
+        reported: 0,
     }))
+}
+
+fn as_websocket(stream: &mut dyn Stream) -> Option<&mut Binary> {
+    (stream as &mut dyn Any).downcast_mut()
 }
 
 /// Ends the ration of a client that has logged in, if it came by WebSocket.
 pub(super) fn trust(stream: &mut dyn Stream) {
-    if let Some(Binary { socket, .. }) = (stream as &mut dyn Any).downcast_mut() {
-        socket.get_mut().reader_mut().set_limit(u64::MAX);
+    if let Some(binary) = as_websocket(stream) {
+        binary.socket.get_mut().reader_mut().set_limit(u64::MAX);
+        binary.left_before = u64::MAX;
     }
+}
+
+/// By how much its buffer has grown since the last call. That holds a whole message, and never shrinks.
+pub(super) fn take_growth(stream: &mut dyn Stream) -> u64 {
+    as_websocket(stream).map_or(0, |binary| {
+        binary.note_progress();
+        binary.largest - std::mem::replace(&mut binary.reported, binary.largest)
+    })
 }
 
 /// The bytes of a WebSocket's binary messages, as one stream.
 struct Binary {
     socket: WebSocketStream<Socket>,
     unread: Bytes,
+    /// What was left of the ration when the last message ended.
+    left_before: u64,
+    /// The most that has been read for one message, and how much of that the caller knows of.
+    largest: u64,
+    reported: u64,
+}
+
+impl Binary {
+    /// Gives what is left of the ration.
+    fn note_progress(&mut self) -> u64 {
+        let left = self.socket.get_ref().reader().limit();
+        self.largest = self.largest.max(self.left_before.saturating_sub(left));
+        left
+    }
 }
 
 impl AsyncRead for Binary {
@@ -118,6 +148,7 @@ impl AsyncRead for Binary {
                     break;
                 }
             };
+            self.left_before = self.note_progress();
         }
         Poll::Ready(Ok(()))
     }

@@ -8,9 +8,9 @@ use crate::mqtt::{
     store::{ReadError, RowId},
 };
 
-/// One trip to the disk's thread fills a congested socket, or a wide window.
+/// One trip to the disk's thread fills a congested socket, or the usual window.
 const MAX_BYTES: usize = 256 << 10;
-const MAX_MESSAGES: usize = 1_024;
+const MAX_MESSAGES: usize = 256;
 
 pub(crate) type Fetch = (RowId, Result<Outbound, ReadError>);
 

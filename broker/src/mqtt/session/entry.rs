@@ -8,7 +8,7 @@ use super::authors::{AuthorId, Cost};
 use crate::mqtt::{
     deadline::Deadline,
     message::Outbound,
-    shares::Charge,
+    shares::{Account, Charge},
     store::{RowId, bytes_on_disk},
 };
 
@@ -19,8 +19,15 @@ pub(crate) const HELD_BYTES: u64 = 224;
 #[derive(Debug)]
 pub(crate) struct HeldMessage {
     pub(crate) outbound: Outbound,
-    /// The sessions of a login share the content, and so the charge for it.
-    pub(crate) _content: Rc<Charge>,
+    pub(crate) content: Content,
+}
+
+/// The sessions of a login share a message's content, and so the charge for it.
+#[derive(Debug)]
+pub(crate) enum Content {
+    Charged(Charge),
+    #[expect(dead_code, reason = "it keeps the charge alive")]
+    SharedWith(Rc<HeldMessage>),
 }
 
 impl HeldMessage {
@@ -28,6 +35,10 @@ impl HeldMessage {
         on_disk: 0,
         in_memory: HELD_BYTES,
     };
+
+    pub(crate) fn is_charged_to(&self, account: &Account) -> bool {
+        matches!(&self.content, Content::Charged(charge) if charge.account() == account)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +70,7 @@ pub(crate) enum Body {
         /// Set by the queue, if the session's own login does not pay for it.
         author: Option<AuthorId>,
     },
-    Held(Box<HeldMessage>),
+    Held(Rc<HeldMessage>),
 }
 
 /// A message at QoS 1 or 2 that has never been sent.

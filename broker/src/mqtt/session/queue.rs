@@ -1,6 +1,6 @@
 //! The messages that one session has still to get, or to acknowledge.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, rc::Rc};
 
 use roost_store::clock::Now;
 
@@ -35,7 +35,7 @@ pub(crate) struct Queue {
     ids_handed_out: u64,
     bytes: usize,
     /// QoS 0 messages for a socket that is congested.
-    live: VecDeque<HeldMessage>,
+    live: VecDeque<Rc<HeldMessage>>,
     live_bytes: usize,
     /// The monotonic time at which something may have expired.
     recheck: Option<i64>,
@@ -323,7 +323,7 @@ impl Queue {
         self.live.len() >= limits.queue_messages || self.live_bytes >= limits.queue_bytes
     }
 
-    pub(crate) fn push_live(&mut self, held: HeldMessage) {
+    pub(crate) fn push_live(&mut self, held: Rc<HeldMessage>) {
         self.live_bytes += held.outbound.message.size();
         self.own.add(HeldMessage::COST);
         self.live.push_back(held);
@@ -333,7 +333,7 @@ impl Queue {
         self.live.front().map(|held| &held.outbound)
     }
 
-    pub(crate) fn pop_live(&mut self) -> Option<HeldMessage> {
+    pub(crate) fn pop_live(&mut self) -> Option<Rc<HeldMessage>> {
         let held = self.live.pop_front()?;
         self.live_bytes -= held.outbound.message.size();
         self.own.subtract(HeldMessage::COST);

@@ -52,6 +52,7 @@ pub(crate) fn check_room(
 pub(crate) fn check_room_for_retained(
     session: &Session,
     messages: impl Iterator<Item = (QoS, usize)>,
+    stored_so_far: &mut u64,
     limits: &Limits,
 ) -> Result<(), Fault> {
     let mut on_disk = 0;
@@ -62,6 +63,12 @@ pub(crate) fn check_room_for_retained(
         } else {
             in_memory += size as u64 + HELD_BYTES;
         }
+    }
+    // All that one SUBSCRIBE stores passes through memory.
+    *stored_so_far += on_disk;
+    if *stored_so_far > limits.memory() / 4 {
+        let reason = "its retained messages would take over a quarter of limits.memory_bytes; subscribe at QoS 0";
+        return Err(Fault::new(Code::QuotaExceeded, reason));
     }
     // What drops its oldest makes room for them. They only have to fit the share.
     let account = session.account();
@@ -82,6 +89,36 @@ pub(crate) fn check_room_for_retained(
         return Err(Fault::new(Code::QuotaExceeded, reason));
     }
     Ok(())
+}
+
+/// More absent sessions of one login than this, all on one topic, are no house's devices.
+pub(crate) const CROWD: usize = 100;
+
+/// Puts the blame for a message's many copies on the login that has asked for them, not on its publisher.
+pub(crate) fn note_crowds(targets: &[Target], sessions: &Sessions, publisher: &Account) {
+    if targets.len() <= CROWD {
+        return;
+    }
+    let mut absent = HashMap::<_, usize>::default();
+    let stored = targets.iter().filter(|target| target.is_stored(sessions));
+    for session in stored
+        .map(|target| &sessions[target.session])
+        .filter(|it| it.connection().is_none())
+    {
+        let count = absent.entry(session.login()).or_default();
+        *count += 1;
+        let account = session.account();
+        if *count > CROWD && account != publisher {
+            publisher.excuse();
+        }
+        // One burst to many devices that sleep is kept.
+        if *count > CROWD
+            && session.is_dispensable()
+            && account.used(Resource::Store) > account.share(Resource::Store) / 8
+        {
+            account.note_hit(Resource::Copies);
+        }
+    }
 }
 
 /// Each stored copy of a message passes through memory, all in one commit. So a login with too many sessions for it

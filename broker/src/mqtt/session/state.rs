@@ -174,7 +174,6 @@ impl Session {
     }
 
     /// Has a message count against its publisher until this session has taken it, if everybody needs this session.
-    #[inline]
     pub(crate) fn note_unread(
         &mut self,
         payer: &Account,
@@ -252,6 +251,11 @@ impl Session {
         } else {
             self.role.when_full
         }
+    }
+
+    /// Whether it may be ended to make room.
+    pub(crate) fn is_dispensable(&self) -> bool {
+        self.connection.is_none() && self.when_full() == WhenFull::DropOldest
     }
 
     /// Whether a message with this expiry is too late for it.

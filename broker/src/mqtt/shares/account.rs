@@ -1,23 +1,17 @@
 //! What one login holds of each resource, and whether it may have more. No I/O.
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt,
-    rc::Rc,
-    task::Waker,
-};
+use std::{cell::Cell, fmt, rc::Rc, task::Waker};
 
-use foldhash::HashMap;
 use roost_proto::{Name, usage::Share};
 use roost_share::share_of;
 
 use super::{
     company::{Company, Guest},
+    line::{Line, Ticket},
     resource::{Capacity, Resource},
     turn::Turn,
 };
 use crate::mqtt::{
-    ids::ConnectionId,
     limits::Limits,
     wire::{Code, Fault},
 };
@@ -62,7 +56,7 @@ impl Pool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rank {
     Ordinary,
-    /// It has a reserve beside its share.
+    /// Its share is never less than a reserve.
     Admin,
     /// It works for all the others, so their shares are its bound.
     Unlimited,
@@ -78,7 +72,9 @@ struct Holdings {
     /// Cutting its queues back has not helped, and is not tried again in this second.
     is_past_relief: Cell<bool>,
     /// Its connections that are not read from until a charge ends.
-    slowed: RefCell<HashMap<ConnectionId, Waker>>,
+    slowed: Line,
+    /// In this second, it is another login's doing if it is slowed for the disk or the thread.
+    is_excused: Cell<bool>,
     turn: Turn,
 }
 
@@ -107,15 +103,15 @@ impl Account {
             used: Amounts::default(),
             hits: Default::default(),
             is_past_relief: Cell::new(false),
-            slowed: RefCell::default(),
+            slowed: Line::default(),
+            is_excused: Cell::new(false),
             turn: Turn::default(),
         }))
     }
 
-    /// One in a pool of its own.
-    #[cfg(test)]
+    /// One that is no login's, and whose charges count against nobody.
     pub(crate) fn alone(limits: &Limits) -> Self {
-        Self::open(Name::known("lamp"), Rc::new(Pool::new(limits)))
+        Self::open(Name::known("nobody"), Rc::new(Pool::new(limits)))
     }
 
     pub(crate) fn login(&self) -> &Name {
@@ -261,22 +257,33 @@ impl Account {
             Resource::Input | Resource::Unread | Resource::Commit
         );
         // Not at the first free byte, which would let one message through at a time.
-        if is_awaited && new < old && self.used(resource) <= self.share(resource) / 4 * 3 {
+        if is_awaited
+            && new < old
+            && !self.0.slowed.is_empty()
+            && self.used(resource) <= self.share(resource) / 4 * 3
+        {
             self.wake_slowed();
         }
     }
 
     /// Has a connection woken once it may go on.
-    pub(crate) fn slow_down(&self, resource: Resource, connection: ConnectionId, waker: &Waker) {
+    pub(crate) fn slow_down(&self, resource: Resource, ticket: &mut Option<Ticket>, waker: &Waker) {
         self.note_hit(resource);
-        self.0.slowed.borrow_mut().insert(connection, waker.clone());
+        self.0.slowed.join(ticket, waker);
     }
 
     pub(super) fn wake_slowed(&self) {
-        let mut slowed = self.0.slowed.borrow_mut();
-        if !slowed.is_empty() {
-            slowed.drain().for_each(|(_, waker)| waker.wake());
-        }
+        self.0.slowed.wake_first(usize::MAX);
+    }
+
+    pub(crate) fn excuse(&self) {
+        self.0.is_excused.set(true);
+    }
+
+    /// Whether it has met this share in each of the last few seconds.
+    pub(crate) fn keeps_hitting(&self, resource: Resource) -> bool {
+        let (_, seconds) = self.0.hits[resource as usize].get();
+        seconds >= SLOWED_SECONDS
     }
 
     /// Gives the resources whose shares it has been over in the second that has ended.
@@ -287,12 +294,16 @@ impl Account {
             self.note_hit(Resource::Time);
         }
         self.0.is_past_relief.set(false);
+        if self.0.is_excused.take() {
+            self.0.hits[Resource::Commit as usize].take();
+            self.0.hits[Resource::Time as usize].take();
+        }
         let was_over = |&resource: &Resource| {
             let hits = &self.0.hits[resource as usize];
             let (has_hit, before) = hits.get();
             let seconds = if has_hit { before.saturating_add(1) } else { 0 };
             hits.set((false, seconds));
-            has_hit && (seconds >= SLOWED_SECONDS || !resource.only_slows())
+            has_hit && (seconds >= SLOWED_SECONDS || !resource.counts_only_if_lasting())
         };
         Resource::ALL.into_iter().filter(was_over).collect()
     }
@@ -300,7 +311,7 @@ impl Account {
     pub(crate) fn describe(&self) -> impl Iterator<Item = Share> {
         let counted = Resource::ALL
             .into_iter()
-            .filter(|&it| it != Resource::Queue);
+            .filter(|&it| !matches!(it, Resource::Queue | Resource::Copies));
         counted.map(|resource| self.describe_one(resource))
     }
 

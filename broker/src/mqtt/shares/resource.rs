@@ -24,6 +24,8 @@ pub(crate) enum Resource {
     Output,
     /// One session's queue. It counts for itself, so accounts only note that it was full.
     Queue,
+    /// A crowd of absent sessions, each of which stores the same messages. Accounts only note that too.
+    Copies,
     /// What a login has published that a witness or an addressee has yet to take.
     Unread,
     /// What a login has put into the next commit.
@@ -47,7 +49,7 @@ const RESERVE_BYTES: u64 = 8 << 20;
 pub(crate) const SMALL_PACKET_BYTES: usize = 4 << 10;
 
 impl Resource {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 15] = [
         Self::Connections,
         Self::Sessions,
         Self::Subscriptions,
@@ -59,6 +61,7 @@ impl Resource {
         Self::Input,
         Self::Output,
         Self::Queue,
+        Self::Copies,
         Self::Unread,
         Self::Commit,
         Self::Time,
@@ -95,7 +98,7 @@ impl Resource {
             // More than the state, so that all that one login retains fits another's queues.
             Self::Backlog => shared(memory(35).max(packets(4)), RESERVE_BYTES),
             Self::Input | Self::Output => shared(memory(8).max(packets(5)), RESERVE_BYTES),
-            Self::Queue => own(u64::MAX),
+            Self::Queue | Self::Copies => own(u64::MAX),
             // About a tenth of a second of the fleet service's work.
             Self::Unread => own(1 << 20),
             Self::Commit => own(3 << 19),
@@ -104,10 +107,10 @@ impl Resource {
     }
 
     /// Any large transfer meets these for a moment, which is not worth a word.
-    pub(super) fn only_slows(self) -> bool {
+    pub(super) fn counts_only_if_lasting(self) -> bool {
         matches!(
             self,
-            Self::Input | Self::Output | Self::Unread | Self::Commit | Self::Time
+            Self::Input | Self::Output | Self::Copies | Self::Unread | Self::Commit | Self::Time
         )
     }
 
@@ -140,6 +143,10 @@ impl Resource {
             Self::Input => ("input_bytes", WAIT),
             Self::Output => ("output_bytes", WAIT),
             Self::Queue => ("queue", CUT),
+            Self::Copies => (
+                "copies",
+                "its absent sessions with the longest queues are ended",
+            ),
             Self::Unread => ("unread_bytes", "it is slowed to the pace of its receivers"),
             Self::Commit => ("commit_bytes", "it is slowed to the pace of the disk"),
             Self::Time => ("time_ms", "it waits whenever another login has work"),

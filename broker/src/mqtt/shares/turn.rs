@@ -3,35 +3,31 @@
 //! In each round, a login's connections are read from for one quantum in all. A round ends as soon as everybody else
 //! has had their turn, so a login that is alone loses nothing.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeMap,
-    task::Waker,
-    time::Duration,
-};
+use std::{cell::Cell, task::Waker, time::Duration};
+
+use super::line::{Line, Ticket};
 
 /// Long enough to fill the writes to a thousand subscribers.
 const QUANTUM: Duration = Duration::from_millis(8);
 /// While a login has company, its time counts this many times. That leaves 250 µs, which it adds to another's round trip.
-const COMPANY_WEIGHT: u32 = 32;
+const TIME_WEIGHT_IN_COMPANY: u32 = 32;
 
 fn weight(has_company: bool) -> u32 {
-    if has_company { COMPANY_WEIGHT } else { 1 }
+    if has_company {
+        TIME_WEIGHT_IN_COMPANY
+    } else {
+        1
+    }
 }
 /// More than can be served in one quantum. Waking all would cost a login with thousands of connections the round.
 const WOKEN_AT_ONCE: usize = 256;
-
-/// A connection's place in its login's line. It keeps that until it has been served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
 
 #[derive(Default)]
 pub(crate) struct Turn {
     /// Beyond the quanta of earlier rounds.
     spent: Cell<Duration>,
     busy_time: Cell<Duration>,
-    tickets: Cell<u64>,
-    line: RefCell<BTreeMap<Ticket, Waker>>,
+    line: Line,
     awaits_round: Cell<bool>,
 }
 
@@ -60,23 +56,18 @@ impl Turn {
 
     /// Puts a connection in line. True if rounds must be started for this login.
     pub(crate) fn wait(&self, ticket: &mut Option<Ticket>, waker: &Waker) -> bool {
-        self.tickets.update(|count| count + 1);
-        let ticket = *ticket.get_or_insert(Ticket(self.tickets.get()));
-        self.line.borrow_mut().insert(ticket, waker.clone());
+        self.line.join(ticket, waker);
         !self.awaits_round.replace(true)
     }
 
     /// True if it needs another round after this one.
     pub(crate) fn begin_round(&self) -> bool {
         self.spent.update(|spent| spent.saturating_sub(QUANTUM));
-        let mut line = self.line.borrow_mut();
         if self.left(false).is_some() {
-            for (_, waker) in std::iter::from_fn(|| line.pop_first()).take(WOKEN_AT_ONCE) {
-                waker.wake();
-            }
+            self.line.wake_first(WOKEN_AT_ONCE);
         }
-        self.awaits_round.set(!line.is_empty());
-        !line.is_empty()
+        self.awaits_round.set(!self.line.is_empty());
+        self.awaits_round.get()
     }
 }
 
@@ -91,17 +82,5 @@ mod tests {
         assert!(turn.left(false).is_none() && turn.wait(&mut None, Waker::noop()));
         let rounds = 1 + std::iter::from_fn(|| turn.begin_round().then_some(())).count();
         assert_eq!((rounds, turn.left(false).is_some()), (10, true));
-    }
-
-    #[test]
-    fn a_connection_that_was_woken_in_vain_keeps_its_place() {
-        let turn = Turn::default();
-        let mut tickets = [None; 2 * WOKEN_AT_ONCE];
-        for ticket in &mut tickets {
-            turn.wait(ticket, Waker::noop());
-        }
-        turn.begin_round();
-        turn.wait(&mut tickets[5], Waker::noop());
-        assert_eq!(turn.line.borrow().keys().next().copied(), tickets[5]);
     }
 }

@@ -43,11 +43,12 @@ impl Decoder {
         self.partial.capacity()
     }
 
-    /// The length of the packet that has begun, as far as that is known.
-    pub(crate) fn bytes_awaited(&self) -> usize {
-        self.partial.len() + self.bytes_missing()
+    /// Of the packet that has begun.
+    pub(crate) fn bytes_buffered(&self) -> usize {
+        self.partial.len()
     }
 
+    /// The rest of that packet, as far as its length is known.
     #[inline]
     pub(crate) fn bytes_missing(&self) -> usize {
         if self.partial.is_empty() {

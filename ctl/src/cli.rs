@@ -208,10 +208,12 @@ pub(crate) enum UserTask {
     /// Remove a login with its sessions, its queue and its unsent commands
     Remove {
         name: Name,
-        /// Also clear the retained messages that it has set, even if it has been removed before
+        /// Also clear the retained messages that it has set
         #[arg(long)]
         clear_retained: bool,
     },
+    /// Clear the retained messages that a login has set, also after its removal
+    ClearRetained { name: Name },
 }
 
 #[derive(Args)]

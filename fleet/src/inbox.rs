@@ -1,6 +1,6 @@
 //! Hands each message from the broker to the part that wants it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use futures_util::FutureExt;
 use roost_client::{Event, Events, Message, Profile};
@@ -95,8 +95,10 @@ impl Inbox {
         if &*verb == verbs::SYNC || message.retain {
             return;
         }
-        let entry = self.lanes.enter(&sender, message.payload.len());
-        if !matches!(entry, Entry::Admitted(_)) {
+        let entry = self
+            .lanes
+            .enter(&sender, message.payload.len(), Instant::now());
+        if entry.is_over_share() {
             self.parts
                 .link
                 .note_excess(&sender, api::REQUESTS, &self.parts.store.now());

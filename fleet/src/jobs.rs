@@ -3,6 +3,7 @@
 //! `recorder` takes in what passes the broker, `standing` decides what that means for a job's status, and `record`
 //! stores it. `ledger` is what the rest of the service sees.
 
+mod cancels;
 mod catch_up;
 mod entry;
 mod gap;

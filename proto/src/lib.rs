@@ -40,7 +40,7 @@ pub use info::{ActionInfo, Info, bind, find_action};
 pub use job::JobNumber;
 pub use name::{Invalid, Name};
 pub use presence::Presence;
-pub use reply::{Reply, Status};
+pub use reply::{JOURNAL_SHARE, Reply, Status};
 pub use secret::{Incarnation, Pin, Secret, SecretHash, random_bytes, random_id};
 pub use target::Term;
 pub use token::Token;

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Blob, CommandId, Digest, Invalid, Name};
 
+/// In the reason of a refusal, after the sender's name. The fleet service then names that login to its owner.
+pub const JOURNAL_SHARE: &str = "is over its share of this box's journal";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {

@@ -1,6 +1,9 @@
 //! One login takes all that it can of the broker.
 
-use roost_rig::{Process, Signal, eventually, mqtt::ConnectReturnCode};
+use roost_rig::{
+    Process, Signal, eventually,
+    mqtt::{ConnectReturnCode, Filter, Packet},
+};
 
 use super::*;
 
@@ -62,6 +65,77 @@ fn abandoned_sessions_cost_no_other_login_a_message_and_the_file_keeps_to_its_li
     assert!(on_disk < 60_000_000, "{on_disk}");
     house.assert_unharmed();
     assert_eq!(flood.counts().1, 0, "the publisher was refused");
+}
+
+#[test]
+fn a_crowd_of_abandoned_sessions_is_thinned_out_and_named_in_place_of_the_publisher() {
+    let house = House::with("store_bytes = 200_000_000");
+    let _flood = house.flood(
+        "device",
+        Kind::AbandonedSessions {
+            sessions: 1_000,
+            bytes: 200,
+        },
+    );
+    house.assert_named("copies");
+    assert!(!house.lab.broker.log().contains("login feeder is over"));
+    eventually("a hundred are left that store copies", || {
+        let usage = house.lab.ctl("--json clients flood").ok().json().remove(0);
+        let mut shares = usage["shares"].as_array()?.iter();
+        // A quarter of them have subscribed at QoS 0.
+        (shares.find(|it| it["resource"] == "sessions")?["used"].as_u64()? <= 350).then_some(())
+    });
+    house.assert_unharmed();
+}
+
+#[test]
+fn many_connections_that_each_send_one_costly_packet_are_paced_like_one() {
+    for role in ["device", "agent"] {
+        let house = House::with("queue_bytes = 8_000_000");
+        let login = house.lab.login("flood", role);
+        let topic = if role == "agent" {
+            "roost/reply/admin/flood"
+        } else {
+            "house/x"
+        };
+        for reader in (0..100).filter(|_| role == "device") {
+            let mut reader = Mqtt::connect_with(&login, resume(&reader.to_string()));
+            reader.subscribe(topic);
+            reader.leave();
+        }
+        let mut clients: Vec<_> = (0..if role == "agent" { 600 } else { 60 })
+            .map(|_| Mqtt::connect(&login))
+            .collect();
+        let packet = Packet::Publish(Publish {
+            pkid: 1,
+            ..message(topic, vec![0; 50_000])
+        });
+        clients.iter_mut().for_each(|client| client.send(&packet));
+        for mut client in clients {
+            let answer = client.receive();
+            assert!(
+                matches!(&answer, Some(Packet::PubAck(ack)) if ack.reason == PubAckReason::Success),
+                "{answer:?}"
+            );
+        }
+        house.assert_unharmed();
+    }
+}
+
+#[test]
+fn one_subscribe_cannot_store_the_retained_messages_over_and_over() {
+    let house = House::with("");
+    let login = house.lab.login("flood", "device");
+    let mut client = Mqtt::connect_with(&login, resume("reader"));
+    for n in 0..10 {
+        client.publish(Publish {
+            retain: true,
+            ..message(&format!("house/{n}"), vec![0; 1_000_000])
+        });
+    }
+    client.subscribe_with(vec![Filter::new("house/#", QoS::AtLeastOnce); 20], None);
+    assert_eq!(client.closed().unwrap().reason_code as u8, 0x97);
+    house.assert_unharmed();
 }
 
 #[test]
@@ -257,6 +331,15 @@ fn any_role_with_any_flood_leaves_the_others_unharmed() {
         let house = House::with("store_bytes = 100_000_000");
         let flood = house.flood(role, kind);
         flood.wait_until_sent(300);
+        // Long enough to meet any share that it can: some floods are only denied, and stay within all.
+        roost_rig::let_pass(4);
         house.assert_unharmed();
+        let log = house.lab.broker.log();
+        for bystander in ["ana", "garden", "ha", "pi2"] {
+            assert!(
+                !log.contains(&format!("login {bystander} is over")),
+                "{log}"
+            );
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! One sender takes all that it can of the history, and of a box.
 
-use roost_rig::eventually;
+use roost_rig::{Signal, eventually};
 
 use super::*;
 
@@ -20,13 +20,67 @@ fn large_commands_prune_only_their_own_senders_jobs_whether_they_are_taken_or_re
         let jobs: u64 = store
             .query_row("SELECT count(*) FROM job", [], |row| row.get(0))
             .unwrap();
-        let is_small = || house.lab.store_bytes("fleet.db") < 20_000_000 + 400 * jobs;
+        // Beside the limit: the log, the free space that a store keeps, and what is left of each pruned job.
+        let is_small = || house.lab.store_bytes("fleet.db") < 4_000_000 + (14 << 20) + 600 * jobs;
         eventually("the history has shrunk", || is_small().then_some(()));
         assert_eq!(
             house.lab.ctl_as(&house.ana, "job before").ok().stdout,
             "hi\n"
         );
     }
+}
+
+#[test]
+fn what_is_left_of_a_floods_pruned_jobs_costs_no_other_sender_a_job_and_has_a_bound_too() {
+    let mut house = House::with("[history]\nmax_bytes = 4_000_000");
+    house.lab.login("flood", "operator");
+    house.lab.broker.end(Signal::TERM);
+    let store = rusqlite::Connection::open(house.lab.path("broker/fleet.db")).unwrap();
+    let fill = "WITH RECURSIVE count(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM count LIMIT 80000)
+                INSERT INTO job (id, sender, agent, action, digest, sent, deadline, status, finished, from_agent, copies, caller, args, outcome)
+                SELECT printf('%064d', n), 'flood', agent, printf('%063d', 0), digest, sent, deadline, status, finished, 1, copies, caller, args, outcome
+                FROM count, (SELECT * FROM job WHERE id = 'before')";
+    assert_eq!(store.execute(fill, []), Ok(80_000));
+    house.lab.start_broker();
+    eventually("the history has shrunk", || {
+        (house.lab.store_bytes("fleet.db") < 36_000_000).then_some(())
+    });
+    house.assert_named("history");
+    house.lab.wait_until(BOX, "up");
+    house.assert_unharmed();
+    assert!(!house.lab.broker.log().contains("login ana is over"));
+}
+
+#[test]
+fn cancelling_in_a_loop_asks_a_box_once_and_leaves_nothing_in_its_journal() {
+    let mut house = House::with("");
+    house.pi1.process().signal(Signal::STOP);
+    house
+        .lab
+        .ctl_as(&house.ana, "send pi1 hello --id doomed --detach")
+        .ok();
+    let mut script = Mqtt::connect(&house.ana);
+    let mut answers = Mqtt::connect(&house.ana);
+    answers.subscribe("roost/reply/ana/fleet");
+    for _ in 0..20 {
+        script.publish(message("roost/fleet/cancel/ana", r#"{"id":"doomed"}"#));
+        assert_eq!(answers.take().payload, r#"{"ok":"doomed"}"#);
+    }
+    assert_eq!(
+        house.lab.ctl("--json clients pi1").ok().json()[0]["clients"][0]["queued"],
+        2
+    );
+    house.pi1.process().signal(Signal::CONT);
+    let journal = rusqlite::Connection::open(house.pi1.dir.join("journal.db")).unwrap();
+    eventually("the box has forgotten the question", || {
+        house.lab.ctl("send pi1 hello").ok();
+        let own = journal.query_row(
+            "SELECT count(*) FROM command WHERE sender = 'fleet'",
+            [],
+            |row| row.get(0),
+        );
+        (own == Ok(0)).then_some(())
+    });
 }
 
 /// As if the flood had been going for an hour.
@@ -48,6 +102,11 @@ fn pings_with_long_ids_do_not_fill_a_boxs_journal() {
     let journal = fill_journal(&mut house, 150_000);
     let flood = house.flood("operator", Kind::Commands { bytes: 0 });
     flood.wait_until_sent(5_000);
+    house
+        .lab
+        .ctl(&format!("job {:064}", 3_000))
+        .ok()
+        .says("pong");
     house.assert_unharmed();
     drop(flood);
     eventually("the box has forgotten the pings", || {
@@ -68,6 +127,7 @@ fn a_sender_that_has_filled_its_share_of_a_journal_is_refused_by_name_and_the_ot
     let flood = house.lab.login("flood", "operator");
     let refused = house.lab.ctl_as(&flood, "send pi1 hello").exits(3);
     refused.says("login `flood` is over its share of this box's journal");
+    house.assert_named("journal");
     house.lab.ctl_as(&flood, "send pi1 ping").ok();
     house.assert_unharmed();
 }

@@ -71,9 +71,9 @@ fn a_removed_logins_retained_messages_stay_until_they_are_cleared_and_no_others_
     assert_eq!(reader.take().payload, "on");
     house
         .lab
-        .ctl("user remove plug --clear-retained")
+        .ctl("user clear-retained plug")
         .ok()
-        .says("cleared its 599 retained messages");
+        .says("cleared 599 retained messages");
     assert_eq!(reader.take().payload, "");
     house.lab.restart_broker(Signal::KILL);
     let mut reader = Mqtt::connect(&house.garden);
@@ -85,9 +85,9 @@ fn a_removed_logins_retained_messages_stay_until_they_are_cleared_and_no_others_
     );
     house
         .lab
-        .ctl("user remove plug --clear-retained")
+        .ctl("user clear-retained fleet")
         .exits(3)
-        .says("there is no login `plug`");
+        .says("reserved");
 }
 
 #[test]

@@ -134,9 +134,7 @@ impl Turn<'_> {
             ) else {
                 return failed("this box has no command with that id from this sender");
             };
-            if closed.is_some()
-                && Standing::of(self.db, self.used_bytes, sender)? == Standing::FarOver
-            {
+            if closed.is_some() && !Standing::of(self.db, self.used_bytes, sender)?.keeps_ids() {
                 return failed("its sender is over its share of this box's journal");
             }
             let route = Route {

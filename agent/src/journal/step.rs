@@ -329,18 +329,12 @@ impl Turn<'_> {
 
     pub(super) fn take_new(&mut self, mut entry: Entry, arrival: &Arrival) -> Result<()> {
         let standing = Standing::of(self.db, self.used_bytes, &entry.sender)?;
-        let is_harmless = [builtin::PING, builtin::INFO].contains(&&*entry.action);
-        let keeps_id = standing
-            < if is_harmless {
-                Standing::Heavy
-            } else {
-                Standing::FarOver
-            };
+        let keeps_id = standing.keeps_id_of(&entry);
         let reply = match &arrival.request.args {
             Err(error) => Reply::because(Status::Refused, &error.0),
             Ok(_) if self.timing(&entry) == Timing::Passed => expired(),
             Ok(_) if builtin::ALL.contains(&&*entry.action) => self.run_builtin(&entry, arrival)?,
-            Ok(_) if standing >= Standing::Over => share::refusal(&entry.sender),
+            Ok(_) if standing.is_over() => share::refusal(&entry.sender),
             // Whoever sends now is told. What was sent before waits until the config is mended.
             Ok(_) if self.step.config.has_mistake() && arrival.is_backlog => {
                 return entry.insert(self.db, true, false);

@@ -79,11 +79,7 @@ fn an_id_is_kept_for_31_days_of_running_and_until_its_reply_is_delivered() {
     run(&db, &idle, "delivered", 0, 0).unwrap();
     deliver_replies(&db);
     run(&db, &idle, "owed", 0, 0).unwrap();
-    let is_known = |id: &str| {
-        rows::known(&db, &Name::known("ana"), None, &id.parse().unwrap())
-            .unwrap()
-            .is_some()
-    };
+    let is_known = |id| is_known(&db, id);
     run(&db, &idle, "a", 31 * DAY, 0).unwrap();
     assert!(is_known("delivered"));
     run(&db, &idle, "b", 32 * DAY, 0).unwrap();
@@ -155,4 +151,62 @@ fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970
     };
     assert_eq!([0, 1, 40 * DAY, 41 * DAY].map(&mut plug_in), [1, 0, 0, 0]);
     assert_eq!(rows::reply(&db, 1).unwrap().status, Status::Interrupted);
+}
+
+/// Gives `ana` so many more MiB of finished commands, or of open ones that wait in another lane.
+fn add_ballast(db: &Connection, mib: usize, is_open: bool) {
+    let column = if is_open { "pending" } else { "reply" };
+    let sql = format!(
+        "INSERT INTO command (sender, id, action, digest, state, parallel, {column})
+         VALUES ('ana', 'ballast', 'work', '', 2, 0, zeroblob({mib} << 20))"
+    );
+    db.execute_batch(&sql).unwrap();
+}
+
+fn is_known(db: &Connection, id: &str) -> bool {
+    rows::known(db, &Name::known("ana"), None, &id.parse().unwrap())
+        .unwrap()
+        .is_some()
+}
+
+#[test]
+fn a_command_refused_for_a_backlog_stays_refused_when_that_has_drained() {
+    let (db, idle) = journal();
+    add_ballast(&db, 100, true);
+    assert_eq!(run(&db, &idle, "victim", 0, 0), None);
+    db.execute_batch("DELETE FROM command WHERE id = 'ballast'")
+        .unwrap();
+    assert_eq!(run(&db, &idle, "victim", 0, 0), None);
+    assert!(run(&db, &idle, "another", 0, 0).is_some());
+}
+
+#[test]
+fn refused_ids_are_kept_until_their_sender_is_far_over_its_share_and_a_couriers_always() {
+    let (db, idle) = journal();
+    add_ballast(&db, 85, false);
+    assert_eq!(run(&db, &idle, "over", 0, 0), None);
+    add_ballast(&db, 10, false);
+    assert_eq!(run(&db, &idle, "far over", 0, 0), None);
+    let now = from_ms(idle.now.own.wall);
+    let carried = PackedCommand {
+        sender: Name::known("ana"),
+        action: Name::known("ping"),
+        id: "carried".parse().unwrap(),
+        args: Args::default(),
+        deadline: from_ms(idle.now.own.wall + DAY),
+        packed: now,
+        cancelled: false,
+        sent: None,
+        incarnation: None,
+    };
+    db.execute(
+        "INSERT INTO inbox (command) VALUES (?1)",
+        [roost_store::db::cbor(&carried)],
+    )
+    .unwrap();
+    idle.run(&db, "", 0).unwrap();
+    assert_eq!(
+        ["over", "far over", "carried"].map(|id| is_known(&db, id)),
+        [true, false, true]
+    );
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use roost_auth::password;
-use roost_client::Profile;
+use roost_client::{Caller, Profile};
 use roost_host::{files, report::Hinted};
 use roost_proto::{
     Name, Secret, Token,
@@ -51,51 +51,59 @@ pub(crate) async fn user(session: &Session, task: UserTask) -> Result<()> {
         UserTask::Remove {
             name,
             clear_retained,
-        } => remove(session, &name, clear_retained)
-            .await
-            .with_context(|| format!("cannot remove `{name}`"))?,
+        } => remove(session, &name, clear_retained).await?,
+        UserTask::ClearRetained { name } => {
+            let cleared = clear(&mut session.connect().await?, &name).await?;
+            let json = json!({ "name": name, "cleared_retained": cleared });
+            confirm(
+                session,
+                json,
+                format!("cleared {cleared} retained messages of `{name}`"),
+            );
+        }
     }
     Ok(())
 }
 
 async fn remove(session: &Session, name: &Name, clear_retained: bool) -> Result<()> {
     let mut caller = session.connect().await?;
+    let removed = caller.ask(&verbs::UserRemove { name: name.clone() }).await;
+    removed.with_context(|| format!("cannot remove `{name}`"))?;
     let mut json = json!({ "name": name, "removed": true });
     let mut text = format!("removed the login `{name}`");
-    let shown = verbs::Clients {
-        login: Some(name.clone()),
-        after: None,
-    };
-    // An older broker, or a narrower role, cannot tell.
-    let usage = caller
-        .ask(&shown)
-        .await
-        .ok()
-        .and_then(|page| page.items.into_iter().next());
-    let is_gone = usage.as_ref().is_some_and(|usage| usage.role.is_none());
-    if !(is_gone && clear_retained) {
-        caller
-            .ask(&verbs::UserRemove { name: name.clone() })
-            .await?;
-    }
     if clear_retained {
-        let request = verbs::ClearRetained {
-            login: name.clone(),
-        };
-        let cleared = caller
-            .ask_within(CLEAR_PATIENCE, &request)
+        let cleared = clear(&mut caller, name)
             .await
-            .map_err(anyhow::Error::from);
-        let cleared = cleared.context("the login is gone, but not its retained messages")?;
+            .with_context(|| format!("`{name}` is removed, but not its retained messages"))?;
         json["cleared_retained"] = cleared.into();
         text += &format!(", and cleared its {cleared} retained messages");
-    } else if let Some(left @ 1..) = usage.map(|usage| usage.used("retained_messages")) {
+    } else if let Some(left @ 1..) = count_retained(&mut caller, name).await {
         terminal::note(format!(
-            "its {left} retained messages stay; run this again with --clear-retained to clear them"
+            "its {left} retained messages stay; `ctl user clear-retained {name}` clears them"
         ));
     }
     confirm(session, json, text);
     Ok(())
+}
+
+async fn clear(caller: &mut Caller, name: &Name) -> Result<u64> {
+    let request = verbs::ClearRetained {
+        login: name.clone(),
+    };
+    let cleared = caller.ask_within(CLEAR_PATIENCE, &request).await;
+    cleared
+        .map_err(anyhow::Error::from)
+        .with_context(|| format!("cannot clear the retained messages of `{name}`"))
+}
+
+/// `None` from an older broker, or for a role that may not ask.
+async fn count_retained(caller: &mut Caller, name: &Name) -> Option<u64> {
+    let request = verbs::Clients {
+        login: Some(name.clone()),
+        after: None,
+    };
+    let page = caller.ask(&request).await.ok()?;
+    Some(page.items.first()?.used("retained_messages"))
 }
 
 fn confirm(session: &Session, json: serde_json::Value, text: String) {

@@ -1,6 +1,6 @@
 //! The verbs about jobs.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -98,17 +98,25 @@ pub(super) async fn cancel(
         .jobs
         .mark_cancel_asked(open.iter().map(|job| job.number).collect())
         .await?;
-    let ask = |(job, marked): (_, Option<Marked>)| {
-        let incarnation = marked?.incarnation;
-        let journal = journal_that_knows(parts, job).map(|journal| (cancel_arg::JOURNAL, journal));
-        Some(
-            parts
-                .jobs
-                .send_cancel(CommandId::random(), job, incarnation, journal),
-        )
-    };
-    try_join_all(open.iter().zip(marks).filter_map(ask)).await?;
+    let still_open = open
+        .iter()
+        .zip(marks)
+        .filter_map(|(job, marked)| Some((job, marked?)));
+    try_join_all(still_open.map(|(job, marked)| ask_box_to_cancel(parts, job, marked))).await?;
     Ok(id)
+}
+
+async fn ask_box_to_cancel(parts: &Parts, job: &Job, marked: Marked) -> Result<()> {
+    if parts.jobs.recent_cancels().has(job.number, Instant::now()) {
+        return Ok(());
+    }
+    let journal = journal_that_knows(parts, job).map(|journal| (cancel_arg::JOURNAL, journal));
+    parts
+        .jobs
+        .send_cancel(CommandId::random(), job, marked.incarnation, journal)
+        .await?;
+    parts.jobs.recent_cancels().note(job.number, Instant::now());
+    Ok(())
 }
 
 /// A box that may have forgotten the id must not answer for it, as little as one with another journal.

@@ -20,8 +20,10 @@ const AT_ONCE: u32 = 8;
 /// How many can wait. A large one counts once more for each [`PLACE_BYTES`].
 const PLACES: usize = 1_024;
 const PLACE_BYTES: usize = 4 << 10;
-/// With more requests than this, a lane goes one at a time, and rests for as long as it has worked.
+/// With more places taken than this, a lane goes one at a time, and rests for as long as it has worked.
 const CROWD: usize = 32;
+/// A lane that has been crowded for so long counts as over its share.
+const LASTING: Duration = Duration::from_secs(3);
 /// A request that took longer has been waiting for something, not working.
 const LONGEST_REST: Duration = Duration::from_millis(100);
 /// Past this many refusals on their way, further requests go unanswered.
@@ -33,8 +35,23 @@ struct Lane {
     workers: Semaphore,
 }
 
+impl Lane {
+    fn new() -> Self {
+        Self {
+            places: Arc::new(Semaphore::new(PLACES)),
+            refusals: Arc::new(Semaphore::new(MAX_REFUSALS)),
+            workers: Semaphore::new(AT_ONCE as usize),
+        }
+    }
+
+    fn places_taken(&self) -> usize {
+        PLACES - self.places.available_permits()
+    }
+}
+
+/// Each with the time since which it has been crowded.
 #[derive(Default)]
-pub(crate) struct Lanes(HashMap<Name, Arc<Lane>>);
+pub(crate) struct Lanes(HashMap<Name, (Arc<Lane>, Option<Instant>)>);
 
 pub(crate) enum Entry {
     Admitted(Place),
@@ -45,25 +62,33 @@ pub(crate) enum Entry {
 
 pub(crate) struct Place {
     lane: Arc<Lane>,
+    /// For how long its lane has been crowded, if it is.
+    crowded_for: Option<Duration>,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Lanes {
-    pub(crate) fn enter(&mut self, login: &Name, payload_bytes: usize) -> Entry {
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, lane| Arc::strong_count(lane) > 1);
+impl Entry {
+    pub(crate) fn is_over_share(&self) -> bool {
+        match self {
+            Self::Admitted(place) => place.crowded_for >= Some(LASTING),
+            Self::Refused(_) | Self::Ignored => true,
         }
-        let lane = self.0.entry(login.clone()).or_insert_with(|| {
-            Arc::new(Lane {
-                places: Arc::new(Semaphore::new(PLACES)),
-                refusals: Arc::new(Semaphore::new(MAX_REFUSALS)),
-                workers: Semaphore::new(AT_ONCE as usize),
-            })
-        });
+    }
+}
+
+impl Lanes {
+    pub(crate) fn enter(&mut self, login: &Name, payload_bytes: usize, now: Instant) -> Entry {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, (lane, _)| lane.places_taken() > 0);
+        }
+        let new = || (Arc::new(Lane::new()), None);
+        let (lane, crowded_since) = self.0.entry(login.clone()).or_insert_with(new);
+        *crowded_since = (lane.places_taken() > CROWD).then(|| crowded_since.unwrap_or(now));
         let places = (1 + payload_bytes / PLACE_BYTES).min(PLACES) as u32;
         match lane.places.clone().try_acquire_many_owned(places) {
             Ok(_permit) => Entry::Admitted(Place {
                 lane: lane.clone(),
+                crowded_for: crowded_since.map(|since| now - since),
                 _permit,
             }),
             Err(_) => lane
@@ -78,8 +103,7 @@ impl Lanes {
 impl Place {
     /// Does the work in its turn.
     pub(crate) async fn run(self, work: impl Future<Output = ()>) {
-        // The map has one reference to the lane, and each request another.
-        let is_crowded = Arc::strong_count(&self.lane) > CROWD;
+        let is_crowded = self.crowded_for.is_some();
         let _turn = self
             .lane
             .workers
@@ -98,18 +122,36 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_lane_is_over_its_share_once_it_has_been_crowded_for_three_seconds() {
+        let script = Name::known("script");
+        let now = Instant::now();
+        let mut lanes = Lanes::default();
+        let entries: Vec<_> = (0..2 * CROWD)
+            .map(|_| lanes.enter(&script, 0, now))
+            .collect();
+        assert!(!entries.iter().any(Entry::is_over_share));
+        assert!(lanes.enter(&script, 0, now + LASTING).is_over_share());
+        drop(entries);
+        assert!(!lanes.enter(&script, 0, now + LASTING).is_over_share());
+    }
+
+    #[test]
     fn a_full_lane_refuses_and_then_ignores_its_own_login_and_no_other() {
         let [script, ana] = ["script", "ana"].map(Name::known);
+        let now = Instant::now();
         let mut lanes = Lanes::default();
         let entries: Vec<_> = (0..=PLACES + MAX_REFUSALS)
-            .map(|_| lanes.enter(&script, 10))
+            .map(|_| lanes.enter(&script, 10, now))
             .collect();
         assert!(matches!(
             [PLACES - 1, PLACES, PLACES + MAX_REFUSALS].map(|index| &entries[index]),
             [Entry::Admitted(_), Entry::Refused(_), Entry::Ignored]
         ));
-        assert!(matches!(lanes.enter(&ana, 8 << 20), Entry::Admitted(_)));
+        assert!(matches!(
+            lanes.enter(&ana, 8 << 20, now),
+            Entry::Admitted(_)
+        ));
         drop(entries);
-        assert!(matches!(lanes.enter(&script, 10), Entry::Admitted(_)));
+        assert!(matches!(lanes.enter(&script, 10, now), Entry::Admitted(_)));
     }
 }

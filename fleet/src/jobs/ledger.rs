@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
@@ -10,13 +10,15 @@ use std::{
 
 use anyhow::{Context, Result};
 use roost_proto::{
-    Args, CommandId, Incarnation, JobNumber, MAX_TTL, Name, Status,
+    Args, CommandId, Incarnation, JOURNAL_SHARE, JobNumber, MAX_TTL, Name, Status,
     builtin::{self, cancel_arg},
     property,
     verbs::{Job, Page},
 };
+use roost_share::Limit;
 
 use super::{
+    cancels::RecentCancels,
     catch_up::{CatchUp, RecorderInbox},
     entry::Report,
     prune::{HISTORY, Pass, Pruner},
@@ -30,6 +32,11 @@ use crate::{
     broker::{Broker, KnownCommand},
     link::{Link, Unavailable, own_command},
     store::{Store, Tx},
+};
+
+const JOURNAL: Limit = Limit {
+    resource: "journal",
+    effect: "a box refuses its commands",
 };
 
 /// An open job that has just been left to its box.
@@ -48,6 +55,7 @@ pub(crate) struct Jobs {
     version: AtomicU64,
     /// Whether the recorder's last commit has failed.
     is_failing: AtomicBool,
+    cancels: Mutex<RecentCancels>,
 }
 
 impl Jobs {
@@ -68,6 +76,7 @@ impl Jobs {
             catch_up,
             version: AtomicU64::new(0),
             is_failing: AtomicBool::new(false),
+            cancels: Mutex::default(),
         };
         for (job, age) in jobs.store.read(query::closed_and_untold).await? {
             jobs.bar(&job, MAX_TTL.saturating_sub(age));
@@ -196,6 +205,10 @@ impl Jobs {
         }
     }
 
+    pub(crate) fn recent_cancels(&self) -> MutexGuard<'_, RecentCancels> {
+        self.cancels.lock().expect("not poisoned")
+    }
+
     /// Sends a job's box the built-in `cancel`, with these arguments beside those that name the job.
     pub(crate) async fn send_cancel(
         &self,
@@ -267,6 +280,14 @@ impl Jobs {
                 .with_property(property::LOGIN, incarnation);
             // A sender that misses this finds the same in the history.
             drop(self.link.client().publish(message));
+        }
+        if let News::Reported(Job { sender, reply, .. }) = &news
+            && reply
+                .reason
+                .as_ref()
+                .is_some_and(|reason| reason.contains(JOURNAL_SHARE))
+        {
+            self.link.note_excess(sender, JOURNAL, &self.store.now());
         }
         let finished = match news {
             News::Reported(job) | News::Closed(job) => Some(job),

@@ -4,7 +4,7 @@
 //! as long as a retry is safe. An open job is never touched, and only running time makes a job old. Room is made at the
 //! cost of the sender who has the most.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, ops::RangeInclusive, time::Duration};
 
 use anyhow::Result;
 use roost_proto::{Args, ID_MEMORY, JobNumber, Name};
@@ -15,7 +15,7 @@ use roost_store::{
 };
 use rusqlite::{Connection, params_from_iter, types::Value};
 
-use super::{gap, query::JOB_BYTES, runs};
+use super::{gap, runs};
 use crate::{config::Retention, store::Tx};
 
 pub(super) const HISTORY: Limit = Limit {
@@ -25,26 +25,37 @@ pub(super) const HISTORY: Limit = Limit {
 
 /// In one transaction, so that the history is not held up for long.
 const AT_ONCE: usize = 200;
-/// Some 300 MB. Past this the oldest go early, which the history then knows for a gap.
-const MAX_PRUNED: u64 = 1_000_000;
+/// What is left of pruned jobs may take half of `max_bytes` beside that, within these bounds. Past it some go early,
+/// which the history then knows for a gap. The upper holds about a million.
+const REMAINS_BYTES: RangeInclusive<u64> = 32_000_000..=400_000_000;
 /// After this many passes, those jobs are looked at again that were open when they were passed.
 const PASSES_PER_ROUND: u32 = 720;
 /// A full history is nothing special. A sender whose jobs do not last this long in it is.
 const FLOOD_AGE: Duration = Duration::from_secs(86_400);
 
-const BYTES: Tally = Tally {
-    name: "bytes_by_sender",
+/// What a job takes, with its indexes and the slack in their pages.
+macro_rules! job_bytes {
+    () => {
+        "250 + 3 * ifnull(length(CAST(row.id AS BLOB)), 0) + 3 * length(row.sender) + 3 * length(row.agent)
+         + 3 * (length(row.action) + length(row.caller) + ifnull(length(row.outcome), 0)) / 2
+         + length(row.args) + ifnull(length(row.stdout) + length(row.stderr), 0)"
+    };
+}
+const WHOLE: Tally = Tally {
+    name: "whole_by_sender",
     tables: &["job"],
     login: "row.sender",
-    amount: "iif(row.pruned, 0, 400 + length(row.args) + ifnull(length(row.stdout) + length(row.stderr), 0))",
+    amount: concat!("iif(row.pruned, 0, ", job_bytes!(), ")"),
 };
-const PRUNED: Tally = Tally {
-    name: "pruned_by_sender",
-    tables: &["job"],
-    login: "row.sender",
-    amount: "row.pruned",
+const REMAINS: Tally = Tally {
+    name: "remains_by_sender",
+    amount: concat!("iif(row.pruned, ", job_bytes!(), ", 0)"),
+    ..WHOLE
 };
-const CONTENT_BYTES: &str = "length(args) + ifnull(length(stdout) + length(stderr), 0)";
+
+fn total(senders: &[(String, u64)]) -> u64 {
+    senders.iter().map(|(_, bytes)| bytes).sum()
+}
 
 /// What a pass has done.
 pub(super) enum Pass {
@@ -83,13 +94,19 @@ impl Pruner {
             self.passed = JobNumber::default();
             self.passed_by_sender.clear();
         }
-        let sql = "SELECT count(*) FROM job WHERE pruned";
-        let pruned: u64 = tx.db.query_row(sql, [], |row| row.get(0))?;
-        if forget_some(tx, pruned)? || self.prune_old(tx, tx.now.certainly_ago(max_age.0))? {
+        if forget_old(tx)? || self.prune_old(tx, tx.now.certainly_ago(max_age.0))? {
             return Ok(Pass::Pruned);
         }
-        let allowed = max_bytes.saturating_add(pruned * JOB_BYTES as u64);
-        match db::used_bytes(tx.db)?.saturating_sub(allowed) {
+        let used = db::used_bytes(tx.db)?;
+        // The tallies read the whole history once, which one that has room is spared.
+        if used <= max_bytes {
+            return Ok(Pass::Nothing);
+        }
+        let remains = REMAINS.read(tx.db)?;
+        if total(&remains) > (max_bytes / 2).clamp(*REMAINS_BYTES.start(), *REMAINS_BYTES.end()) {
+            return forget_early(tx, &remains[0].0);
+        }
+        match used.saturating_sub(max_bytes + total(&remains)) {
             0 => Ok(Pass::Nothing),
             excess => self.make_room(tx, excess),
         }
@@ -123,16 +140,18 @@ impl Pruner {
         Ok(!due.is_empty())
     }
 
-    /// Nobody with less than the average pays, even while the others' jobs are still open.
+    /// Nobody pays who has less than the average, or than an equal part of half the history: not while the others' jobs
+    /// are still open, nor for what the tallies have missed.
     fn make_room(&mut self, Tx { db, now }: Tx<'_>, mut excess: u64) -> Result<Pass> {
-        let senders = BYTES.read(db)?;
-        let total: u64 = senders.iter().map(|(_, bytes)| bytes).sum();
-        let average = total / senders.len().max(1) as u64;
+        let senders = WHOLE.read(db)?;
+        let spared =
+            total(&senders).max(self.retention.max_bytes / 2) / senders.len().max(1) as u64;
         let sql = format!(
-            "SELECT number, sent, {CONTENT_BYTES} FROM job INDEXED BY job_by_sender
-             WHERE sender = ?1 AND number > ?2 AND NOT pruned AND finished IS NOT NULL ORDER BY number LIMIT {AT_ONCE}"
+            "SELECT number, sent, {} FROM job AS row INDEXED BY job_by_sender
+             WHERE sender = ?1 AND number > ?2 AND NOT pruned AND finished IS NOT NULL ORDER BY number LIMIT {AT_ONCE}",
+            job_bytes!()
         );
-        for (sender, _) in senders.into_iter().filter(|(_, bytes)| *bytes >= average) {
+        for (sender, _) in senders.into_iter().filter(|(_, bytes)| *bytes >= spared) {
             // If there is none after it, the next pass starts from the first.
             let passed = self.passed_by_sender.remove(&sender).unwrap_or_default();
             let oldest: Vec<(u64, Stamp, u64)> =
@@ -144,7 +163,7 @@ impl Pruner {
                 prune(db, JobNumber(number))?;
                 self.passed_by_sender
                     .insert(sender.clone(), JobNumber(number));
-                excess = excess.saturating_sub(JOB_BYTES as u64 + bytes);
+                excess = excess.saturating_sub(bytes);
                 if excess == 0 {
                     break;
                 }
@@ -160,25 +179,19 @@ impl Pruner {
     }
 }
 
-/// Deletes pruned jobs that are old enough, or too many. False if there were none.
-fn forget_some(tx: Tx<'_>, pruned: u64) -> Result<bool> {
+/// Deletes pruned jobs whose ids need not be remembered any more. False if there were none.
+fn forget_old(Tx { db, now }: Tx<'_>) -> Result<bool> {
     let sql = "DELETE FROM job WHERE number IN
                (SELECT number FROM job WHERE pruned AND finished < ?1 ORDER BY finished LIMIT ?2)";
-    if tx.db.run(sql, (tx.now.certainly_ago(ID_MEMORY), AT_ONCE))? > 0 {
-        return Ok(true);
-    }
-    if pruned <= MAX_PRUNED {
-        return Ok(false);
-    }
+    Ok(db.run(sql, (now.certainly_ago(ID_MEMORY), AT_ONCE))? > 0)
+}
+
+fn forget_early(tx: Tx<'_>, sender: &str) -> Result<Pass> {
     gap::begin(tx)?;
-    let heaviest = PRUNED
-        .read(tx.db)?
-        .into_iter()
-        .next()
-        .map(|(sender, _)| sender);
     let sql = "DELETE FROM job WHERE number IN
                (SELECT number FROM job INDEXED BY job_by_sender WHERE sender = ?1 AND pruned ORDER BY number LIMIT ?2)";
-    Ok(tx.db.run(sql, (heaviest, 10 * AT_ONCE))? > 0)
+    tx.db.run(sql, (sender, 5 * AT_ONCE))?;
+    Ok(Pass::CutShort(sender.parse()?))
 }
 
 fn prune(db: &Connection, number: JobNumber) -> Result<()> {

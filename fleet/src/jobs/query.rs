@@ -20,7 +20,7 @@ use crate::store::Tx;
 /// With one more job of the largest size, a page still fits a packet.
 const PAGE_BYTES: usize = 768 * 1024;
 /// About what a job takes beside its arguments and output.
-pub(super) const JOB_BYTES: usize = 400;
+const JOB_BYTES: usize = 400;
 const COLUMNS: &str = "number, id, sender, agent, action, digest, sent, deadline, status, finished, args, outcome, pruned";
 /// The broker's notice of an expiry has come by then.
 const OVERDUE_AFTER: Duration = Duration::from_secs(2);

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use crate::run;
+use crate::{eventually, run};
 
 #[derive(Debug)]
 pub struct FakeClock {
@@ -18,10 +18,14 @@ impl FakeClock {
 
     /// One that is ahead by so many seconds.
     pub fn ahead_by(seconds: i64) -> Self {
-        let preload =
-            run(Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]));
+        // It fails if a killed program with the same process id has left its semaphore behind.
+        let library = eventually("faketime names its library", || {
+            let arguments = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
+            let printed = run(Command::new("faketime").args(arguments)).stdout;
+            (!printed.is_empty()).then(|| printed.trim().into())
+        });
         let clock = Self {
-            library: preload.ok().stdout.trim().into(),
+            library,
             dir: tempfile::tempdir().unwrap(),
         };
         clock.set_ahead_by(seconds);

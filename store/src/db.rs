@@ -13,5 +13,5 @@ pub use self::{
     query::{Cached, Columns, cbor},
     space::used_bytes,
     tally::Tally,
-    thread::{Db, serve, transact},
+    thread::{Db, overwrite_failed_commit, serve, transact},
 };

@@ -42,8 +42,9 @@ fn what_is_left_of_a_floods_pruned_jobs_costs_no_other_sender_a_job_and_has_a_bo
                 FROM count, (SELECT * FROM job WHERE id = 'before')";
     assert_eq!(store.execute(fill, []), Ok(80_000));
     house.lab.start_broker();
+    // From 66 MB. Its log may keep 8 MiB.
     eventually("the history has shrunk", || {
-        (house.lab.store_bytes("fleet.db") < 36_000_000).then_some(())
+        (house.lab.store_bytes("fleet.db") < 36_000_000 + (8 << 20)).then_some(())
     });
     house.assert_named("history");
     house.lab.wait_until(BOX, "up");

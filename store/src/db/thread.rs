@@ -110,3 +110,10 @@ pub fn transact<T>(db: &Connection, work: impl FnOnce(&Connection) -> Result<T>)
     }
     outcome
 }
+
+/// A commit that has failed at its fsync stays in the log, and turns up after a crash, until another is written over
+/// it. Putting the old values back does not do that: SQLite sees no change, and writes nothing.
+pub fn overwrite_failed_commit(db: &Connection) -> rusqlite::Result<()> {
+    let version: i64 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    db.pragma_update(None, "user_version", version)
+}

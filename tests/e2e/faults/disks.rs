@@ -14,7 +14,7 @@ use rustix::process::{Pid, kill_process};
 
 use super::{
     ACTIONS, Mailbox,
-    failing_disk::{BAD_FSYNC, Disk, FULL, READ_ONLY},
+    failing_disk::{BAD_FSYNC, BROKER_STORES, Disk, FULL, READ_ONLY},
     traced,
 };
 
@@ -35,7 +35,7 @@ fn a_broker_that_cannot_write_refuses_with_the_cause_loses_nothing_and_recovers(
     ] {
         let mut lab = Lab::start();
         let mailbox = Mailbox::new(&lab);
-        let disk = Disk::under_broker(&mut lab, "broker/broker.db", fault);
+        let disk = Disk::under_broker(&mut lab, BROKER_STORES, fault);
         let mut client = Mqtt::connect(&mailbox.login);
         mailbox.post("before");
         client.publish(retained("lamp", "old"));
@@ -80,7 +80,7 @@ fn a_broker_that_cannot_write_refuses_with_the_cause_loses_nothing_and_recovers(
 fn on_a_full_disk_what_mqtt_cannot_refuse_ends_the_connection_unacknowledged() {
     let mut lab = Lab::start();
     let mailbox = Mailbox::new(&lab);
-    let disk = Disk::under_broker(&mut lab, "broker/broker.db", FULL.0);
+    let disk = Disk::under_broker(&mut lab, BROKER_STORES, FULL.0);
     let mut subscriber = Mqtt::connect_with(&mailbox.login, resume("subscriber"));
     disk.fail();
 
@@ -112,7 +112,7 @@ fn on_a_full_disk_what_mqtt_cannot_refuse_ends_the_connection_unacknowledged() {
 fn a_qos_2_message_that_is_sent_again_after_a_failed_commit_reaches_a_clean_session_once() {
     let mut lab = Lab::start();
     let mailbox = Mailbox::new(&lab);
-    let disk = Disk::under_broker(&mut lab, "broker/broker.db", FULL.0);
+    let disk = Disk::under_broker(&mut lab, BROKER_STORES, FULL.0);
     let mut reader = Mqtt::connect(&mailbox.login);
     reader.subscribe("home/#");
     let connect = || {
@@ -150,7 +150,7 @@ fn a_qos_2_message_that_is_sent_again_after_a_failed_commit_reaches_a_clean_sess
 #[ignore = "needs strace"]
 fn a_plan_whose_steps_cannot_be_recorded_never_says_that_nothing_ran_and_repeats_nothing() {
     let mut lab = Lab::start();
-    let disk = Disk::under_broker(&mut lab, "broker/fleet.db", FULL.0);
+    let disk = Disk::under_broker(&mut lab, &["broker/fleet.db"], FULL.0);
     let wait = "[actions.wait]\nrun = ['sh', '-c', 'touch held; until [ -e go ]; do sleep 0.05; done']\ndir = '$DIR'";
     let pi1 = lab.agent("pi1", &format!("{ACTIONS}{wait}"));
     let step = |rest| format!("[[steps]]\ntarget = 'pi1'\n{rest}\n");
@@ -177,7 +177,7 @@ fn a_plan_whose_steps_cannot_be_recorded_never_says_that_nothing_ran_and_repeats
 #[ignore = "needs strace"]
 fn a_command_that_a_full_broker_refuses_never_runs_and_boxes_stay_lit() {
     let mut lab = Lab::start();
-    let disk = Disk::under_broker(&mut lab, "broker/broker.db", FULL.0);
+    let disk = Disk::under_broker(&mut lab, BROKER_STORES, FULL.0);
     let mut pi1 = lab.agent("pi1", ACTIONS);
     disk.fail();
     lab.ctl("send pi1 once n=1").exits(3).says(FULL.1);
@@ -195,7 +195,7 @@ fn a_command_that_a_full_broker_refuses_never_runs_and_boxes_stay_lit() {
 fn commands_run_while_the_history_cannot_be_written_and_it_catches_up_even_across_a_kill() {
     for ((fault, cause), kill) in [(FULL, false), (READ_ONLY, true)] {
         let mut lab = Lab::start();
-        let disk = Disk::under_broker(&mut lab, "broker/fleet.db", fault);
+        let disk = Disk::under_broker(&mut lab, &["broker/fleet.db"], fault);
         let _pi1 = lab.agent("pi1", ACTIONS);
         disk.fail();
         let mut sender = Mqtt::connect(&lab.admin());
@@ -224,7 +224,7 @@ fn an_agent_that_cannot_write_runs_nothing_says_so_in_its_heartbeat_and_recovers
         let lab = Lab::start();
         let (mut pi1, disk) = (
             lab.agent("pi1", ACTIONS),
-            Disk::under(&lab, "pi1/journal.db"),
+            Disk::under(&lab, &["pi1/journal.db"]),
         );
         pi1.stop();
         pi1.spawn(disk.prone_to(fault, &pi1.command()))
@@ -305,7 +305,7 @@ fn heartbeats_and_live_messages_overtake_an_fsync_of_the_broker() {
     let mut lab = Lab::start();
     let mailbox = Mailbox::new(&lab);
     let wall = lab.login("wall", "dashboard");
-    let disk = Disk::under_broker(&mut lab, "broker/broker.db", ENDLESS_FSYNC);
+    let disk = Disk::under_broker(&mut lab, BROKER_STORES, ENDLESS_FSYNC);
     let _delay = Delay::of(&lab.broker);
     let _pi1 = lab.agent("pi1", &ACTIONS.replace("1s", "200ms"));
     let mut waiting = Mqtt::connect(&mailbox.login);
@@ -340,7 +340,7 @@ fn heartbeats_overtake_an_fsync_of_the_agent() {
     let lab = Lab::start();
     let (mut pi1, disk) = (
         lab.agent("pi1", &ACTIONS.replace("1s", "200ms")),
-        Disk::under(&lab, "pi1/journal.db"),
+        Disk::under(&lab, &["pi1/journal.db"]),
     );
     pi1.stop();
     pi1.spawn(disk.prone_to(ENDLESS_FSYNC, &pi1.command()))

@@ -147,9 +147,15 @@ fn promises_of_the_broker(preload: fn(&Lab) -> String) -> Vec<(String, bool)> {
     agent.take();
     lab.broker.end(Signal::TERM).ok();
 
-    let trace = Trace::read(&lab.path(""), "broker.db-wal");
+    let queues = Trace::read(&lab.path(""), "broker.db-wal");
+    let retained = Trace::read(&lab.path(""), "retained.db-wal");
     promises.push(("is sent".into(), b"is sent".into()));
     let waited = |(text, answer): (String, Vec<u8>)| {
+        let trace = if text == "is kept" {
+            &retained
+        } else {
+            &queues
+        };
         let arrived = trace.find(0, &["recvfrom"], &[text.as_bytes()]).unwrap();
         let durable = trace.is_durable(&text, trace.find(arrived, SEND, &[&answer]));
         (text, durable)

@@ -18,8 +18,6 @@ const ROWS_PER_INSERT: usize = 32;
 const COLUMNS: usize = 10;
 /// An emptied batch keeps its buffers up to this size.
 const KEPT_BYTES: usize = 1 << 20;
-/// No row has this key.
-const NO_ROW: RowId = RowId(0);
 
 /// What a failed commit gave up.
 #[derive(Debug, Default)]
@@ -52,11 +50,13 @@ pub(super) struct Batch {
     retained: Vec<retained::Write>,
     retained_bytes: usize,
     removed: Vec<RowId>,
+    /// The commit before it has failed.
+    is_retry: bool,
 }
 
 impl Batch {
     pub(super) fn is_empty(&self) -> bool {
-        self.retained.is_empty() && self.has_only_retained()
+        !self.is_retry && self.retained.is_empty() && self.has_only_retained()
     }
 
     fn has_only_retained(&self) -> bool {
@@ -139,16 +139,14 @@ impl Batch {
         self.retained.clear();
         self.retained_bytes = 0;
         self.removed.clear();
+        self.is_retry = false;
     }
 
     /// Takes on what a failed batch must try again, and gives the rest. Retained messages are their keeper's business.
     pub(super) fn take_over(&mut self, failed: &mut Self) -> Unstored {
         self.changes.splice(..0, failed.changes.drain(..));
         self.removed.append(&mut failed.removed);
-        // A batch that is not empty has the store tried again.
-        if self.is_empty() {
-            self.removed.push(NO_ROW);
-        }
+        self.is_retry = true;
         let mut rows = Vec::new();
         for pending in failed.rows.drain(..) {
             if pending.row.is_refusable {
@@ -170,6 +168,10 @@ impl Batch {
         queues: &Connection,
         retained: &Connection,
     ) -> anyhow::Result<()> {
+        if self.is_retry {
+            db::overwrite_failed_commit(retained)?;
+            db::overwrite_failed_commit(queues)?;
+        }
         if !self.retained.is_empty() {
             db::transact(retained, |db| {
                 for write in &self.retained {

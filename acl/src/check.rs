@@ -2,10 +2,7 @@
 
 use roost_proto::{Name, Topic, needs::Component, topic};
 
-use crate::{
-    Grant, Operation, Role, Rules, WhenFull,
-    grant::{ID, narrowest_grant},
-};
+use crate::{Grant, Operation, Role, Rules, WhenFull, grant::narrowest_grant, pattern::ID};
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Finding {
@@ -239,13 +236,17 @@ fn pointless_grants(role: &Role, findings: &mut Vec<Finding>) {
         for (index, grant) in grants.iter().enumerate() {
             let filter = grant.topic.filter(ID);
             let holds = |other: &Grant, grant: &Grant| {
-                other == grant || other.covers(ID, &grant.topic.filter(ID))
+                other == grant
+                    || (!other.topic.names_client() && other.covers(ID, &grant.topic.filter(ID)))
             };
             // Of two grants that hold each other, only the later one is reported.
             let wider = grants.iter().enumerate().find(|&(at, other)| {
                 at != index && holds(other, grant) && (at < index || !holds(grant, other))
             });
-            let publishable = |other: &Grant| other.topic.overlaps("+", &grant.topic.filter("+"));
+            let publishable = |other: &Grant| {
+                roost_proto::filter::intersection(&other.topic.widest(), &grant.topic.widest())
+                    .is_some()
+            };
             let why = match wider {
                 Some((_, wider)) => format!("{wider} already allows it"),
                 None if grant.except.iter().any(|except| except.covers(ID, &filter)) => {

@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use roost_proto::Name;
-
-use crate::{Fix, Operation, Role, grant::ID};
+use crate::{Fix, Operation, Role, pattern::ID};
 
 /// Long enough for any topic that people write. It keeps reasons and log lines short.
 const SHOWN_CHARS: usize = 200;
@@ -23,22 +21,24 @@ impl fmt::Display for Refusal {
 }
 
 impl Role {
-    pub fn allows_publish(&self, id: &Name, topic: &str, retain: bool) -> bool {
+    pub fn allows_publish(&self, id: &str, topic: &str, retain: bool) -> bool {
         self.allows(Operation::Publish, id, topic)
             && (!retain || self.allows(Operation::Retain, id, topic))
     }
 
     /// Why the login may not do this, if it may not. Setting the retain flag takes the grant to publish too.
-    pub fn refusal(&self, attempt: Operation, id: &Name, topic: &str) -> Option<Refusal> {
+    pub fn refusal(&self, attempt: Operation, id: &str, topic: &str) -> Option<Refusal> {
         let mut lacking = match attempt {
             Operation::Retain => vec![Operation::Publish, attempt],
             _ => vec![attempt],
         };
-        lacking.retain(|&operation| !self.allows(operation, id, topic));
+        lacking.retain(|&operation| self.grant_for(operation, id, topic).is_none());
         let operation = *lacking.first()?;
         let role = &self.name;
-        let shown = roost_text::printable(&roost_text::clipped(topic, SHOWN_CHARS)).into_owned();
-        let mut cause = format!("role `{role}` has no {operation} grant for {shown}");
+        let mut cause = format!(
+            "role `{role}` has no {operation} grant for {}",
+            shown(topic)
+        );
         if let Some(near) = self
             .grants(operation)
             .iter()
@@ -47,12 +47,10 @@ impl Role {
             let except = near
                 .except
                 .iter()
-                .find(|except| except.overlaps(id, topic))
+                .find(|except| except.covers(id, topic))
                 .map(|except| except.filter(ID));
             cause.extend(
-                except.map(|except| {
-                    format!(": it reaches into {except}, which its grant leaves out")
-                }),
+                except.map(|except| format!(": it lies in {except}, which its grant leaves out")),
             );
         }
         Some(Refusal {
@@ -61,10 +59,37 @@ impl Role {
             fix: self.fix(&lacking, id, topic),
         })
     }
+
+    /// What a subscriber is told whose filter is granted, and matches topics that are not.
+    pub fn withholding(&self, id: &str, filter: &str) -> Option<String> {
+        let grant = self.grant_for(Operation::Subscribe, id, filter);
+        let grant = grant.filter(|grant| !grant.covers(id, filter))?;
+        let withheld = if grant.topic.covers(id, filter) {
+            let excepted = grant
+                .except
+                .iter()
+                .filter(|except| except.overlaps(id, filter));
+            let excepted = roost_text::listed(excepted.map(|except| except.filter(ID)));
+            format!(
+                "what lies in {} is withheld, unless role `{}` has another grant for it",
+                shown(&excepted),
+                self.name
+            )
+        } else {
+            format!("what role `{}` has no grant for is withheld", self.name)
+        };
+        Some(format!("of {}, {withheld}", shown(filter)))
+    }
+}
+
+fn shown(topic: &str) -> String {
+    roost_text::printable(&roost_text::clipped(topic, SHOWN_CHARS)).into_owned()
 }
 
 #[cfg(test)]
 mod tests {
+    use roost_proto::Name;
+
     use super::*;
     use crate::Rules;
 
@@ -88,12 +113,12 @@ mod tests {
         let refusal = rules
             .role("device")
             .unwrap()
-            .refusal(Operation::Subscribe, &ana, "#")
+            .refusal(Operation::Subscribe, &ana, "roost/+/x")
             .unwrap();
         assert!(
             refusal
                 .cause
-                .ends_with("it reaches into roost/#, which its grant leaves out"),
+                .ends_with("it lies in roost/#, which its grant leaves out"),
             "{refusal}"
         );
     }

@@ -3,7 +3,7 @@
 mod mosquitto;
 mod rabbitmq;
 
-use roost_proto::{Invalid, Name};
+use roost_proto::{Invalid, LoginName};
 
 use crate::{Directory, Operation, Role};
 
@@ -29,11 +29,17 @@ impl Directory {
     /// Neither broker can limit the retain flag or persistent sessions by login. Where the rules do, that is an error
     /// unless the caller asks for `topics_only`.
     pub fn export(&self, format: Format, topics_only: bool) -> Result<String, Invalid> {
-        let logins: Vec<(&Name, &Role)> = self
+        let logins: Vec<(&LoginName, &Role)> = self
             .logins
             .iter()
             .map(|(name, login)| Ok((name, &**self.rules.role(&login.role)?)))
             .collect::<Result<_, _>>()?;
+        if let Some((_, role)) = logins.iter().find(|(_, role)| role.names_client()) {
+            return Err(Invalid(format!(
+                "{format:?} cannot be given the {{client}} in role `{}`; spell the client ids out",
+                role.name
+            )));
+        }
         let limited = |role: &Role| {
             !role.persistent
                 || role

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use roost_proto::{
-    Name, Topic, filter,
+    LoginName, Name, Topic, filter,
     needs::OPERATOR_VERBS,
     topic,
     verbs::{Join, Verb},
@@ -12,7 +12,8 @@ use roost_proto::{
 use crate::{
     Grant, Operation, Role, WhenFull,
     check::{blocks_others, forgeable, overheard},
-    grant::{ID, narrowest_grant},
+    grant::narrowest_grant,
+    pattern::ID,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl Fix {
 
 impl Role {
     /// How to let the login do this, where it lacks each of these grants.
-    pub(crate) fn fix(&self, lacking: &[Operation], id: &Name, topic: &str) -> Fix {
+    pub(crate) fn fix(&self, lacking: &[Operation], id: &str, topic: &str) -> Fix {
         let Some(grant) = narrowest_grant(id, topic) else {
             return Fix::Advice("no grant can spell this topic; have the client use another");
         };
@@ -89,17 +90,22 @@ impl Role {
     fn danger(
         &self,
         operation: Operation,
-        id: &Name,
+        id: &str,
         topic: &str,
         grant: &Grant,
     ) -> Option<&'static str> {
         let publishes = operation != Operation::Subscribe;
-        if publishes && !id.is_fleet() && filter::covers(topic::DISCOVERY, topic) {
+        let is_fleet = *id == *Name::fleet();
+        if publishes && !is_fleet && filter::covers(topic::DISCOVERY, topic) {
             return Some(
                 "have the client use another topic: these are Roost's own discovery configs",
             );
         } else if !grant.topic.overlaps(id, topic::ROOST) {
             return None;
+        } else if *id == *LoginName::anonymous() {
+            return Some(
+                "give this client a login: nothing of Roost's is open to those without one",
+            );
         } else if !filter::covers(topic::ROOST, &grant.topic.filter(id)) {
             return Some(
                 "have the client name the trees that it needs: a grant for this would open Roost's own topics. \
@@ -116,7 +122,7 @@ impl Role {
         }
         let is_telemetry = filter::covers(&topic::telemetry_of(id), topic);
         match Topic::parse(topic) {
-            _ if is_telemetry || id.is_fleet() => None,
+            _ if is_telemetry || is_fleet => None,
             _ if operation == Operation::Retain => {
                 Some("have the client publish this without the retain flag")
             }
@@ -136,11 +142,7 @@ impl Role {
 
     /// Whether it is a role for the house: it leaves Roost's topics out, and has none of them back.
     fn is_kept_out_of_roost(&self) -> bool {
-        let grants = || {
-            Operation::ALL
-                .into_iter()
-                .flat_map(|operation| self.grants(operation))
-        };
+        let grants = || self.all_grants();
         let leaves_out = grants()
             .flat_map(|grant| &grant.except)
             .any(|except| except.covers(ID, topic::ROOST));
@@ -259,7 +261,7 @@ mod tests {
                 .fix
         };
         for (role, operation, topic) in [
-            ("device", Operation::Subscribe, "#"),
+            ("sensor", Operation::Subscribe, "#"),
             ("device", Operation::Subscribe, "roost/status/#"),
             ("device", Operation::Publish, "roost/cmd/pi1/reboot/ana"),
             (
@@ -267,7 +269,7 @@ mod tests {
                 Operation::Publish,
                 "homeassistant/device/roost/pi1/config",
             ),
-            ("homeassistant", Operation::Subscribe, "+/+/BTtoMQTT/A4"),
+            ("homeassistant", Operation::Subscribe, "roost/+/BTtoMQTT/A4"),
             ("operator", Operation::Publish, "roost/fleet/user-add/ana"),
             ("dashboard", Operation::Subscribe, "roost/reply/#"),
         ] {

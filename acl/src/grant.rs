@@ -1,84 +1,11 @@
 //! One entry in a role's `publish`, `subscribe` or `retain` list.
 
-use roost_proto::Name;
 use std::fmt;
 
-use roost_proto::{Invalid, filter};
-use roost_text::quoted;
+use roost_proto::filter;
 use serde::{Deserialize, Deserializer, de};
 
-/// The level that stands for the login's own name.
-pub(crate) const ID: &str = "{id}";
-
-/// A filter in which a level may be `{id}`. A brace that is meant as it stands is doubled.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Pattern {
-    written: String,
-    /// `None` stands for `{id}`.
-    levels: Box<[Option<Box<str>>]>,
-}
-
-/// A topic's level as a pattern spells it.
-pub(crate) fn escaped(level: &str) -> String {
-    level.replace('{', "{{").replace('}', "}}")
-}
-
-fn unescaped(level: &str) -> String {
-    level.replace("{{", "{").replace("}}", "}")
-}
-
-impl TryFrom<String> for Pattern {
-    type Error = Invalid;
-
-    fn try_from(text: String) -> Result<Self, Invalid> {
-        let why = if !filter::is_filter(&text) {
-            "+ and # must each fill a whole level, and # must come last"
-        } else if text
-            .split('/')
-            .any(|level| level != ID && escaped(&unescaped(level)) != level)
-        {
-            "the only placeholder is {id}, and it must fill a whole level; double a brace that is meant as it stands"
-        } else if text.trim() != text || text.contains(char::is_control) {
-            "it has a blank at one end, or a control character"
-        } else if text.starts_with("$share/") {
-            "grant the filter inside a shared subscription, without $share/<group>/"
-        } else {
-            let levels = text
-                .split('/')
-                .map(|level| (level != ID).then(|| unescaped(level).into()))
-                .collect();
-            return Ok(Self {
-                written: text,
-                levels,
-            });
-        };
-        Err(Invalid(format!(
-            "{} is not a topic filter: {why}",
-            quoted(&text)
-        )))
-    }
-}
-
-impl Pattern {
-    pub(crate) fn levels<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a str> {
-        self.levels
-            .iter()
-            .map(move |level| level.as_deref().unwrap_or(id))
-    }
-
-    pub(crate) fn filter(&self, id: &str) -> String {
-        self.levels(id).collect::<Vec<_>>().join("/")
-    }
-
-    pub(crate) fn covers(&self, id: &str, filter: &str) -> bool {
-        filter::levels_cover(self.levels(id), filter)
-    }
-
-    pub(crate) fn overlaps(&self, id: &str, filter: &str) -> bool {
-        filter::levels_overlap(self.levels(id), filter)
-    }
-}
+use crate::pattern::{ID, Pattern, escaped};
 
 /// A filter, less the parts that are left out of it.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -94,6 +21,21 @@ impl Grant {
     pub(crate) fn covers(&self, id: &str, filter: &str) -> bool {
         self.topic.covers(id, filter)
             && !self.except.iter().any(|except| except.overlaps(id, filter))
+    }
+
+    /// Whether the filter lies inside its `topic`, and is not wholly left out.
+    pub(crate) fn admits(&self, id: &str, filter: &str) -> bool {
+        self.topic.covers(id, filter) && !self.leaves_out(id, filter)
+    }
+
+    /// Whether it grants some of what the filter matches.
+    pub(crate) fn reaches(&self, id: &str, filter: &str) -> bool {
+        filter::intersection(&self.topic.filter(id), filter)
+            .is_some_and(|common| !self.leaves_out(id, &common))
+    }
+
+    fn leaves_out(&self, id: &str, filter: &str) -> bool {
+        self.except.iter().any(|except| except.covers(id, filter))
     }
 }
 
@@ -116,7 +58,13 @@ impl<'de> Deserialize<'de> for Grant {
             }
 
             fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Grant, M::Error> {
-                Grant::deserialize(de::value::MapAccessDeserializer::new(map))
+                let grant = Grant::deserialize(de::value::MapAccessDeserializer::new(map))?;
+                if grant.except.iter().any(Pattern::names_client) {
+                    return Err(de::Error::custom(
+                        "{client} cannot stand in `except`: a client chooses its own id",
+                    ));
+                }
+                Ok(grant)
             }
         }
         deserializer.deserialize_any(Visitor)
@@ -127,7 +75,7 @@ impl<'de> Deserialize<'de> for Grant {
 impl fmt::Display for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // A JSON string is also a TOML string, which Rust's `{:?}` is not.
-        let quote = |pattern: &Pattern| serde_json::Value::from(&*pattern.written).to_string();
+        let quote = |pattern: &Pattern| serde_json::Value::from(pattern.written()).to_string();
         if self.except.is_empty() {
             return f.write_str(&quote(&self.topic));
         }
@@ -142,9 +90,9 @@ impl fmt::Display for Grant {
 }
 
 /// The narrowest grant that allows `topic` to the login, and its like to the role's other logins.
-pub(crate) fn narrowest_grant(id: &Name, topic: &str) -> Option<Grant> {
+pub(crate) fn narrowest_grant(id: &str, topic: &str) -> Option<Grant> {
     let spelt = |level: &str| {
-        if level == &**id {
+        if level == id {
             ID.into()
         } else {
             escaped(level)

@@ -4,9 +4,9 @@
 //! use roost_acl::{Operation, Rules};
 //!
 //! let rules = Rules::shipped();
-//! let (agent, pi1) = (rules.role("agent").unwrap(), "pi1".parse()?);
-//! assert!(agent.allows(Operation::Publish, &pi1, "roost/control/heartbeat/pi1"));
-//! assert!(!agent.allows(Operation::Publish, &pi1, "roost/control/heartbeat/pi2"));
+//! let agent = rules.role("agent")?;
+//! assert!(agent.allows(Operation::Publish, "pi1", "roost/control/heartbeat/pi1"));
+//! assert!(!agent.allows(Operation::Publish, "pi1", "roost/control/heartbeat/pi2"));
 //! # Ok::<(), roost_proto::Invalid>(())
 //! ```
 
@@ -16,11 +16,15 @@ mod explain;
 pub mod export;
 mod fix;
 mod grant;
+mod pattern;
 mod rules;
+mod upgrade;
 
 pub use check::Finding;
-pub use directory::{Directory, Login, NewLogin};
+pub use directory::{Credentials, Directory, Login, NewLogin};
 pub use explain::Refusal;
 pub use fix::Fix;
 pub use grant::Grant;
-pub use rules::{Operation, Role, Rules, SHIPPED, WhenFull, WhenRefused};
+pub use pattern::escaped;
+pub use rules::{Access, Operation, Role, Rules, SHIPPED, WhenFull, WhenRefused};
+pub use upgrade::is_outdated_copy;

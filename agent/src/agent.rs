@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use roost_client::{Client, Options, Profile};
 use roost_host::files::Lock;
-use roost_proto::{Vital, needs::Component};
+use roost_proto::{Name, Vital, needs::Component};
 use tokio::{
     sync::{oneshot, watch},
     task::{JoinHandle, JoinSet},
@@ -104,6 +104,11 @@ impl Agent {
     /// Whether the broker has let it in, at present.
     pub fn is_admitted(&self) -> bool {
         self.client.is_admitted()
+    }
+
+    /// What the broker has said that the box is called now. It is not let in under its old name.
+    pub fn new_name(&self) -> Option<Name> {
+        self.health.borrow().new_name.clone()
     }
 
     /// Whether no action is running.

@@ -178,6 +178,10 @@ impl Dispatcher {
                 self.receipts.clear();
                 self.journaled.clear();
                 self.is_subscribed = false;
+                if let Failure::Renamed(name) = &failure {
+                    self.health
+                        .send_modify(|health| health.new_name = Some(name.clone()));
+                }
                 if let Some(Login { admission, .. }) = &mut self.next.login {
                     *admission = match failure {
                         _ if failure.is_refusal() || *admission == Admission::Refused => {

@@ -22,6 +22,7 @@ mod heartbeat;
 mod intake;
 pub mod join;
 mod journal;
+pub mod renamed;
 mod reply;
 mod run;
 mod system;

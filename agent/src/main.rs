@@ -6,7 +6,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use roost_agent::join;
+use roost_agent::{join, renamed};
 use roost_host::report::{self, Hinted};
 use roost_program::{
     manual::Page,
@@ -62,10 +62,10 @@ async fn run(cli: Cli) -> Result<()> {
     }
     if let Some(drive) = cli.courier {
         let config = home.load_config()?;
-        let name = join::login(&home.data, &config)?
+        let login = join::login(&home.data, &config)?
             .context("this box has not joined a broker")
-            .hint(JOIN_HINT)?
-            .name;
+            .hint(JOIN_HINT)?;
+        let name = renamed::apply(&home.data, login)?.name;
         let count = roost_agent::courier_pass(&home.data, name.clone(), config, &drive).await?;
         println!("the drive can be removed; results written for `{name}`: {count}");
         return Ok(());

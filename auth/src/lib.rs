@@ -1,5 +1,6 @@
 //! What the broker and the fleet service both need to let somebody in: the check of a password, and the rules file.
 
+pub mod hash;
 pub mod password;
 mod rules;
 

@@ -2,10 +2,11 @@
 
 use std::{collections::HashMap, net::IpAddr, sync::Mutex, time::Duration};
 
-use anyhow::{Result, anyhow};
-use argon2::{Argon2, PasswordHasher, PasswordVerifier};
-use roost_proto::{Name, SecretHash};
+use roost_acl::Credentials;
+use roost_proto::{LoginName, SecretHash};
 use tokio::{sync::MutexGuard, time::Instant};
+
+use crate::hash;
 
 /// The pause after a first failure. It doubles with each further one.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -15,16 +16,11 @@ const MEMORY: Duration = Duration::from_secs(600);
 /// Past this many sources, all further ones share one record.
 const MAX_RECORDS: usize = 4_096;
 
-/// Hashes a password that a person chose, with argon2id's default costs.
-pub fn hash_chosen(password: &str) -> Result<SecretHash> {
-    let hash = Argon2::default()
-        .hash_password(password.as_bytes())
-        .map_err(|error| anyhow!("{error}"))?;
-    Ok(hash.to_string().parse()?)
-}
-
 /// An address and the existing login that it tries.
-type Source = Option<(IpAddr, Option<Name>)>;
+type Source = Option<(IpAddr, Option<LoginName>)>;
+
+/// For each login with a chosen password that has been proved, its stored hash and a quick hash of that password.
+type Proofs = HashMap<LoginName, (SecretHash, SecretHash)>;
 
 #[derive(Debug)]
 struct Failures {
@@ -35,55 +31,47 @@ struct Failures {
 #[derive(Debug, Default)]
 pub struct Verifier {
     failures: Mutex<HashMap<Source, Failures>>,
-    /// For each login with a chosen password that has been proved, its stored hash and a quick hash of that password.
     /// Holding the lock also keeps argon2, which takes 19 MiB, to one at a time.
-    proved: tokio::sync::Mutex<HashMap<Name, (SecretHash, SecretHash)>>,
+    proved: tokio::sync::Mutex<Proofs>,
 }
 
 impl Verifier {
-    /// `login` is `None` for a name that does not exist.
+    /// Gives the one of these logins whose password it is.
     ///
     /// A right generated secret never waits: it cannot be guessed, and one box with a stale password must not slow
     /// down the others behind the same address.
     pub async fn verify(
         &self,
         peer: IpAddr,
-        login: Option<(Name, SecretHash)>,
+        mut candidates: Vec<Credentials>,
         password: &[u8],
-    ) -> bool {
-        let source = Some((peer, login.as_ref().map(|(name, _)| name.clone())));
+    ) -> Option<Credentials> {
+        let source = Some((peer, candidates.first().map(|(name, _)| name.clone())));
         // Comparing hashes leaks nothing that helps to find the secret.
         let quick = SecretHash::of_generated(password);
-        let pause_ends = match login {
-            Some((_, hash)) if hash == quick => return true,
-            Some((name, hash)) if hash.is_chosen() => {
-                // A failure is noted before the lock is given up, so guessing in parallel gains nothing.
-                let mut proved = self.turn_of(&source).await;
-                let proof = (hash.clone(), quick);
-                let password = password.to_vec();
-                let check = move || Argon2::default().verify_password(&password, &*hash).is_ok();
-                if proved.get(&name) == Some(&proof)
-                    || tokio::task::spawn_blocking(check).await.unwrap_or(false)
-                {
-                    if proved.len() >= MAX_RECORDS {
-                        proved.clear();
-                    }
-                    proved.insert(name, proof);
-                    return true;
-                }
-                self.note_failure(source)
+        if let Some(login) = candidates.iter().find(|(_, hash)| *hash == quick) {
+            return Some(login.clone());
+        }
+        candidates.retain(|(_, hash)| hash.is_chosen());
+        // A failure is noted before the lock is given up, so guessing in parallel gains nothing.
+        let mut turn = None;
+        for login in candidates {
+            let proofs = match &mut turn {
+                Some(proofs) => proofs,
+                None => turn.insert(self.turn_of(&source).await),
+            };
+            if prove(proofs, &login, &quick, password).await {
+                return Some(login);
             }
-            _ => self.note_failure(source),
-        };
+        }
+        let pause_ends = self.note_failure(source);
+        drop(turn);
         tokio::time::sleep_until(pause_ends).await;
-        false
+        None
     }
 
     /// Takes the lock at a moment when the source has no pause to sit out.
-    async fn turn_of(
-        &self,
-        source: &Source,
-    ) -> MutexGuard<'_, HashMap<Name, (SecretHash, SecretHash)>> {
+    async fn turn_of(&self, source: &Source) -> MutexGuard<'_, Proofs> {
         loop {
             let proved = self.proved.lock().await;
             match self.with_record(source.clone(), |record| record.next_try) {
@@ -124,6 +112,29 @@ impl Verifier {
     }
 }
 
+async fn prove(
+    proofs: &mut Proofs,
+    (name, hash): &Credentials,
+    quick: &SecretHash,
+    password: &[u8],
+) -> bool {
+    let proof = (hash.clone(), quick.clone());
+    if proofs.get(name) == Some(&proof) {
+        return true;
+    }
+    let hash = hash.clone();
+    let password = password.to_vec();
+    let check = tokio::task::spawn_blocking(move || hash::matches(&hash, &password));
+    let is_right = check.await.unwrap_or(false);
+    if is_right {
+        if proofs.len() >= MAX_RECORDS {
+            proofs.clear();
+        }
+        proofs.insert(name.clone(), proof);
+    }
+    is_right
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -132,15 +143,16 @@ mod tests {
 
     /// Tries a password from one address, many times at once. Gives how many got in, and how many count as failures.
     async fn burst(password: &'static str, tries: usize) -> (usize, u32) {
-        let login = (Name::known("plug"), hash_chosen("right").unwrap());
+        let login: Credentials = ("plug".parse().unwrap(), hash::of_chosen("right").unwrap());
         let verifier = Arc::new(Verifier::default());
         let attempt = |_| {
             let verifier = verifier.clone();
             let login = login.clone();
             async move {
                 verifier
-                    .verify([127, 0, 0, 1].into(), Some(login), password.as_bytes())
+                    .verify([127, 0, 0, 1].into(), vec![login], password.as_bytes())
                     .await
+                    .is_some()
             }
         };
         let verdicts = (0..tries)

@@ -61,7 +61,7 @@ pub(crate) fn add_logins(
             let (name, password): (Name, _) = (name.parse().unwrap(), Secret::generate());
             caller
                 .ask(&UserAdd {
-                    name: name.clone(),
+                    name: name.clone().into(),
                     role: role.parse().unwrap(),
                     hash: password.hash(),
                 })

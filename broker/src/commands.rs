@@ -14,7 +14,7 @@ use rmqtt_codec::types::QoS;
 use roost_acl::{Directory, Role};
 use roost_fleet::KnownCommand;
 use roost_proto::{
-    Encoding, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, property, topic,
+    Encoding, LoginName, MAX_COMMAND_BYTES, Request, Route, Topic, Ttl, property, topic,
     verbs::{UserRemove, Verb},
 };
 use roost_store::clock::Now;
@@ -37,7 +37,7 @@ pub(crate) struct Commands {
     directory: watch::Receiver<Directory>,
     briefing: Briefing,
     /// Limits the refused commands of each login that enter the job history.
-    refusals: HashMap<Name, Pace>,
+    refusals: HashMap<LoginName, Pace>,
 }
 
 impl Commands {
@@ -91,24 +91,30 @@ impl Commands {
 }
 
 impl Policy for Commands {
-    fn treatment(&self, login: &Name, role: &Role) -> Treatment {
+    fn treatment(&self, login: &LoginName, role: &Role) -> Treatment {
         if login.is_fleet() {
             Treatment::Witness
-        } else if role.takes_commands() {
+        } else if role.takes_commands()
+            && let Some(agent) = login.as_name()
+        {
             Treatment::Addressee {
-                filter: topic::commands_for(login),
+                filter: topic::commands_for(&agent),
             }
         } else {
             Treatment::Ordinary
         }
     }
 
-    fn is_admin(&self, login: &Name, role: &Role) -> bool {
+    fn is_admin(&self, login: &LoginName, role: &Role) -> bool {
         role.allows_verb(login, UserRemove::NAME)
     }
 
-    fn greeting(&self, login: &Name) -> Option<(&'static str, String)> {
+    fn greeting(&self, login: &LoginName) -> Option<(&'static str, String)> {
         Some((property::LOGIN, self.incarnation_of(login)))
+    }
+
+    fn renaming_property(&self) -> Option<&'static str> {
+        Some(property::RENAMED)
     }
 
     fn admit(&self, publication: &mut Publication, now: &Now) -> Result<Routing, Fault> {
@@ -150,7 +156,7 @@ impl Policy for Commands {
 
     fn on_lost(
         &self,
-        agent: &Name,
+        agent: &LoginName,
         row: RowId,
         command: Option<&Message>,
         why: Loss,
@@ -162,13 +168,13 @@ impl Policy for Commands {
                 row,
                 why,
             )),
-            None => Some(notices::of_damage(agent, row)),
+            None => Some(notices::of_damage(&agent.as_name()?, row)),
         }
     }
 
     fn on_refused(
         &mut self,
-        login: &Name,
+        login: &LoginName,
         command: &Message,
         reason: &str,
         now: &Now,
@@ -179,13 +185,13 @@ impl Policy for Commands {
             .borrow()
             .role_of(&route.agent)
             .is_some_and(|role| role.takes_commands());
-        if route.sender != *login || command.payload.len() > MAX_COMMAND_BYTES || !is_for_a_box {
+        if *login != route.sender || command.payload.len() > MAX_COMMAND_BYTES || !is_for_a_box {
             return None;
         }
         let pace = self
             .refusals
             .entry(login.clone())
-            .or_insert(Pace::new(100, 10));
+            .or_insert(Pace::every(100, 100));
         pace.admit(now)?;
         Some(notices::of_refusal(
             route,
@@ -225,12 +231,12 @@ fn route_of(topic: &str) -> Option<Route> {
 
 fn envelope(route: Route) -> Envelope {
     Envelope {
-        addressee: route.agent,
-        author: route.sender,
+        addressee: route.agent.into(),
+        author: route.sender.into(),
     }
 }
 
-fn no_such_agent(agent: &Name) -> Fault {
+fn no_such_agent(agent: &LoginName) -> Fault {
     Fault::new(
         Code::BadTopic,
         format!("no such agent: `{agent}` takes no commands"),

@@ -1,19 +1,20 @@
 //! The broker's settings, as `broker.toml` spells them.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
-use roost_acl::Directory;
+use anyhow::{Context, Result, anyhow};
+use roost_acl::{Directory, Rules};
 use roost_client::Address;
 use roost_host::{files, report::Hinted, settings};
+use roost_proto::Name;
 use serde::Deserialize;
 
 use crate::{
-    listeners::{self, Listen, Listeners},
-    mqtt::{self, Limits},
+    listeners::{Listen, Listeners},
+    mqtt::{self, AnonymousOn, Limits},
     tls::Certificate,
 };
 
@@ -32,6 +33,11 @@ pub struct Config {
     /// The `host` or `host:port` under which boxes reach the TLS listener. By default the host name and each address.
     pub advertise: Vec<String>,
     pub certificate: Option<Certificate>,
+    /// The role of clients that have no login. Without one, they are refused.
+    pub anonymous: Option<Name>,
+    pub anonymous_on: AnonymousOn,
+    /// Whether a client whose name is no login counts as one of those.
+    pub anonymous_any_name: bool,
     pub limits: Limits,
     #[cfg(feature = "fleet")]
     pub history: roost_fleet::Retention,
@@ -39,13 +45,15 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let on = |ip: Ipv4Addr, port| Listen(Some((ip, port).into()));
         Self {
             data: files::default_data_dir("roost"),
             rules: None,
-            listen: on(Ipv4Addr::LOCALHOST, 1883),
-            listen_tls: on(Ipv4Addr::UNSPECIFIED, 8883),
-            web: on(Ipv4Addr::LOCALHOST, 8780),
+            listen: Listen::localhost(1883),
+            listen_tls: Listen(vec![(Ipv6Addr::UNSPECIFIED, 8883).into()]),
+            web: Listen::localhost(8780),
+            anonymous: None,
+            anonymous_on: AnonymousOn::All,
+            anonymous_any_name: false,
             advertise: Vec::new(),
             certificate: None,
             limits: Limits::default(),
@@ -76,11 +84,11 @@ impl Config {
 
     /// Every listener on a free port of the loopback address.
     pub fn on_loopback(data: impl Into<PathBuf>) -> Self {
-        let free = Listen(Some((Ipv4Addr::LOCALHOST, 0).into()));
+        let free = Listen(vec![(Ipv4Addr::LOCALHOST, 0).into()]);
         Self {
             data: data.into(),
-            listen: free,
-            listen_tls: free,
+            listen: free.clone(),
+            listen_tls: free.clone(),
             web: free,
             ..Self::default()
         }
@@ -92,28 +100,34 @@ impl Config {
         if let Some(certificate) = self
             .certificate
             .as_ref()
-            .filter(|_| self.listen_tls.0.is_some())
+            .filter(|_| !self.listen_tls.0.is_empty())
         {
             certificate.read()?;
         }
+        let mut rules = Rules::shipped();
         if self.rules.is_some() || self.rules_path().exists() {
-            let rules = roost_auth::load_rules(&self.rules_path())?;
-            let logins = mqtt::stored_logins(&self.data)?;
-            mqtt::check_roles_are_kept(
-                &Directory {
-                    rules: rules.clone(),
-                    logins,
-                },
-                &rules,
-            )?;
+            rules = roost_auth::load_rules(&self.rules_path())?;
         }
-        Ok(())
+        self.check_anonymous(&rules)?;
+        let logins = mqtt::stored_logins(&self.data)?;
+        mqtt::check_roles_are_kept(&Directory::new(rules.clone(), logins), &rules)
+    }
+
+    pub(crate) fn check_anonymous(&self, rules: &Rules) -> Result<()> {
+        self.anonymous
+            .as_ref()
+            .map_or(Ok(()), |role| mqtt::check_anonymous(rules, role))
     }
 
     pub(crate) fn check_settings(&self) -> Result<()> {
         self.limits.check()?;
-        self.plain_address()?;
-        if let Some(address) = self.listen_tls.0 {
+        if self.listen.0.is_empty() {
+            let error =
+                anyhow!("the plain listener cannot be off: the fleet service connects to it");
+            return Err(error.hint("keep it on 127.0.0.1, where no other machine reaches it"));
+        }
+
+        if let Some(address) = self.listen_tls.0.first() {
             self.advertised(address.port())?;
         }
         Ok(())
@@ -121,22 +135,14 @@ impl Config {
 
     pub(crate) fn bind(&self) -> Result<Listeners> {
         Ok(Listeners {
-            plain: listeners::bind(self.plain_address()?, "--listen")?,
+            plain: self.listen.bind("--listen")?,
             tls: self.listen_tls.bind("--listen-tls")?,
             web: if cfg!(feature = "fleet") {
                 self.web.bind("--web")?
             } else {
-                None
+                Vec::new()
             },
         })
-    }
-
-    fn plain_address(&self) -> Result<SocketAddr> {
-        (self
-            .listen
-            .0
-            .context("the plain listener cannot be off: the fleet service connects to it"))
-        .hint("keep it on 127.0.0.1, where no other machine reaches it")
     }
 
     pub(crate) fn advertised(&self, default_port: u16) -> Result<Vec<Address>> {

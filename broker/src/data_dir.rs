@@ -1,12 +1,18 @@
 //! The files in the data directory, other than the stores.
 
-use std::{net::SocketAddr, path::Path};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
-use roost_acl::{Directory, Rules, SHIPPED};
+use roost_acl::{Directory, Login, Rules, SHIPPED};
 use roost_client::{Address, Profile, Security};
-use roost_host::{files, report::Hinted};
-use roost_proto::{Name, Secret};
+use roost_host::{
+    files,
+    report::{self, Hinted},
+};
+use roost_proto::{LoginName, Name, Secret};
 use roost_store::db;
 
 use tokio::sync::watch;
@@ -19,33 +25,57 @@ use crate::{
 
 pub(crate) const ADMIN_FILE: &str = "admin.toml";
 
+/// The text of the rules. `None` before the first start.
+pub(crate) fn read_rules(config: &Config) -> Result<Option<String>> {
+    let path = config.rules_path();
+    if config.rules.is_some() || path.try_exists()? {
+        return files::read_text(&path).map(Some);
+    }
+    // Starting with other rules than the owner's would revoke, and so delete, what is queued under them.
+    if config.data.join(STORE_FILE).try_exists()? {
+        let error = anyhow::anyhow!("{} is missing", path.display());
+        return Err(error.hint("put it back, name the rules with --rules, or write the shipped ones there with `ctl acl shipped`"));
+    }
+    Ok(None)
+}
+
 /// Reads the rules, and logs what `ctl acl check` would find in them.
 pub(crate) fn load_rules(config: &Config) -> Result<Rules> {
     let path = config.rules_path();
-    if config.rules.is_none() && !path.try_exists()? {
-        // Starting with other rules than the owner's would revoke, and so delete, what is queued under them.
-        if config.data.join(STORE_FILE).try_exists()? {
-            let error = anyhow::anyhow!("{} is missing", path.display());
-            return Err(error.hint("put it back, name the rules with --rules, or write the shipped ones there with `ctl acl shipped`"));
-        }
-        files::write(&path, SHIPPED)?;
+    match read_rules(config)? {
+        None => files::write(&path, SHIPPED)?,
+        Some(old) if roost_acl::is_outdated_copy(&old) => upgrade_rules(&path, &old),
+        Some(_) => {}
     }
     roost_auth::load_rules(&path)
 }
 
-/// One that has no logins yet.
-pub(crate) fn empty_directory(rules: Rules) -> watch::Sender<Directory> {
-    watch::Sender::new(Directory {
-        rules,
-        logins: Default::default(),
-    })
+fn upgrade_rules(path: &Path, old: &str) {
+    let kept = path.with_added_extension("old");
+    match files::write(&kept, old).and_then(|()| files::rewrite(path, SHIPPED)) {
+        Ok(()) => tracing::info!(
+            "{} now has this version's shipped rules; the old ones are in {}",
+            path.display(),
+            kept.display()
+        ),
+        Err(error) => tracing::warn!(
+            "this version's shipped rules stand in for an earlier one's: {}",
+            report::line(&error)
+        ),
+    }
+}
+
+/// One that has no stored logins yet.
+pub(crate) fn empty_directory(rules: Rules, anonymous: Option<Name>) -> watch::Sender<Directory> {
+    let anonymous = anonymous.map(|role| (LoginName::anonymous(), Login::of_role(role)));
+    watch::Sender::new(Directory::new(rules, anonymous.into_iter().collect()))
 }
 
 /// A login for a client on the broker's own machine.
 pub(crate) fn local_profile(plain: SocketAddr, name: Name, password: Secret) -> Profile {
     let host = match plain.ip() {
-        ip if !ip.is_unspecified() => ip.to_string(),
-        ip => if ip.is_ipv4() { "127.0.0.1" } else { "::1" }.into(),
+        ip if ip.is_unspecified() => Ipv4Addr::LOCALHOST.to_string(),
+        ip => ip.to_string(),
     };
     Profile {
         name,
@@ -86,7 +116,9 @@ pub fn back_up(config: &Config, copy: &Path) -> Result<()> {
         }
         let mut others = vec![(config.rules_path(), "rules.toml")];
         others.extend(
-            [tls::CA_FILE, tls::CA_KEY_FILE, ADMIN_FILE, "broker.toml"]
+            tls::FILES
+                .into_iter()
+                .chain([ADMIN_FILE, "broker.toml"])
                 .map(|name| (config.data.join(name), name)),
         );
         for (path, name) in others.into_iter().filter(|(path, _)| path.exists()) {

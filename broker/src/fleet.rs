@@ -10,7 +10,7 @@ use roost_client::Profile;
 use roost_fleet::{BrokerMetrics, CopyKey, Fleet, KnownCommand};
 use roost_host::report::{self, Hinted};
 use roost_proto::{
-    Name, Secret,
+    LoginName, Name, Secret, SecretHash,
     needs::Component,
     usage::{Excess, Share, Usage},
     verbs::{Denial, Whereabouts},
@@ -22,7 +22,8 @@ use crate::{
     commands::{self, Briefing, Commands},
     config::Config,
     data_dir::{self, ADMIN_FILE},
-    mqtt::{Handle, Policy},
+    mqtt::{Attempt, Handle, Policy},
+    reload::Reloader,
     tls::Tls,
 };
 
@@ -42,7 +43,8 @@ pub(crate) struct Surroundings<'a> {
     pub(crate) hub: Handle,
     pub(crate) tls: Option<Arc<Tls>>,
     pub(crate) plain: SocketAddr,
-    pub(crate) web: Option<std::net::TcpListener>,
+    pub(crate) web: Vec<std::net::TcpListener>,
+    pub(crate) reloader: Arc<Reloader>,
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) was_copied: bool,
 }
@@ -55,7 +57,7 @@ impl Launch {
             hash: Some(secret.hash()),
             ..Login::of_role(Component::Fleet.role())
         };
-        directory.send_modify(|directory| _ = directory.logins.insert(Name::fleet(), login));
+        directory.send_modify(|directory| _ = directory.logins.insert(Name::fleet().into(), login));
         Self {
             directory: directory.subscribe(),
             briefing: Briefing::default(),
@@ -74,6 +76,7 @@ impl Launch {
             tls,
             plain,
             web,
+            reloader,
             verifier,
             was_copied,
         } = surroundings;
@@ -85,9 +88,13 @@ impl Launch {
             broker: Some(Arc::new(OwnBroker {
                 hub,
                 tls,
+                reloader,
                 briefing: self.briefing,
             })),
-            web: web.map(TcpListener::from_std).transpose()?,
+            web: web
+                .into_iter()
+                .map(TcpListener::from_std)
+                .collect::<Result<_, _>>()?,
             verifier,
             retention: config.history,
             was_copied,
@@ -114,10 +121,10 @@ impl Launch {
             .borrow()
             .logins
             .keys()
-            .any(|name| !name.is_fleet());
+            .any(|name| name.check_unreserved().is_ok());
         if old.is_none() || !has_logins {
             let login = NewLogin {
-                name: name.clone(),
+                name: name.clone().into(),
                 role: Component::Admin.role(),
                 hash: password.hash(),
                 replace: true,
@@ -139,6 +146,7 @@ impl Launch {
 struct OwnBroker {
     hub: Handle,
     tls: Option<Arc<Tls>>,
+    reloader: Arc<Reloader>,
     briefing: Briefing,
 }
 
@@ -151,8 +159,40 @@ impl roost_fleet::Broker for OwnBroker {
         self.hub.add_login(login).boxed()
     }
 
-    fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>> {
-        self.briefing.deadlines.set(name.clone(), BTreeMap::new());
+    fn set_password(&self, name: LoginName, hash: SecretHash) -> BoxFuture<'_, Result<()>> {
+        self.hub
+            .change(move |hub| hub.set_password(&name, hash))
+            .boxed()
+    }
+
+    fn lock_out(&self, name: LoginName) -> BoxFuture<'_, Result<()>> {
+        self.hub.call(move |hub| hub.lock_out(&name)).boxed()
+    }
+
+    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<()>> {
+        let set = async {
+            self.hub
+                .revise(move |hub| hub.set_role(&name, role))
+                .await?;
+            self.hub.settle().await
+        };
+        set.boxed()
+    }
+
+    fn rename(&self, old: Name, new: Name) -> BoxFuture<'_, Result<()>> {
+        self.hub
+            .change(move |hub| hub.rename(&old.into(), &new.into()))
+            .boxed()
+    }
+
+    fn reload(&self) -> BoxFuture<'_, Result<()>> {
+        self.reloader.reload().boxed()
+    }
+
+    fn remove_login(&self, name: LoginName) -> BoxFuture<'_, Result<()>> {
+        if let Some(agent) = name.as_name() {
+            self.set_deadlines(agent, BTreeMap::new());
+        }
         let remove = async {
             self.hub.revise(move |hub| hub.remove_login(&name)).await?;
             self.hub.settle().await
@@ -160,13 +200,13 @@ impl roost_fleet::Broker for OwnBroker {
         remove.boxed()
     }
 
-    fn clear_retained(&self, login: Name) -> BoxFuture<'_, Result<u64>> {
+    fn clear_retained(&self, login: LoginName) -> BoxFuture<'_, Result<u64>> {
         self.hub.clear_retained(login).boxed()
     }
 
     fn delivered(&self) -> BoxFuture<'_, Result<()>> {
         let wait = async {
-            let fleet = Name::fleet();
+            let fleet = LoginName::from(Name::fleet());
             match self
                 .hub
                 .call(move |hub| hub.when_drained(&fleet, &fleet))
@@ -180,7 +220,7 @@ impl roost_fleet::Broker for OwnBroker {
     }
 
     fn withdraw(&self, command: KnownCommand) -> BoxFuture<'_, Result<()>> {
-        let agent = command.agent.clone();
+        let agent = command.agent.clone().into();
         self.hub
             .withdraw(agent, move |queued| commands::is_copy_of(queued, &command))
             .boxed()
@@ -201,7 +241,7 @@ impl roost_fleet::Broker for OwnBroker {
     fn unsent_copies(&self, agent: Name) -> BoxFuture<'_, Result<Vec<CopyKey>>> {
         self.hub
             .call(move |hub| {
-                hub.unsent_rows(&agent)
+                hub.unsent_rows(&agent.into())
                     .into_iter()
                     .map(|row| CopyKey(row.into()))
                     .collect()
@@ -216,16 +256,27 @@ impl roost_fleet::Broker for OwnBroker {
     fn denials(&self) -> BoxFuture<'_, Result<Vec<Denial>>> {
         let list = async {
             let (denials, now) = self.hub.call(|hub| hub.denials()).await?;
-            let on_the_wire = denials.into_iter().filter_map(|denial| {
-                Some(Denial {
-                    login: denial.attempt.login,
-                    role: Name::exact(&denial.role)?,
-                    operation: denial.attempt.operation.to_string(),
-                    topic: denial.attempt.topic,
+            let on_the_wire = denials.into_iter().map(|denial| {
+                let login = denial.attempt.login().cloned();
+                let (operation, topic, address) = match denial.attempt {
+                    Attempt::Topic {
+                        operation, topic, ..
+                    } => (operation.to_string(), topic, None),
+                    Attempt::Connect { address, .. } => {
+                        ("connect".into(), String::new(), Some(address))
+                    }
+                };
+                Denial {
+                    login,
+                    role: denial.role.and_then(|role| Name::exact(&role)),
+                    operation,
+                    topic,
+                    address,
+                    client_id: denial.client_id,
                     count: denial.count,
                     last: now.show(denial.last),
                     fix: denial.fix,
-                })
+                }
             });
             Ok(on_the_wire.collect())
         };
@@ -234,7 +285,7 @@ impl roost_fleet::Broker for OwnBroker {
 
     fn usage(
         &self,
-        from: Bound<Name>,
+        from: Bound<LoginName>,
         logins: usize,
         clients: usize,
     ) -> BoxFuture<'_, Result<Vec<Usage>>> {
@@ -243,7 +294,7 @@ impl roost_fleet::Broker for OwnBroker {
             .boxed()
     }
 
-    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(Name, Share)>>> {
+    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(LoginName, Share)>>> {
         self.hub.call(|hub| hub.notable_shares()).boxed()
     }
 

@@ -22,23 +22,28 @@ mod config;
 mod data_dir;
 #[cfg(feature = "fleet")]
 mod fleet;
+#[cfg(feature = "fleet")]
+mod import;
 mod listeners;
 mod machine;
 mod mqtt;
+mod reload;
 mod server;
 mod tls;
 
 pub use config::Config;
 pub use data_dir::back_up;
+#[cfg(feature = "fleet")]
+pub use import::{MosquittoImport, Report as ImportReport};
 pub use listeners::{Addresses, Listen, Listeners};
-pub use mqtt::Limits;
+pub use mqtt::{AnonymousOn, Limits};
 pub use server::Broker;
 pub use tls::Certificate;
 
 /// The decoder and the hub without sockets, for the targets in `fuzz/`.
 #[cfg(feature = "fuzzing")]
 pub fn fuzzing_harness(data: &std::path::Path) -> Harness {
-    let directory = data_dir::empty_directory(roost_acl::Rules::shipped());
+    let directory = data_dir::empty_directory(roost_acl::Rules::shipped(), None);
     let policy = commands::Commands::new(directory.subscribe(), Default::default());
     Harness::open(data, directory, Box::new(policy))
 }

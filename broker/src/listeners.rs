@@ -1,28 +1,56 @@
 //! Where the broker listens.
 
 use std::{
-    io::ErrorKind,
-    net::{SocketAddr, TcpListener, ToSocketAddrs},
+    io::{self, ErrorKind},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
     str::FromStr,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use roost_host::report::Hinted;
+use rustix::io::Errno;
 use serde::Deserialize;
-use tokio::net::TcpSocket;
+use socket2::{Domain, Socket, Type};
 
 /// A whole fleet reconnects at once after a restart.
-const BACKLOG: u32 = 16_384;
+const BACKLOG: i32 = 16_384;
 
-/// An address to listen on, or `off`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+/// Addresses to listen on, with commas between, or `off`. `localhost` and `[::]` stand for both families.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Listen(pub Option<SocketAddr>);
+pub struct Listen(pub Vec<SocketAddr>);
 
 impl Listen {
+    pub(crate) fn localhost(port: u16) -> Self {
+        Self(vec![
+            (Ipv4Addr::LOCALHOST, port).into(),
+            (Ipv6Addr::LOCALHOST, port).into(),
+        ])
+    }
+
     /// `option` names the flag that changes the address.
-    pub fn bind(self, option: &str) -> Result<Option<TcpListener>> {
-        self.0.map(|address| bind(address, option)).transpose()
+    pub fn bind(&self, option: &str) -> Result<Vec<TcpListener>> {
+        let mut bound: Vec<TcpListener> = Vec::new();
+        for mut address in self.0.iter().copied() {
+            if let Some(first) = bound.first().filter(|_| address.port() == 0) {
+                address.set_port(first.local_addr()?.port());
+            }
+            let listener = match bind(address) {
+                Err(error) if lacks_ipv6(&error) && address.ip() == Ipv6Addr::UNSPECIFIED => {
+                    bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
+                }
+                Err(error)
+                    if lacks_ipv6(&error)
+                        && address.ip() == Ipv6Addr::LOCALHOST
+                        && !bound.is_empty() =>
+                {
+                    continue;
+                }
+                outcome => outcome,
+            };
+            bound.push(listener.map_err(|error| explain(error, address, option))?);
+        }
+        Ok(bound)
     }
 }
 
@@ -30,21 +58,29 @@ impl FromStr for Listen {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
-        if typed.trim() == "off" {
-            return Ok(Self(None));
-        }
-        match typed
-            .trim()
-            .to_socket_addrs()
-            .ok()
-            .and_then(|mut found| found.next())
+        let mut addresses = Vec::new();
+        for typed in typed
+            .split(',')
+            .map(str::trim)
+            .filter(|_| typed.trim() != "off")
         {
-            Some(address) => Ok(Self(Some(address))),
-            None => Err(format!(
-                "{} is not an address with a port, such as 0.0.0.0:1883",
-                roost_text::quoted(typed)
-            )),
+            let port = typed
+                .strip_prefix("localhost:")
+                .and_then(|port| port.parse().ok());
+            if let Some(port) = port {
+                addresses.extend(Self::localhost(port).0);
+                continue;
+            }
+            let found = typed
+                .to_socket_addrs()
+                .ok()
+                .and_then(|mut found| found.next());
+            let typed = roost_text::quoted(typed);
+            addresses.push(found.ok_or(format!(
+                "{typed} is not an address with a port, such as 0.0.0.0:1883"
+            ))?);
         }
+        Ok(Self(addresses))
     }
 }
 
@@ -56,42 +92,51 @@ impl TryFrom<String> for Listen {
     }
 }
 
-pub(crate) fn bind(address: SocketAddr, option: &str) -> Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)?.into_std()
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket.into())
+}
+
+fn lacks_ipv6(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL)
+    )
+}
+
+fn explain(error: io::Error, address: SocketAddr, option: &str) -> anyhow::Error {
+    let hint = match error.kind() {
+        ErrorKind::AddrInUse => {
+            format!(
+                "another program has this port, perhaps Mosquitto; stop it, or name another with {option}"
+            )
+        }
+        _ => format!("name an address of this machine, and a port above 1023, with {option}"),
     };
-    bind().map_err(|error| {
-        let hint = match error.kind() {
-            ErrorKind::AddrInUse => {
-                format!(
-                    "another program has this port, perhaps Mosquitto; stop it, or name another with {option}"
-                )
-            }
-            _ => format!("name an address of this machine, and a port above 1023, with {option}"),
-        };
-        anyhow!(error).context(format!("cannot listen on {address}")).hint(hint)
-    })
+    anyhow!(error)
+        .context(format!("cannot listen on {address}"))
+        .hint(hint)
 }
 
 /// Sockets that are bound already, for [`Broker::start_on`](crate::Broker::start_on).
 #[derive(Debug)]
 pub struct Listeners {
-    /// MQTT, and MQTT over WebSocket.
-    pub plain: TcpListener,
+    /// MQTT, and MQTT over WebSocket. There must be one.
+    pub plain: Vec<TcpListener>,
     /// The same two over TLS.
-    pub tls: Option<TcpListener>,
+    pub tls: Vec<TcpListener>,
     /// The status page, which is part of the fleet service.
-    pub web: Option<TcpListener>,
+    pub web: Vec<TcpListener>,
 }
 
-/// Where a running broker listens.
+/// Where a running broker listens: the first address of each kind.
 #[derive(Clone, Copy, Debug)]
 pub struct Addresses {
     pub plain: SocketAddr,
@@ -102,14 +147,15 @@ pub struct Addresses {
 impl Listeners {
     /// Makes them fit for an event loop, and tells where they are.
     pub(crate) fn prepare(&self) -> Result<Addresses> {
-        let prepare = |listener: &TcpListener| {
+        for listener in self.plain.iter().chain(&self.tls).chain(&self.web) {
             listener.set_nonblocking(true)?;
-            listener.local_addr()
-        };
+        }
+        let first =
+            |listeners: &[TcpListener]| listeners.first().map(TcpListener::local_addr).transpose();
         Ok(Addresses {
-            plain: prepare(&self.plain)?,
-            tls: self.tls.as_ref().map(prepare).transpose()?,
-            web: self.web.as_ref().map(prepare).transpose()?,
+            plain: first(&self.plain)?.context("there is no plain listener")?,
+            tls: first(&self.tls)?,
+            web: first(&self.web)?,
         })
     }
 }

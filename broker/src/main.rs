@@ -6,7 +6,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
-use roost_broker::{Broker, Config, Listen};
+use roost_broker::{Broker, Config, Listen, MosquittoImport};
 use roost_host::{files, report};
 use roost_program::{
     manual::Page,
@@ -29,13 +29,13 @@ struct Cli {
     /// Settings; the options here override them [default: broker.toml in the data directory, if it is there]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
-    /// Plain MQTT and WebSocket [default: 127.0.0.1:1883]
+    /// Plain MQTT and WebSocket [default: localhost:1883]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
-    /// MQTT and WebSocket over TLS [default: 0.0.0.0:8883]
+    /// MQTT and WebSocket over TLS [default: `[::]:8883`, which takes IPv4 too]
     #[arg(long, value_name = "ADDR|off")]
     listen_tls: Option<Listen>,
-    /// The status page, metrics and health [default: 127.0.0.1:8780]
+    /// The status page, metrics and health [default: localhost:8780]
     #[arg(long, value_name = "ADDR|off", global = true)]
     web: Option<Listen>,
     /// Print completions for a shell, or this help as `man` or `markdown`
@@ -51,6 +51,17 @@ enum Task {
     Check,
     /// Copy all data into a new directory, also while the broker runs
     Backup { dir: PathBuf },
+    /// Take over Mosquitto's logins, rights, listeners and retained messages. It can be run again
+    ImportMosquitto {
+        /// Usually /etc/mosquitto/mosquitto.conf
+        mosquitto_conf: PathBuf,
+        /// The running Mosquitto, with a login that may read every topic: mqtt://NAME:PASSWORD@localhost
+        #[arg(long, value_name = "URL")]
+        retained_from: Option<String>,
+        /// Say what it would do, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Run only the fleet service, on another broker. ROOST_URL or --profile has its login, `fleet`
     Fleet {
         /// A file with `url = "mqtt[s]://fleet:password@host:port"`
@@ -88,6 +99,23 @@ async fn run(cli: Cli) -> Result<()> {
         }
         Some(Task::Backup { dir }) => roost_broker::back_up(&config, &dir)
             .inspect(|()| println!("the backup is in {}", dir.display())),
+        Some(Task::ImportMosquitto {
+            mosquitto_conf,
+            retained_from,
+            dry_run,
+        }) => {
+            let import = MosquittoImport {
+                mosquitto_conf,
+                // Not by clap, whose error would repeat the password.
+                retained_from: retained_from.map(|url| url.parse()).transpose()?,
+                is_dry_run: dry_run,
+                config_file: config_file(&cli).unwrap_or(config.data.join("broker.toml")),
+                config,
+            };
+            let report = import.run().await.context("nothing has been imported")?;
+            print!("{report}");
+            Ok(())
+        }
         Some(Task::Fleet { profile, logins }) => {
             let profile = match profile {
                 Some(file) => roost_client::Profile::load(&file)?,
@@ -116,22 +144,26 @@ async fn run(cli: Cli) -> Result<()> {
     }
 }
 
-fn configure(cli: &Cli) -> Result<Config> {
+fn config_file(cli: &Cli) -> Option<PathBuf> {
     let data = cli.data.clone().unwrap_or_else(|| Config::default().data);
     let mut usual = vec![data.join("broker.toml")];
-    if matches!(cli.task, Some(Task::Check)) && data == files::system_data_dir("roost") {
+    if matches!(cli.task, Some(Task::Check | Task::ImportMosquitto { .. }))
+        && data == files::system_data_dir("roost")
+    {
         usual.insert(0, PACKAGED_CONFIG.into());
     }
-    let file = cli
-        .config
+    cli.config
         .clone()
-        .or(usual.into_iter().find(|file| file.exists()));
-    let mut config = Config::load(file.as_deref())?;
+        .or(usual.into_iter().find(|file| file.exists()))
+}
+
+fn configure(cli: &Cli) -> Result<Config> {
+    let mut config = Config::load(config_file(cli).as_deref())?;
     config.data = cli.data.clone().unwrap_or(config.data);
     config.rules = cli.rules.clone().or(config.rules);
-    config.listen = cli.listen.unwrap_or(config.listen);
-    config.listen_tls = cli.listen_tls.unwrap_or(config.listen_tls);
-    config.web = cli.web.unwrap_or(config.web);
+    config.listen = cli.listen.clone().unwrap_or(config.listen);
+    config.listen_tls = cli.listen_tls.clone().unwrap_or(config.listen_tls);
+    config.web = cli.web.clone().unwrap_or(config.web);
     Ok(config)
 }
 
@@ -143,9 +175,8 @@ async fn serve(config: Config) -> Result<()> {
     welcome::print(&config, broker.addresses(), first_start);
     let obey = async {
         while signals.next().await == Asked::Reload {
-            match broker.reload().await {
-                Ok(()) => tracing::info!("reloaded {}", config.rules_path().display()),
-                Err(error) => tracing::error!("cannot reload: {}", report::line(&error)),
+            if let Err(error) = broker.reload().await {
+                tracing::error!("cannot reload: {}", report::line(&error));
             }
         }
     };

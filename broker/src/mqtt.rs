@@ -7,7 +7,7 @@
 //! Each of those folders is a part that keeps its state to itself. `hub` takes a packet through them.
 
 // Without the fleet service, nothing uses the hooks of a policy or looks at the broker's figures.
-#![cfg_attr(not(feature = "fleet"), allow(dead_code))]
+#![cfg_attr(not(feature = "fleet"), allow(dead_code, unused_imports))]
 
 mod deadline;
 mod delivery;
@@ -31,24 +31,29 @@ mod session;
 mod shared;
 mod shares;
 mod store;
+mod sys;
+mod will;
+mod wills;
 mod wire;
 
-pub use self::limits::Limits;
 #[cfg(not(feature = "fleet"))]
 pub(crate) use self::policy::Plain;
 #[cfg(feature = "fleet")]
 pub(crate) use self::{
     deadline::Deadline,
-    handle::Handle,
+    gate::Attempt,
     log::Pace,
     message::Message,
     policy::{Envelope, Loss, Policy, Routing, Treatment},
     publication::Publication,
-    store::RowId,
+    store::{Import, ImportedLogin, RowId, imported_hashes, owned_retained_topics},
     wire::{Code, Fault},
 };
 pub(crate) use self::{
-    gate::check_roles_are_kept,
+    gate::{check_anonymous, check_roles_are_kept},
+    handle::Handle,
+    net::{Door, TlsSettings},
     server::{Listener, Server, Setup},
     store::{FILE as STORE_FILE, FILES as STORE_FILES, stored_logins},
 };
+pub use self::{limits::Limits, net::AnonymousOn};

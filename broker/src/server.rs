@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use roost_acl::{NewLogin, Rules};
 use roost_auth::password::Verifier;
 use roost_client::Profile;
@@ -15,7 +15,8 @@ use crate::{
     data_dir,
     listeners::{Addresses, Listeners},
     machine,
-    mqtt::{self, Limits, Listener, Server, Setup},
+    mqtt::{self, Door, Limits, Listener, Server, Setup},
+    reload::Reloader,
     tls::{self, Tls},
 };
 
@@ -25,9 +26,8 @@ use crate::{
 /// blocks that runtime.
 #[derive(Debug)]
 pub struct Broker {
-    config: Arc<Config>,
     addresses: Addresses,
-    tls: Option<Arc<Tls>>,
+    reloader: Arc<Reloader>,
     server: Server,
     #[cfg(feature = "fleet")]
     fleet: roost_fleet::Fleet,
@@ -53,6 +53,7 @@ impl Resources {
         let was_copied = !Lock::was_ever_taken(&config.data);
         let lock = Lock::take(&config.data, "broker")?;
         let rules = data_dir::load_rules(config)?;
+        config.check_anonymous(&rules)?;
         tls::provide_ca(&config.data)?;
         let listeners = given.map_or_else(|| config.bind(), Ok)?;
         let addresses = listeners.prepare()?;
@@ -109,17 +110,16 @@ impl Broker {
             tls,
             ..
         } = resources;
-        let mut sockets = vec![Listener {
-            socket: listeners.plain,
-            tls: None,
-        }];
-        if let Some((socket, tls)) = listeners.tls.zip(tls.as_ref()) {
-            sockets.push(Listener {
-                socket,
-                tls: Some(tls.acceptor()?),
-            });
-        }
-        let directory = data_dir::empty_directory(rules.clone());
+        let plain = listeners
+            .plain
+            .into_iter()
+            .map(|socket| Listener { socket, tls: None });
+        let secured = listeners.tls.into_iter().map(|socket| Listener {
+            socket,
+            tls: tls.clone().map(|tls| tls as _),
+        });
+        let sockets = plain.chain(secured).collect();
+        let directory = data_dir::empty_directory(rules.clone(), config.anonymous.clone());
         let logins = directory.subscribe();
         let verifier = Arc::new(Verifier::default());
 
@@ -138,7 +138,11 @@ impl Broker {
             directory,
             policy,
             listeners: sockets,
-            verifier: verifier.clone(),
+            door: Door {
+                verifier: verifier.clone(),
+                anonymous_on: config.anonymous.is_some().then_some(config.anonymous_on),
+                ignores_unknown_names: config.anonymous_any_name,
+            },
         })
         .await?;
         // The rules may have changed while the broker was down.
@@ -148,18 +152,20 @@ impl Broker {
                 report::line(&error)
             );
         }
-        let enforced = server.handle().revise(|hub| {
-            hub.set_rules(rules);
-            Ok(())
-        });
-        enforced.await?;
+        server.handle().revise(|hub| hub.set_rules(rules)).await?;
+        let reloader = Arc::new(Reloader::new(
+            config.clone(),
+            tls.clone(),
+            server.handle().clone(),
+        ));
 
         #[cfg(feature = "fleet")]
         let fleet = launch
             .start(crate::fleet::Surroundings {
                 config: &config,
                 hub: server.handle().clone(),
-                tls: tls.clone(),
+                tls,
+                reloader: reloader.clone(),
                 plain: addresses.plain,
                 web: listeners.web,
                 verifier,
@@ -168,9 +174,8 @@ impl Broker {
             .await?;
         server.open();
         Ok(Self {
-            config,
             addresses,
-            tls,
+            reloader,
             server,
             #[cfg(feature = "fleet")]
             fleet,
@@ -186,7 +191,7 @@ impl Broker {
         let name: Name = name.parse()?;
         let password = Secret::generate();
         let login = NewLogin {
-            name: name.clone(),
+            name: name.clone().into(),
             role: role.parse()?,
             hash: password.hash(),
             replace: false,
@@ -201,21 +206,7 @@ impl Broker {
 
     /// Reads the rules and certificates again. Whichever of them is broken stays as it was.
     pub async fn reload(&self) -> Result<()> {
-        const OLD_RULES: &str = "the old rules stay in force";
-        let tls = self.tls.clone();
-        let renewed = spawn_blocking(move || tls.as_deref().map_or(Ok(()), Tls::renew)).await?;
-        let config = self.config.clone();
-        let rules = spawn_blocking(move || data_dir::load_rules(&config))
-            .await?
-            .context(OLD_RULES)?;
-        let replaced = self.server.handle().revise(|hub| {
-            hub.check_roles_are_kept(&rules).context(OLD_RULES)?;
-            hub.set_rules(rules);
-            Ok(())
-        });
-        replaced.await?;
-        self.server.handle().settle().await?;
-        renewed.context("the old certificate stays in use")
+        self.reloader.reload().await
     }
 
     /// Returns once the broker's thread has had a turn. An error means that it has died.

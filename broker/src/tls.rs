@@ -1,32 +1,34 @@
-//! The broker's own CA, its certificates, and the addresses that they and join tokens name.
+//! Which certificate and which settings each TLS client gets.
+
+mod authority;
+mod names;
 
 use std::{
-    net::{IpAddr, SocketAddr},
-    path::{Path, PathBuf},
-    sync::{Arc, RwLock},
+    net::SocketAddr,
+    path::PathBuf,
+    sync::{Arc, Mutex, RwLock},
 };
 
 use anyhow::{Context, Result};
-use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
-};
+use futures_util::{FutureExt, future::BoxFuture};
 use roost_client::{Address, tls::provider};
-use roost_host::{files, report::Hinted};
+use roost_host::report::{self, Hinted};
 use roost_proto::{Pin, verbs::Whereabouts};
 use rustls::{
-    ServerConfig,
+    InconsistentKeys, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
 use serde::Deserialize;
-use tokio_rustls::TlsAcceptor;
 
-pub(crate) const CA_FILE: &str = "ca.pem";
-pub(crate) const CA_KEY_FILE: &str = "ca.key";
-/// More would make a token too long to paste.
-const MAX_ADVERTISED: usize = 6;
+pub(crate) use self::authority::{FILES, provide_ca};
+use self::{authority::ServerKey, names::Names};
+use crate::mqtt::TlsSettings;
+
+/// Tasmota on an ESP8266 cannot read a longer record, and rustls does not pass on that it says so. Such small devices
+/// are the clients that lack TLS 1.3.
+const SMALL_RECORD_BYTES: usize = 1_024;
 
 /// The owner's own certificate chain and key, as PEM files.
 #[derive(Clone, Debug, Deserialize)]
@@ -36,67 +38,91 @@ pub struct Certificate {
     pub key: PathBuf,
 }
 
-#[derive(Debug)]
-pub(crate) struct Tls {
-    data: PathBuf,
-    bound: SocketAddr,
-    advertise: Vec<Address>,
-    owners: Option<Certificate>,
-    current: RwLock<Option<Certificates>>,
-}
-
-#[derive(Debug)]
-struct Certificates {
-    pin: Pin,
-    ours: Arc<CertifiedKey>,
-    owners: Option<Arc<CertifiedKey>>,
-}
-
-/// rcgen's default validity is kept, 1975 to 4096: neither the broker nor its devices need a right clock.
-fn named(name: &str, alternatives: Vec<String>) -> Result<CertificateParams> {
-    let mut params = CertificateParams::new(alternatives)?;
-    params.distinguished_name.push(DnType::CommonName, name);
-    Ok(params)
-}
-
-/// P-256, which every small device speaks, and which ring computes many times faster than rcgen's default.
-fn new_key() -> Result<KeyPair> {
-    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
-}
-
-fn ca_params() -> Result<CertificateParams> {
-    let mut params = named("Roost CA", Vec::new())?;
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    Ok(params)
-}
-
-/// Makes the CA if there is none. The certificate is written last, so a start that is cut short leaves none.
-pub(crate) fn provide_ca(data: &Path) -> Result<()> {
-    if !data.join(CA_FILE).try_exists()? {
-        let key = new_key()?;
-        files::write(&data.join(CA_KEY_FILE), key.serialize_pem())?;
-        files::write(&data.join(CA_FILE), ca_params()?.self_signed(&key)?.pem())?;
-    }
-    Ok(())
-}
-
 impl Certificate {
     pub(crate) fn read(&self) -> Result<Arc<CertifiedKey>> {
         let Self { chain, key } = self;
         let read = || {
-            let chain = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
-            anyhow::Ok(Arc::new(CertifiedKey::from_der(
-                chain,
-                PrivateKeyDer::from_pem_file(key)?,
-                &provider(),
-            )?))
+            let chain: Vec<_> = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
+            anyhow::ensure!(!chain.is_empty(), "there is no certificate in the file");
+            let key = provider()
+                .key_provider
+                .load_private_key(PrivateKeyDer::from_pem_file(key)?)?;
+            let certified = CertifiedKey::new(chain, key);
+            // rustls cannot look into an X.509 version 1 certificate, which many guides for Mosquitto make.
+            match certified.keys_match() {
+                Err(error @ rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => {
+                    Err(error.into())
+                }
+                _ => Ok(Arc::new(certified)),
+            }
         };
-        (read().with_context(|| {
-            format!("cannot use the certificate {} with the key {}", chain.display(), key.display())
-        }))
+        (read().with_context(|| format!("cannot use the certificate {} with the key {}", chain.display(), key.display())))
         .hint("both must be PEM files that the broker's user can read, and belong together; docs/operations.md has a hook for certbot")
     }
+}
+
+#[derive(Debug, Default)]
+struct Certificates {
+    pin: Option<Pin>,
+    owners: Option<Arc<CertifiedKey>>,
+    ecdsa: Option<Arc<CertifiedKey>>,
+    /// From when a client first needs it. Making its key takes a small machine many seconds.
+    rsa: Option<Arc<CertifiedKey>>,
+}
+
+#[derive(Debug, Default)]
+struct Resolver(RwLock<Certificates>);
+
+impl Resolver {
+    /// The first that the client can check.
+    fn choose(&self, hello: &ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let Certificates {
+            owners, ecdsa, rsa, ..
+        } = &*self.0.read().expect("not poisoned");
+        let is_pinned = hello
+            .alpn()
+            .is_some_and(|mut offered| offered.any(|name| name == Pin::ALPN));
+        let owners = owners.iter().filter(|_| !is_pinned);
+        owners
+            .chain(ecdsa)
+            .chain(rsa)
+            .find(|it| can_check(hello, it))
+            .cloned()
+    }
+}
+
+/// Before TLS 1.3, each cipher suite names a kind of key.
+fn can_check(hello: &ClientHello<'_>, certified: &CertifiedKey) -> bool {
+    let provider = provider();
+    let mut offered = provider
+        .cipher_suites
+        .iter()
+        .filter(|suite| hello.cipher_suites().contains(&suite.suite()));
+    offered.any(|suite| suite.usable_for_signature_algorithm(certified.key.algorithm()))
+        && certified
+            .key
+            .choose_scheme(hello.signature_schemes())
+            .is_some()
+}
+
+impl ResolvesServerCert for Resolver {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.choose(&hello)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Tls {
+    data: PathBuf,
+    names: Names,
+    owners: Option<Certificate>,
+    resolver: Arc<Resolver>,
+    usual: Arc<ServerConfig>,
+    for_small_devices: Arc<ServerConfig>,
+    /// Held while a certificate is issued, so that only one key is made.
+    issuing: Mutex<()>,
+    /// Held by the one client that waits for a thread to make the RSA key.
+    awaiting_rsa: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Tls {
@@ -106,97 +132,83 @@ impl Tls {
         advertise: Vec<Address>,
         owners: Option<Certificate>,
     ) -> Result<Arc<Self>> {
+        let resolver = Arc::new(Resolver::default());
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let mut usual = builder
+            .with_no_client_auth()
+            .with_cert_resolver(resolver.clone());
+        usual.send_tls13_tickets = 0;
+        let mut for_small_devices = usual.clone();
+        for_small_devices.max_fragment_size = Some(SMALL_RECORD_BYTES);
         let tls = Self {
             data,
-            bound,
-            advertise,
+            names: Names { bound, advertise },
             owners,
-            current: RwLock::new(None),
+            resolver,
+            usual: usual.into(),
+            for_small_devices: for_small_devices.into(),
+            issuing: Mutex::default(),
+            awaiting_rsa: Arc::default(),
         };
         tls.issue_anew()?;
         // Boxes never use the owner's certificate, so they must not be kept out by it.
         if let Err(error) = tls.read_owners() {
             tracing::error!(
                 "the broker's own certificate stands in: {}",
-                roost_host::report::line(&error)
+                report::line(&error)
             );
         }
         Ok(Arc::new(tls))
     }
 
-    pub(crate) fn acceptor(self: &Arc<Self>) -> Result<TlsAcceptor> {
-        let builder = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        let mut config = builder
-            .with_no_client_auth()
-            .with_cert_resolver(self.clone());
-        config.send_tls13_tickets = 0;
-        Ok(Arc::new(config).into())
-    }
-
-    /// Issues a certificate for the machine's present names, and reads the owner's files again.
+    /// Issues certificates for the machine's present names, and reads the owner's files again.
     pub(crate) fn renew(&self) -> Result<()> {
         self.issue_anew()?;
         self.read_owners()
     }
 
     fn issue_anew(&self) -> Result<()> {
-        let (pin, ours) = (self
-            .issue()
-            .with_context(|| format!("cannot use the CA in {}", self.data.display())))
-        .hint(
-            "put back ca.pem and ca.key from a backup; or remove both, and enrol every box again",
-        )?;
-        let mut current = self.current.write().expect("not poisoned");
-        let owners = current.take().and_then(|old| old.owners);
-        *current = Some(Certificates { pin, ours, owners });
+        self.issue(ServerKey::Ecdsa)?;
+        if ServerKey::Rsa.exists(&self.data) {
+            self.issue(ServerKey::Rsa)?;
+        }
+        Ok(())
+    }
+
+    fn issue(&self, key: ServerKey) -> Result<()> {
+        let _turn = self.issuing.lock().expect("not poisoned");
+        let (pin, certified) = authority::issue(&self.data, key, self.names.for_certificate())
+            .with_context(|| format!("cannot use the CA in {}", self.data.display()))
+            .hint("put back ca.pem and the .key files from a backup; or remove them, and enrol every box again")?;
+        let mut current = self.resolver.0.write().expect("not poisoned");
+        current.pin = Some(pin);
+        match key {
+            ServerKey::Ecdsa => current.ecdsa = Some(certified),
+            ServerKey::Rsa => current.rsa = Some(certified),
+        }
         Ok(())
     }
 
     fn read_owners(&self) -> Result<()> {
         let owners = self.owners.as_ref().map(Certificate::read).transpose()?;
-        if let Some(current) = &mut *self.current.write().expect("not poisoned") {
-            current.owners = owners;
-        }
+        self.resolver.0.write().expect("not poisoned").owners = owners;
         Ok(())
     }
 
-    fn issue(&self) -> Result<(Pin, Arc<CertifiedKey>)> {
-        let ca = CertificateDer::from_pem_file(self.data.join(CA_FILE))?;
-        let issuer = Issuer::new(
-            ca_params()?,
-            KeyPair::from_pem(&files::read_text(&self.data.join(CA_KEY_FILE))?)?,
-        );
-        let host = roost_host::host_name();
-        let mut names = vec![
-            format!("{host}.local"),
-            host,
-            "localhost".into(),
-            "127.0.0.1".into(),
-            "::1".into(),
-        ];
-        names.extend(self.advertise.iter().map(|address| address.host.clone()));
-        names.extend(
-            interface_addresses()
-                .into_iter()
-                .chain([self.bound.ip()])
-                .filter(|ip| !ip.is_unspecified())
-                .map(|ip| ip.to_string()),
-        );
-        names.retain(|name| name.is_ascii());
-        names.sort();
-        names.dedup();
-        let mut params = named("Roost broker", names)?;
-        params.use_authority_key_identifier_extension = true;
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = new_key()?;
-        let pin = Pin::of(&ca);
-        let leaf = params.signed_by(&key, &issuer)?.der().clone();
-        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        Ok((
-            pin,
-            Arc::new(CertifiedKey::from_der(vec![leaf, ca], key, &provider())?),
-        ))
+    /// It goes on if the client gives up, and is there for the next try.
+    async fn provide_rsa(self: Arc<Self>) {
+        let turn = self.awaiting_rsa.clone().lock_owned().await;
+        if self.resolver.0.read().expect("not poisoned").rsa.is_some() {
+            return;
+        }
+        let issue = move || {
+            if let Err(error) = self.issue(ServerKey::Rsa) {
+                tracing::error!("cannot make an RSA certificate: {}", report::line(&error));
+            }
+            drop(turn);
+        };
+        _ = tokio::task::spawn_blocking(issue).await;
     }
 
     #[cfg_attr(
@@ -204,64 +216,34 @@ impl Tls {
         expect(dead_code, reason = "it goes into join tokens")
     )]
     pub(crate) fn whereabouts(&self) -> Option<Whereabouts> {
-        let at = |host: String| {
-            Address {
-                host,
-                port: self.bound.port(),
-            }
-            .to_string()
-        };
-        let addresses = if !self.advertise.is_empty() {
-            self.advertise.iter().map(Address::to_string).collect()
-        } else if self.bound.ip().is_unspecified() {
-            // Addresses come first: a static agent cannot resolve `.local` names. The name outlasts a new DHCP lease.
-            let reachable = interface_addresses()
-                .into_iter()
-                .filter(|ip| ip.is_ipv4() || self.bound.is_ipv6());
-            reachable
-                .take(MAX_ADVERTISED - 1)
-                .map(|ip| ip.to_string())
-                .chain([roost_host::host_name()])
-                .map(at)
-                .collect()
-        } else {
-            vec![at(self.bound.ip().to_string())]
-        };
+        let pin = self.resolver.0.read().expect("not poisoned").pin.clone()?;
         Some(Whereabouts {
-            addresses,
-            pin: self
-                .current
-                .read()
-                .expect("not poisoned")
-                .as_ref()?
-                .pin
-                .clone(),
+            addresses: self.names.for_token(),
+            pin,
         })
     }
 }
 
-/// The addresses that another machine might reach, those of container bridges last.
-fn interface_addresses() -> Vec<IpAddr> {
-    let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
-    interfaces.sort_by_key(|it| {
-        (
-            ["docker", "br-", "veth", "virbr"]
-                .iter()
-                .any(|kind| it.name.starts_with(kind)),
-            it.ip().is_ipv6(),
-        )
-    });
-    interfaces.iter().map(if_addrs::Interface::ip).collect()
-}
-
-impl ResolvesServerCert for Tls {
-    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let current = self.current.read().expect("not poisoned");
-        let Certificates { ours, owners, .. } = current.as_ref()?;
-        let pinned = hello
-            .alpn()
-            .is_some_and(|mut offered| offered.any(|name| name == Pin::ALPN));
-        Some(owners.as_ref().filter(|_| !pinned).unwrap_or(ours).clone())
+impl TlsSettings for Tls {
+    fn for_client(
+        self: Arc<Self>,
+        hello: &ClientHello<'_>,
+    ) -> BoxFuture<'static, Arc<ServerConfig>> {
+        let is_served = self.resolver.choose(hello).is_some();
+        let is_tls13 = |suite: &rustls::CipherSuite| u16::from(*suite) >> 8 == 0x13;
+        let has_tls13 = hello.cipher_suites().iter().any(is_tls13);
+        let config = if has_tls13 {
+            &self.usual
+        } else {
+            &self.for_small_devices
+        }
+        .clone();
+        async move {
+            if !is_served {
+                self.provide_rsa().await;
+            }
+            config
+        }
+        .boxed()
     }
 }

@@ -13,9 +13,9 @@ async fn on_a_given_listener_it_enforces_the_acl_and_keeps_a_queue_across_a_rest
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let start = async || {
         let listeners = Listeners {
-            plain: socket.try_clone().unwrap(),
-            tls: None,
-            web: None,
+            plain: vec![socket.try_clone().unwrap()],
+            tls: Vec::new(),
+            web: Vec::new(),
         };
         Broker::start_on(Config::on_loopback(data.path()), listeners)
             .await

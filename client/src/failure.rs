@@ -2,6 +2,7 @@
 
 use anyhow::anyhow;
 use roost_host::report::Hinted;
+use roost_proto::{Name, property};
 use rumqttc::v5::mqttbytes::v5::{ConnAck, ConnectReturnCode, Disconnect, DisconnectReasonCode};
 
 use crate::Profile;
@@ -28,10 +29,17 @@ pub enum Failure {
     NotAuthorized,
     #[error("the name or the password is wrong")]
     BadLogin,
+    #[error("it has been renamed to `{0}`")]
+    Renamed(Name),
 }
 
 impl Failure {
     pub(crate) fn turned_away(ack: ConnAck) -> Self {
+        let mut properties = ack.properties.iter().flat_map(|it| &it.user_properties);
+        let renamed = properties.find(|(key, _)| key == property::RENAMED);
+        if let Some(name) = renamed.and_then(|(_, name)| Name::exact(name)) {
+            return Self::Renamed(name);
+        }
         match ack.code {
             ConnectReturnCode::BadUserNamePassword => Self::BadLogin,
             ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned => Self::NotAuthorized,
@@ -76,7 +84,10 @@ impl Failure {
 
     /// Whether the broker answered, and will give the same answer until somebody changes the login.
     pub fn is_refusal(&self) -> bool {
-        matches!(self, Self::BadLogin | Self::NotAuthorized)
+        matches!(
+            self,
+            Self::BadLogin | Self::NotAuthorized | Self::Renamed(_)
+        )
     }
 
     /// The failure with what was tried and what to do about it.
@@ -94,6 +105,7 @@ impl Failure {
             Self::Tls(_) => {
                 "check that this is the broker's TLS port, and that the URL has the right ?pin= or ?ca="
             }
+            Self::Renamed(_) => "put the new name in the URL; roost-agent does so by itself",
             Self::TakenOver => "each box needs a login of its own; enrol a cloned card anew",
             Self::NotAuthorized | Self::BadLogin => {
                 "check the name and password in the URL; `ctl user list` shows the logins"

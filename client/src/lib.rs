@@ -44,4 +44,4 @@ pub use granted::Connected;
 pub use join::{has_tried, join};
 pub use message::{Accepted, Message, PublishError, Refusal};
 pub use options::Options;
-pub use profile::{Address, Profile, Security, URL_VARIABLE};
+pub use profile::{Address, Profile, Security, URL_VARIABLE, Url};

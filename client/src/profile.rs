@@ -87,47 +87,88 @@ pub struct Profile {
     pub security: Security,
 }
 
+/// A broker's URL in which the login may be missing, or have any name.
+#[derive(Clone, Debug)]
+pub struct Url {
+    pub login: Option<(String, Secret)>,
+    pub addresses: Vec<Address>,
+    pub security: Security,
+}
+
+fn explained<T>(parsed: Result<T>) -> Result<T> {
+    parsed
+        .context("the broker's URL is not valid")
+        .hint("write it as mqtt[s]://name:password@host:port")
+}
+
+impl FromStr for Url {
+    type Err = anyhow::Error;
+
+    fn from_str(url: &str) -> Result<Self> {
+        explained(Self::read(url))
+    }
+}
+
 impl FromStr for Profile {
     type Err = anyhow::Error;
 
-    /// No error repeats the URL, because it holds the password.
     fn from_str(url: &str) -> Result<Self> {
         let parse = || {
-            let decode = |text| anyhow::Ok(percent_decode_str(text).decode_utf8()?.into_owned());
-            let (scheme, rest) = url
-                .trim()
-                .split_once("://")
-                .context("it does not start with mqtt:// or mqtts://")?;
-            let (login, rest) = rest
-                .rsplit_once('@')
-                .context("it has no login before an @")?;
-            let (name, password) = login.split_once(':').context("it has no password")?;
-            let (hosts, query) = rest.split_once('?').unwrap_or((rest, ""));
-            let (security, port) = match (&*scheme.to_ascii_lowercase(), query.split_once('=')) {
-                ("mqtt", _) if query.is_empty() => (Security::Plain, 1883),
-                ("mqtt", _) => bail!("pin= and ca= need mqtts://"),
-                ("mqtts", _) if query.is_empty() => (Security::SystemCas, 8883),
-                ("mqtts", Some(("pin", pin))) => (Security::Pinned(decode(pin)?.parse()?), 8883),
-                ("mqtts", Some(("ca", file))) => (Security::CaFile(decode(file)?.into()), 8883),
-                ("mqtts", _) => bail!("after the ? it takes either pin=… or ca=FILE"),
-                _ => bail!("it does not start with mqtt:// or mqtts://"),
-            };
-            let addresses = hosts
-                .trim_end_matches('/')
-                .split(',')
-                .map(|host| Address::parse(host.trim(), port));
-            let name = decode(name)?.parse()?;
-            let password = Secret(decode(password)?);
+            // Without one, the password would be taken for the port.
+            ensure!(
+                url.contains('@') || !url.contains("://"),
+                "it has no login before an @"
+            );
+            let Url {
+                login,
+                addresses,
+                security,
+            } = Url::read(url)?;
+            let (name, password) = login.context("it has no login before an @")?;
             Ok(Self {
-                name,
+                name: name.parse()?,
                 password,
-                addresses: addresses.collect::<Result<_>>()?,
+                addresses,
                 security,
             })
         };
-        parse()
-            .context("the broker's URL is not valid")
-            .hint("write it as mqtt[s]://name:password@host:port")
+        explained(parse())
+    }
+}
+
+impl Url {
+    /// No error repeats the URL, because it holds the password.
+    fn read(url: &str) -> Result<Self> {
+        let decode = |text| anyhow::Ok(percent_decode_str(text).decode_utf8()?.into_owned());
+        let (scheme, mut rest) = url
+            .trim()
+            .split_once("://")
+            .context("it does not start with mqtt:// or mqtts://")?;
+        let mut login = None;
+        if let Some((before, after)) = rest.rsplit_once('@') {
+            let (name, password) = before.split_once(':').context("it has no password")?;
+            login = Some((decode(name)?, Secret(decode(password)?)));
+            rest = after;
+        }
+        let (hosts, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (security, port) = match (&*scheme.to_ascii_lowercase(), query.split_once('=')) {
+            ("mqtt", _) if query.is_empty() => (Security::Plain, 1883),
+            ("mqtt", _) => bail!("pin= and ca= need mqtts://"),
+            ("mqtts", _) if query.is_empty() => (Security::SystemCas, 8883),
+            ("mqtts", Some(("pin", pin))) => (Security::Pinned(decode(pin)?.parse()?), 8883),
+            ("mqtts", Some(("ca", file))) => (Security::CaFile(decode(file)?.into()), 8883),
+            ("mqtts", _) => bail!("after the ? it takes either pin=… or ca=FILE"),
+            _ => bail!("it does not start with mqtt:// or mqtts://"),
+        };
+        let addresses = hosts
+            .trim_end_matches('/')
+            .split(',')
+            .map(|host| Address::parse(host.trim(), port));
+        Ok(Self {
+            login,
+            addresses: addresses.collect::<Result<_>>()?,
+            security,
+        })
     }
 }
 
@@ -190,6 +231,11 @@ impl Profile {
 
     /// Holds the password.
     pub fn url(&self) -> String {
+        self.url_for(&self.name, &self.password)
+    }
+
+    /// The same broker's, for a login that may have any name.
+    pub fn url_for(&self, name: &str, password: &Secret) -> String {
         let (scheme, query) = match &self.security {
             Security::Plain => ("mqtt", String::new()),
             Security::SystemCas => ("mqtts", String::new()),
@@ -204,8 +250,8 @@ impl Profile {
         };
         format!(
             "{scheme}://{}:{}@{}{query}",
-            self.name,
-            utf8_percent_encode(&self.password.0, ESCAPED),
+            utf8_percent_encode(name, ESCAPED),
+            utf8_percent_encode(&password.0, ESCAPED),
             self.hosts()
         )
     }

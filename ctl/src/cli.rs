@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use roost_acl::Operation;
 use roost_program::manual::Page;
-use roost_proto::{CommandId, Name, Status};
+use roost_proto::{CommandId, LoginName, Name, Status};
 use roost_text::time::Span;
 
 const EXIT_CODES: &str = "\
@@ -45,6 +45,8 @@ pub(crate) enum Task {
     Watch,
     /// List what a box can do, even while it is away
     Actions { agent: Name },
+    /// Give a box another name. It keeps its tags, its history and its entities in Home Assistant
+    Rename { old: Name, new: Name },
     /// Add or remove tags
     #[command(subcommand)]
     Tag(TagTask),
@@ -80,7 +82,7 @@ pub(crate) enum Task {
     /// Show who is connected, from where, at what rate, and using how much of its share
     Clients {
         /// Show each share and each connection of this login
-        login: Option<Name>,
+        login: Option<LoginName>,
     },
     /// Make a token with which a box, or another machine's ctl, joins
     Enroll(Enroll),
@@ -89,7 +91,7 @@ pub(crate) enum Task {
     Token(TokenTask),
     /// Give this machine's ctl a login, with a token from `ctl enroll NAME --role operator`
     Join { token: String },
-    /// Check and explain the access rules
+    /// Check, explain and reload the access rules
     #[command(subcommand)]
     Acl(AclTask),
     /// Print completions for bash, zsh or fish; or this help as `man` or `markdown`
@@ -196,24 +198,33 @@ pub(crate) enum CourierTask {
 pub(crate) enum UserTask {
     /// Add a login, and print its password once
     Add {
-        name: Name,
+        name: LoginName,
         #[arg(long)]
         role: Name,
         /// Read a password of your own from standard input
         #[arg(long)]
         password_stdin: bool,
     },
+    /// Give a login a new password, and print it once. Its sessions and queues stay
+    Passwd {
+        name: LoginName,
+        /// Read a password of your own from standard input
+        #[arg(long)]
+        password_stdin: bool,
+    },
+    /// Give a login another role. It keeps what that role allows of its sessions and queues
+    Role { name: LoginName, role: Name },
     /// List the logins
     List,
     /// Remove a login with its sessions, its queue and its unsent commands
     Remove {
-        name: Name,
+        name: LoginName,
         /// Also clear the retained messages that it has set
         #[arg(long)]
         clear_retained: bool,
     },
     /// Clear the retained messages that a login has set, also after its removal
-    ClearRetained { name: Name },
+    ClearRetained { name: LoginName },
 }
 
 #[derive(Args)]
@@ -255,7 +266,7 @@ pub(crate) enum AclTask {
     /// Say whether a login or role may do something, and by which grant
     Explain {
         /// A login, or else a role
-        who: Name,
+        who: LoginName,
         /// publish, subscribe or retain
         operation: Operation,
         topic: String,
@@ -266,7 +277,9 @@ pub(crate) enum AclTask {
         #[arg(long, value_name = "FILE")]
         rules: Option<PathBuf>,
     },
-    /// List recent refusals, with the line that would allow each
+    /// Have the broker read its rules and certificates again, and say how that went
+    Reload,
+    /// List recent refusals and failed logins, with the fix for each
     Denials,
     /// Print the rules as another broker's permissions
     Export {

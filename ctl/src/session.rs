@@ -2,7 +2,7 @@
 
 use std::{io::ErrorKind, path::PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use roost_client::{Caller, Profile, Unanswered};
 use roost_host::{files, report::Hinted};
 use roost_proto::{
@@ -25,10 +25,16 @@ pub(crate) fn own_profile() -> PathBuf {
 
 impl Session {
     pub(crate) fn profile(&self) -> Result<Profile> {
-        if let Some(file) = &self.profile {
-            return Profile::load(file);
-        } else if let Some(profile) = Profile::from_environment()? {
-            return Ok(profile);
+        match self.profile_file()? {
+            Some(file) => Profile::load(&file),
+            None => Profile::from_environment()?.context("ctl has no login"),
+        }
+    }
+
+    /// `None` if the login is in the environment.
+    pub(crate) fn profile_file(&self) -> Result<Option<PathBuf>> {
+        if self.profile.is_some() || Profile::from_environment()?.is_some() {
+            return Ok(self.profile.clone());
         }
         let places = [
             own_profile(),
@@ -40,7 +46,7 @@ impl Session {
                 .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
         };
         match (places.iter().find(|file| file.exists() && !unreadable(file)), places.iter().find(|file| unreadable(file))) {
-            (Some(file), _) => Profile::load(file),
+            (Some(file), _) => Ok(Some(file.clone())),
             (None, Some(file)) => Err(anyhow!("this user may not read {}", file.display())
                 .context("ctl has no login")
                 .hint("use sudo; or get a login of your own: `sudo ctl enroll NAME --role admin`, then the line that it prints")),
@@ -56,6 +62,15 @@ impl Session {
             terminal::note(format!("warning: {warning}"));
         }
         Ok(caller)
+    }
+
+    /// Says that a change has been made.
+    pub(crate) fn confirm(&self, json: serde_json::Value, text: String) {
+        if self.json {
+            terminal::json_lines([json])
+        } else {
+            terminal::say(text)
+        }
     }
 
     pub(crate) async fn ask<V: Verb>(&self, request: &V) -> Result<V::Answer> {

@@ -10,6 +10,8 @@ mod lanes;
 mod logins;
 mod paging;
 
+use std::sync::Arc;
+
 use anyhow::{Result, anyhow};
 use roost_client::{Message, PublishError};
 use roost_host::report::{self, Hinted};
@@ -22,7 +24,7 @@ pub(crate) use self::lanes::{Entry, Lanes, REQUESTS};
 use crate::{link::Unavailable, parts::Parts};
 
 pub(crate) async fn answer(
-    parts: &Parts,
+    parts: &Arc<Parts>,
     verb: &Name,
     sender: &Name,
     request: Message,
@@ -60,7 +62,7 @@ pub(crate) async fn answer(
 }
 
 async fn dispatch(
-    parts: &Parts,
+    parts: &Arc<Parts>,
     verb: &Name,
     sender: &Name,
     encoding: Encoding,
@@ -90,6 +92,10 @@ async fn dispatch(
         Denials => logins::denials,
         Users => logins::users,
         UserAdd => logins::add_user,
+        UserPasswd => logins::set_password,
+        UserRole => logins::set_role,
+        Rename => logins::rename,
+        Reload => logins::reload,
         UserRemove => logins::remove_user,
         ClearRetained => logins::clear_retained,
         Clients => clients::list,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::BoxFuture;
 use roost_acl::NewLogin;
 use roost_proto::{
-    CommandId, Digest, Name,
+    CommandId, Digest, LoginName, Name, SecretHash,
     usage::{Excess, Share, Usage},
     verbs::{Denial, Job, Whereabouts},
 };
@@ -19,10 +19,23 @@ pub trait Broker: Debug + Send + Sync {
     /// Returns once the login is on disk. Adding the same one again is no error.
     fn add_login(&self, login: NewLogin) -> BoxFuture<'_, Result<()>>;
 
-    fn remove_login(&self, name: Name) -> BoxFuture<'_, Result<()>>;
+    /// Its clients stay connected until [`Broker::lock_out`].
+    fn set_password(&self, name: LoginName, hash: SecretHash) -> BoxFuture<'_, Result<()>>;
+
+    fn lock_out(&self, name: LoginName) -> BoxFuture<'_, Result<()>>;
+
+    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<()>>;
+
+    /// Fails while anything is queued for the login.
+    fn rename(&self, old: Name, new: Name) -> BoxFuture<'_, Result<()>>;
+
+    /// Reads the rules and the certificates again.
+    fn reload(&self) -> BoxFuture<'_, Result<()>>;
+
+    fn remove_login(&self, name: LoginName) -> BoxFuture<'_, Result<()>>;
 
     /// Gives how many there were.
-    fn clear_retained(&self, login: Name) -> BoxFuture<'_, Result<u64>>;
+    fn clear_retained(&self, login: LoginName) -> BoxFuture<'_, Result<u64>>;
 
     /// Returns once the fleet service has acknowledged all that is queued for it now.
     fn delivered(&self) -> BoxFuture<'_, Result<()>>;
@@ -49,13 +62,13 @@ pub trait Broker: Debug + Send + Sync {
     /// Of so many logins from a bound on, each with so many of its connections, and without its excesses.
     fn usage(
         &self,
-        from: Bound<Name>,
+        from: Bound<LoginName>,
         logins: usize,
         clients: usize,
     ) -> BoxFuture<'_, Result<Vec<Usage>>>;
 
     /// Each share of which its login uses a hundredth or more.
-    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(Name, Share)>>>;
+    fn notable_shares(&self) -> BoxFuture<'_, Result<Vec<(LoginName, Share)>>>;
 
     fn excesses(&self) -> BoxFuture<'_, Result<Vec<Excess>>>;
 

@@ -18,7 +18,7 @@ pub struct Config {
     pub profile: Profile,
     pub directory: watch::Receiver<Directory>,
     pub broker: Option<Arc<dyn Broker>>,
-    pub web: Option<TcpListener>,
+    pub web: Vec<TcpListener>,
     pub verifier: Arc<Verifier>,
     pub retention: Retention,
     /// The data directory has never been used where it is now, so a store in it comes from a backup.

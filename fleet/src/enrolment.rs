@@ -3,6 +3,7 @@
 mod desk;
 mod join;
 mod names;
+mod rename;
 mod tokens;
 
 pub(crate) use self::{desk::Enrolment, names::is_token};

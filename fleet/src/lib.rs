@@ -8,7 +8,7 @@
 //! # async fn run() -> anyhow::Result<()> {
 //! let profile = "mqtt://fleet:secret@127.0.0.1:1883".parse()?;
 //! let (data, retention) = ("/var/lib/roost".into(), Default::default());
-//! roost_fleet::Standalone { data, profile, rules: None, logins: None, web: None, retention }.run().await
+//! roost_fleet::Standalone { data, profile, rules: None, logins: None, web: vec![], retention }.run().await
 //! # }
 //! ```
 

@@ -52,7 +52,7 @@ impl Link {
     }
 
     pub(crate) fn note_excess(&self, login: &Name, limit: Limit, now: &Now) {
-        self.own_excesses().note(login, limit, now);
+        self.own_excesses().note(&login.into(), limit, now);
     }
 
     /// The broker's and this service's, of the logins that still exist.

@@ -91,8 +91,8 @@ impl Fleet {
         tasks.spawn(boxes.clone().keep_saving());
         tasks.spawn(announcer.run());
         tasks.spawn(tidy(parts.clone(), retention));
-        if let Some(listener) = web {
-            tasks.spawn(web::serve(parts.clone(), verifier, listener));
+        if !web.is_empty() {
+            tasks.spawn(web::serve(parts.clone(), verifier, web));
         }
         Ok(Self {
             parts,

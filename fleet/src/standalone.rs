@@ -26,7 +26,7 @@ pub struct Standalone {
     pub rules: Option<PathBuf>,
     /// Without this list, whatever sends a heartbeat is a box, and each login sees only its own jobs.
     pub logins: Option<PathBuf>,
-    pub web: Option<std::net::TcpListener>,
+    pub web: Vec<std::net::TcpListener>,
     pub retention: Retention,
 }
 
@@ -62,7 +62,7 @@ impl Standalone {
         let _lock = Lock::take(&data, "fleet service")?;
         let mut signals = Signals::listen()?;
         let directory = watch::Sender::new(read_directory()?);
-        let page = match &web {
+        let page = match web.first() {
             Some(web) => web.local_addr()?.to_string(),
             None => "off".into(),
         };
@@ -71,7 +71,10 @@ impl Standalone {
             profile,
             directory: directory.subscribe(),
             broker: None,
-            web: web.map(TcpListener::from_std).transpose()?,
+            web: web
+                .into_iter()
+                .map(TcpListener::from_std)
+                .collect::<Result<_, _>>()?,
             verifier: Arc::default(),
             retention,
             was_copied: false,

@@ -30,6 +30,20 @@ pub fn back_up(data: &Path, into: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Moves all that names a box, other than its record. The jobs of a removed box of that name stay.
+pub(crate) fn rename_box(db: &Connection, old: &str, new: &str) -> rusqlite::Result<()> {
+    db.execute(
+        "UPDATE job SET agent = ?2 WHERE agent = ?1 AND orphaned & 2 = 0",
+        [old, new],
+    )?;
+    db.execute(
+        "UPDATE OR REPLACE note SET agent = ?2 WHERE agent = ?1",
+        [old, new],
+    )?;
+    db.execute("UPDATE joined SET name = ?2 WHERE name = ?1", [old, new])?;
+    Ok(())
+}
+
 /// The store on its own thread, at one moment.
 #[derive(Clone, Copy)]
 pub(crate) struct Tx<'a> {

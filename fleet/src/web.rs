@@ -80,13 +80,14 @@ fn routes(site: Site) -> Router {
         .with_state(site)
 }
 
-pub(crate) async fn serve(parts: Arc<Parts>, verifier: Arc<Verifier>, listener: TcpListener) {
+pub(crate) async fn serve(parts: Arc<Parts>, verifier: Arc<Verifier>, listeners: Vec<TcpListener>) {
     let routes = routes(Site { parts, verifier });
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut connections = JoinSet::new();
     while let Ok(permit) = room.clone().acquire_owned().await {
         while connections.try_join_next().is_some() {}
-        let Ok((socket, peer)) = listener.accept().await else {
+        let accepts = listeners.iter().map(|listener| Box::pin(listener.accept()));
+        let (Ok((socket, peer)), ..) = futures_util::future::select_all(accepts).await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };

@@ -18,9 +18,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     }
     let names = rules.roles().map(|role| role.name.parse::<Name>().unwrap());
     let logins = names
-        .map(|role| (role.clone(), Login::of_role(role)))
+        .map(|role| (role.clone().into(), Login::of_role(role)))
         .collect();
-    let directory = Directory { rules, logins };
+    let directory = Directory::new(rules, logins);
     for format in [Format::Mosquitto, Format::Rabbitmq] {
         _ = directory.export(format, true);
     }

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{Read, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -72,21 +72,43 @@ pub fn sync_parent(path: &Path) -> std::io::Result<()> {
 
 /// Replaces a file at once and durably. Only its owner can read it.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, content.as_ref(), None)
+}
+
+/// The same for a file that a person keeps. If it exists, it keeps its owner, its permissions and any link to it.
+pub fn rewrite(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let path = path.canonicalize().unwrap_or_else(|_| path.into());
+    replace(&path, content.as_ref(), path.metadata().ok())
+}
+
+fn replace(path: &Path, content: &[u8], like: Option<fs::Metadata>) -> Result<()> {
     let write = || {
         let mut file = tempfile::Builder::new()
             .permissions(fs::Permissions::from_mode(0o600))
             .tempfile_in(parent(path))?;
-        // What root writes into a service's directory must stay readable for the service. FAT has no owners.
-        if rustix::process::geteuid().is_root() {
-            let dir = fs::metadata(parent(path))?;
-            _ = std::os::unix::fs::fchown(file.as_file(), Some(dir.uid()), Some(dir.gid()));
+        match like {
+            Some(old) => {
+                _ = fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
+                file.as_file().set_permissions(old.permissions())?;
+            }
+            None => give_to_owner_of_dir(file.path())?,
         }
-        file.as_file_mut().write_all(content.as_ref())?;
+        file.as_file_mut().write_all(content)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         sync_parent(path)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// What root makes in a service's directory must stay usable for the service.
+pub fn give_to_owner_of_dir(path: &Path) -> std::io::Result<()> {
+    if rustix::process::geteuid().is_root() {
+        let dir = fs::metadata(parent(path))?;
+        // FAT has no owners.
+        _ = lchown(path, Some(dir.uid()), Some(dir.gid()));
+    }
+    Ok(())
 }
 
 /// Removes a file durably.

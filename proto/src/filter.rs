@@ -84,6 +84,24 @@ pub fn levels_overlap<'a>(one: impl Iterator<Item = &'a str>, other: &str) -> bo
     }
 }
 
+/// The filter that matches just the topics that both of these do, if there are any.
+pub fn intersection(one: &str, other: &str) -> Option<String> {
+    if !levels_overlap(one.split('/'), other) {
+        return None;
+    }
+    let mut one = one.split('/');
+    let mut other = other.split('/');
+    let mut levels = Vec::new();
+    loop {
+        match (one.next(), other.next()) {
+            (Some("#"), Some(level)) => levels.extend([level].into_iter().chain(other.by_ref())),
+            (Some(level), Some("#")) => levels.extend([level].into_iter().chain(one.by_ref())),
+            (Some("+"), Some(level)) | (Some(level), Some(_)) => levels.push(level),
+            _ => return Some(levels.join("/")),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -117,6 +117,13 @@ pub struct Heartbeat {
         skip_serializing_if = "Option::is_none"
     )]
     pub actions: Option<Digest>,
+    /// What the agent can do that the first release could not.
+    #[serde(
+        default,
+        deserialize_with = "lenient",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub features: Option<Vec<String>>,
     /// What is wrong on the box, such as why it cannot run commands at present.
     #[serde(
         default,
@@ -133,6 +140,13 @@ fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 }
 
 impl Heartbeat {
+    /// The feature of taking a new name from the broker.
+    pub const RENAME: &str = "rename";
+
+    pub fn has_feature(&self, feature: &str) -> bool {
+        self.features.iter().flatten().any(|it| it == feature)
+    }
+
     /// Ten times an agent's heartbeat.
     const MAX_BYTES: usize = 4_096;
     /// A longer `problem` is cut.

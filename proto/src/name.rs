@@ -1,4 +1,4 @@
-//! Names of logins, roles, actions and tags.
+//! Names of boxes, senders, roles, actions and tags.
 
 use std::{borrow::Borrow, fmt, ops::Deref, str::FromStr, sync::Arc};
 
@@ -44,6 +44,10 @@ impl Name {
 
     pub fn is_fleet(&self) -> bool {
         &*self.0 == "fleet"
+    }
+
+    pub(crate) fn into_text(self) -> Arc<str> {
+        self.0
     }
 
     /// Refuses the two names that Roost keeps for itself.

@@ -186,7 +186,7 @@ pub const OPERATOR_VERBS: [&str; 6] = {
     ]
 };
 
-const ADMIN_VERBS: [&str; 14] = {
+const ADMIN_VERBS: [&str; 18] = {
     use verbs::*;
     [
         ALL_JOBS,
@@ -195,7 +195,11 @@ const ADMIN_VERBS: [&str; 14] = {
         Denials::NAME,
         Users::NAME,
         UserAdd::NAME,
+        UserPasswd::NAME,
+        UserRole::NAME,
         UserRemove::NAME,
+        Rename::NAME,
+        Reload::NAME,
         ClearRetained::NAME,
         Clients::NAME,
         Enroll::NAME,

@@ -17,3 +17,5 @@ pub const SENDERS_LOGIN: &str = "roost-senders-login";
 pub const COPY: &str = "roost-copy";
 /// From the broker to the fleet service: why it refused a command.
 pub const REASON: &str = "roost-reason";
+/// In a CONNACK that refuses: the name that the client's login has been given since.
+pub const RENAMED: &str = "roost-renamed";

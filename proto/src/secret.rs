@@ -53,7 +53,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// `sha256:<hex>` of a generated secret, or the argon2 PHC string of a chosen password.
+/// `sha256:<hex>` of a generated secret. Of a chosen password, an argon2 PHC string or one of Mosquitto's two own forms.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SecretHash(String);
@@ -72,7 +72,9 @@ impl SecretHash {
 
     /// Whether this is the hash of a chosen password, and so slow to verify.
     pub fn is_chosen(&self) -> bool {
-        self.0.starts_with("$argon2")
+        ["$argon2", "$6$", "$7$"]
+            .iter()
+            .any(|kind| self.0.starts_with(kind))
     }
 }
 
@@ -84,7 +86,7 @@ impl FromStr for SecretHash {
         let valid = text.strip_prefix("sha256:").is_some_and(is_sha256_hex)
             || (hash.is_chosen() && text.len() < 256);
         valid.then_some(hash).ok_or(Invalid(
-            "a password hash is sha256:<64 hex digits> or an argon2 string".into(),
+            "a password hash is sha256:<64 hex digits>, or starts with $argon2, $6$ or $7$".into(),
         ))
     }
 }

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Name;
+use crate::{LoginName, Name};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Usage {
-    pub login: Name,
+    pub login: LoginName,
     /// `None` for a login that has been removed, and whose retained messages are still there.
     pub role: Option<Name>,
     #[serde(flatten)]
@@ -55,7 +55,7 @@ impl Share {
 /// A share that a login has been over.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Excess {
-    pub login: Name,
+    pub login: LoginName,
     pub resource: String,
     pub effect: String,
     pub since: Timestamp,

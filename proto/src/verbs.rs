@@ -2,14 +2,17 @@
 //!
 //! A request goes to `roost/fleet/<verb>/<sender>`, so the ACL decides who may ask what.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, Name, Pin, Reply, SecretHash,
-    Status, usage::Usage,
+    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, LoginName, Name, Pin, Reply,
+    SecretHash, Status, usage::Usage,
 };
 
 pub trait Verb: Serialize + DeserializeOwned {
@@ -95,21 +98,32 @@ verbs! {
         -> BTreeMap<Name, Note>;
 
     /// The rules in force, and the role of a login.
-    "rules" Rules { pub login: Option<Name> } -> RulesInForce;
+    "rules" Rules { pub login: Option<LoginName> } -> RulesInForce;
+
+    /// Has the broker read its rules and certificates again.
+    "reload" Reload {} -> RulesInForce;
+
+    /// Answers with the roles whose grants name the box as it was called.
+    "rename" Rename { pub old: Name, pub new: Name } -> Vec<Name>;
 
     "denials" Denials {} -> Vec<Denial>;
 
-    "users" Users { pub after: Option<Name> } -> Page<User, Name>;
+    "users" Users { pub after: Option<LoginName> } -> Page<User, LoginName>;
 
-    "user-add" UserAdd { pub name: Name, pub role: Name, pub hash: SecretHash } -> ();
+    "user-add" UserAdd { pub name: LoginName, pub role: Name, pub hash: SecretHash } -> ();
 
-    "user-remove" UserRemove { pub name: Name } -> ();
+    /// Disconnects the login's clients. Its sessions stay.
+    "user-passwd" UserPasswd { pub name: LoginName, pub hash: SecretHash } -> User;
+
+    "user-role" UserRole { pub name: LoginName, pub role: Name } -> User;
+
+    "user-remove" UserRemove { pub name: LoginName } -> ();
 
     /// Clears the retained messages that a login has set, also after its removal. Answers with how many.
-    "clear-retained" ClearRetained { pub login: Name } -> u64;
+    "clear-retained" ClearRetained { pub login: LoginName } -> u64;
 
     /// The logins that are connected or hold anything, or one login in full.
-    "clients" Clients { pub login: Option<Name>, pub after: Option<Name> } -> Page<Usage, Name>;
+    "clients" Clients { pub login: Option<LoginName>, pub after: Option<LoginName> } -> Page<Usage, LoginName>;
 
     "enroll" Enroll { pub invitation: Invitation, pub hash: SecretHash, pub ttl_s: u64 } -> Whereabouts;
 
@@ -205,11 +219,18 @@ pub struct RulesInForce {
 /// One kind of refusal, and how often it has happened.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Denial {
-    pub login: Name,
-    pub role: Name,
-    /// `publish`, `subscribe` or `retain`.
+    /// `None` for a name that is no login. It is not shown, since it may be a password in the wrong field.
+    pub login: Option<LoginName>,
+    pub role: Option<Name>,
+    /// `publish`, `subscribe`, `retain`, or `connect` for a failed login.
     pub operation: String,
+    /// Empty for `connect`.
     pub topic: String,
+    /// For `connect`: where it came from, and the client id that it last had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_id: Option<String>,
     pub count: u64,
     pub last: Timestamp,
     /// The change to the rules that would allow it or, where none is safe, what to do instead.
@@ -218,7 +239,7 @@ pub struct Denial {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
-    pub name: Name,
+    pub name: LoginName,
     pub role: Name,
 }
 

@@ -54,6 +54,26 @@ pub fn message(topic: &str, payload: impl AsRef<[u8]>) -> Publish {
     )
 }
 
+/// A will at QoS 1 whose payload is its topic.
+pub fn will(topic: &str, delay_s: u32) -> Option<LastWill> {
+    let properties = LastWillProperties {
+        delay_interval: Some(delay_s),
+        payload_format_indicator: None,
+        message_expiry_interval: None,
+        content_type: None,
+        response_topic: None,
+        correlation_data: None,
+        user_properties: Vec::new(),
+    };
+    Some(LastWill::new(
+        topic,
+        topic,
+        QoS::AtLeastOnce,
+        false,
+        Some(properties),
+    ))
+}
+
 impl Mqtt {
     /// A socket to the login's broker, on which nothing has been sent.
     pub fn open(login: &Profile) -> Self {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use roost_proto::{Name, usage::Excess};
+use roost_proto::{LoginName, usage::Excess};
 use roost_store::clock::{Now, Stamp};
 
 /// Long enough for somebody who has noticed trouble to look.
@@ -27,11 +27,11 @@ struct Record {
 }
 
 #[derive(Debug, Default)]
-pub struct Excesses(BTreeMap<(Name, Limit), Record>);
+pub struct Excesses(BTreeMap<(LoginName, Limit), Record>);
 
 impl Excesses {
     /// Logs it once a minute. Nobody else's lines can crowd that out.
-    pub fn note(&mut self, login: &Name, limit: Limit, now: &Now) {
+    pub fn note(&mut self, login: &LoginName, limit: Limit, now: &Now) {
         let key = (login.clone(), limit);
         if !self.0.contains_key(&key) && self.0.len().is_power_of_two() {
             self.0.retain(|_, record| record.is_recent(now));

@@ -1,21 +1,32 @@
 //! The broker as ordinary MQTT clients and its owner see it.
 
 mod acl;
+mod administration;
 mod amplification;
+mod anonymous;
+mod bridges;
 mod clients;
 mod connecting;
 mod delivery;
+mod devices;
+mod import;
+mod keys;
 mod limits;
 mod listeners;
 mod logins;
 mod malformed;
+mod mosquitto;
+mod node;
 mod operating;
 mod retained;
 mod revocation;
 mod sessions;
 mod stalled;
 mod subscriptions;
+mod upgrading;
 mod wear;
+mod wildcards;
+mod wills;
 
 use std::{io::Write, ops::Range};
 
@@ -93,26 +104,6 @@ fn unanswered(publish: Publish) -> Packet {
         qos: QoS::AtMostOnce,
         ..publish
     })
-}
-
-/// A will at QoS 1 whose payload is its topic.
-fn will(topic: &str, delay_s: u32) -> Option<LastWill> {
-    let properties = LastWillProperties {
-        delay_interval: Some(delay_s),
-        payload_format_indicator: None,
-        message_expiry_interval: None,
-        content_type: None,
-        response_topic: None,
-        correlation_data: None,
-        user_properties: Vec::new(),
-    };
-    Some(LastWill::new(
-        topic,
-        topic,
-        QoS::AtLeastOnce,
-        false,
-        Some(properties),
-    ))
 }
 
 fn text(bytes: &[u8]) -> String {

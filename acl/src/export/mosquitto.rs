@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use roost_proto::{Invalid, Name};
+use roost_proto::{Invalid, LoginName};
 
 use crate::{Operation, Role};
 
@@ -21,7 +21,7 @@ max_inflight_messages 100
 set_tcp_nodelay true
 ";
 
-pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
+pub(super) fn export(logins: &[(&LoginName, &Role)]) -> Result<String, Invalid> {
     let mut file =
         String::from("# Made by `ctl acl export` from Roost's rules. Edit those, not this.\n");
     for &(id, role) in logins {

@@ -3,10 +3,10 @@
 //! Its MQTT plugin turns `/` into `.` and `+` into `*`, and holds the result against a regular expression: a topic
 //! for `write`, and the filter itself for `read`.
 
-use roost_proto::{Invalid, Name};
+use roost_proto::{Invalid, LoginName};
 use serde_json::json;
 
-use crate::{Grant, Operation, Role, grant::Pattern};
+use crate::{Grant, Operation, Role, pattern::Pattern};
 
 pub(super) const SETTINGS: &str = "\
 mqtt.allow_anonymous = false
@@ -23,7 +23,7 @@ mqtt.mailbox_soft_limit = 0
 /// Any one level, but not the `#` of a filter.
 const ONE_LEVEL: &str = r"(|[^.#]|[^.][^.]+)";
 
-pub(super) fn export(logins: &[(&Name, &Role)]) -> Result<String, Invalid> {
+pub(super) fn export(logins: &[(&LoginName, &Role)]) -> Result<String, Invalid> {
     let mut permissions = Vec::new();
     let mut topic_permissions = Vec::new();
     for &(id, role) in logins {

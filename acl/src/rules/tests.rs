@@ -68,6 +68,7 @@ pub(crate) fn random_filter(rng: &mut fastrand::Rng, words: &[&str]) -> String {
 }
 
 pub(crate) fn random_rules(rng: &mut fastrand::Rng, words: &[&str]) -> Rules {
+    let lenient = rng.bool();
     let mut grant = || {
         let except: Vec<_> = (0..rng.usize(0..3))
             .map(|_| random_filter(rng, words))
@@ -78,7 +79,7 @@ pub(crate) fn random_rules(rng: &mut fastrand::Rng, words: &[&str]) -> Rules {
         )
     };
     format!(
-        "[roles.r]\npublish = [{}]\nsubscribe = [{}, {}]",
+        "[roles.r]\nlenient = {lenient}\npublish = [{}]\nsubscribe = [{}, {}]",
         grant(),
         grant(),
         grant()
@@ -121,7 +122,7 @@ fn model_matches(filter: &str, topic: &str) -> bool {
 }
 
 #[test]
-fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
+fn a_subscription_that_is_not_screened_matches_no_topic_outside_the_grants() {
     let mut rng = fastrand::Rng::with_seed(1);
     let me = Name::known("me");
     let topics = all_topics(&["a", "me", "$s", ""]);
@@ -130,7 +131,8 @@ fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
         let rules = random_rules(&mut rng, &["a", "{id}", "+", "+", "$s", ""]);
         let role = rules.role("r").unwrap();
         let in_model = |topic: &str| {
-            let hit = |pattern: &crate::grant::Pattern| model_matches(&pattern.filter("me"), topic);
+            let hit =
+                |pattern: &crate::pattern::Pattern| model_matches(&pattern.filter("me"), topic);
             role.subscribe
                 .iter()
                 .any(|grant| hit(&grant.topic) && !grant.except.iter().any(hit))
@@ -144,7 +146,26 @@ fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
             );
         }
         for filter in (0..20).map(|_| random_filter(&mut rng, &["a", "me", "+", "$s", ""])) {
-            if role.allows(Operation::Subscribe, &me, &filter) {
+            let access = role.access_to(&me, &filter);
+            assert_eq!(
+                role.withholding(&me, &filter).is_some(),
+                access == Access::Partial
+            );
+            if access == Access::Refused {
+                let is_inside = role
+                    .subscribe
+                    .iter()
+                    .all(|grant| grant.topic.covers(&me, &filter));
+                let would_get = topics
+                    .iter()
+                    .any(|topic| model_matches(&filter, topic) && in_model(topic));
+                assert!(
+                    !(would_get && (role.lenient || is_inside)),
+                    "{filter} {}",
+                    rules.text()
+                );
+            }
+            if access == Access::Whole {
                 granted += 1;
                 for topic in &topics {
                     assert_eq!(
@@ -161,4 +182,44 @@ fn a_granted_subscription_never_matches_a_topic_outside_the_grants() {
         }
     }
     assert!(granted > 300, "only {granted} subscriptions were granted");
+}
+
+#[test]
+fn the_intersection_of_two_filters_matches_what_both_do() {
+    let mut rng = fastrand::Rng::with_seed(15);
+    let topics = all_topics(&["a", "b", "$s"]);
+    for _ in 0..500 {
+        let [one, other] = [(); 2].map(|()| random_filter(&mut rng, &["a", "b", "+", "+", "$s"]));
+        let common = filter::intersection(&one, &other);
+        for topic in &topics {
+            assert_eq!(
+                common
+                    .as_ref()
+                    .is_some_and(|common| model_matches(common, topic)),
+                model_matches(&one, topic) && model_matches(&other, topic),
+                "{one} {other} {topic}"
+            );
+        }
+    }
+}
+
+#[test]
+fn no_name_or_client_id_widens_the_grant_that_it_fills() {
+    let rules: Rules = "[roles.r]\npublish = ['{id}/x', '{client}/y']"
+        .parse()
+        .unwrap();
+    let may = |name: &str, topic: &str| {
+        let role = rules.role("r").unwrap().for_client(name);
+        role.allows(Operation::Publish, name, topic)
+    };
+    assert!(may("ana@home", "ana@home/x") && may("ana@home", "ana@home/y"));
+    for name in ["+", "#", "a/b", "$SYS", "ana"] {
+        for topic in ["a/x", "a/y", "a/b/x", "a/b/y", "$SYS/x", "$SYS/y"] {
+            assert!(!may(name, topic), "{name} {topic}");
+        }
+    }
+    assert!(
+        error_of("[roles.r]\npublish = [{ topic = '#', except = ['{client}'] }]")
+            .contains("chooses its own id")
+    );
 }

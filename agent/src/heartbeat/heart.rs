@@ -28,6 +28,8 @@ pub(crate) struct Health {
     /// The broker refused the subscription to its commands.
     pub(crate) deaf: bool,
     pub(crate) courier_trouble: Option<String>,
+    /// The broker has said that the login has this name now.
+    pub(crate) new_name: Option<Name>,
 }
 
 impl Health {
@@ -96,6 +98,7 @@ impl Heart {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             journal: Some(self.journal.clone()),
             actions: (!config.has_mistake()).then(|| Digest::of(&config.describe())),
+            features: Some(vec![Heartbeat::RENAME.into()]),
             problem: health.problems(config),
             ..self.bare(Vital::Up)
         };

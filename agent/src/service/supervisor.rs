@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use roost_agent::{
     Agent, Config,
     join::{self, FileTries},
+    renamed,
 };
 use roost_client::Profile;
 use roost_host::report::{self, Hinted};
@@ -66,8 +67,8 @@ impl Supervisor {
         while let Some(profile) = login {
             // Not always `profile`: a token on the command line outranks ROOST_URL for this run.
             let wanted = self.fallback.wanted(&self.config).ok().flatten();
-            let agent =
-                Agent::start(&self.home.data, profile.clone(), self.config_for(&profile)).await?;
+            let present = renamed::apply(&self.home.data, profile.clone())?;
+            let agent = Agent::start(&self.home.data, present, self.config_for(&profile)).await?;
             login = self.serve(&agent, &profile, wanted).await;
             agent.stop().await?;
         }
@@ -146,6 +147,12 @@ impl Supervisor {
                 tried = look => tried.unwrap_or_else(|error| complain(&error)),
             }
             pause = LOOK_INTERVAL.min(2 * pause);
+            if let Some(name) = agent.new_name().filter(|_| agent.is_idle()) {
+                match renamed::note(&self.home.data, login, &name) {
+                    Ok(()) => return Some(login.clone()),
+                    Err(error) => complain(&error),
+                }
+            }
             match self.fallback.wanted(&self.config) {
                 Ok(Some(new)) if Some(&new) != wanted.as_ref() && new != *login => {
                     tracing::info!("the login has changed to `{}` at {}", new.name, new.hosts());

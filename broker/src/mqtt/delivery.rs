@@ -1,5 +1,6 @@
 //! Connections, the bytes on their way to each, and what waits for which commit.
 
+mod aliases;
 mod connection;
 mod connections;
 mod fetched;

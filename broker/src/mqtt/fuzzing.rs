@@ -8,6 +8,7 @@ use roost_store::clock::Reading;
 use tokio::sync::watch;
 
 use super::{
+    gate::Identity,
     hub::{Applicant, Hub},
     ids::ConnectionId,
     limits::Limits,
@@ -72,7 +73,7 @@ impl Harness {
                 let (name, role) = CLIENTS[client];
                 let hash = SecretHash::of_generated(b"");
                 let login = NewLogin {
-                    name: Name::known(name),
+                    name: Name::known(name).into(),
                     role: Name::known(role),
                     hash,
                     replace: false,
@@ -82,7 +83,7 @@ impl Harness {
                 hub.connect(Applicant {
                     peer,
                     dialect,
-                    login: (login.name, login.hash),
+                    identity: Identity::Proved((login.name, login.hash)),
                     connect: connect?,
                 })
             });
@@ -127,7 +128,7 @@ impl Harness {
             self.hang_up(client);
             _ = self
                 .hub
-                .step(|hub| hub.orders().remove_login(&Name::known(name)));
+                .step(|hub| hub.orders().remove_login(&Name::known(name).into()));
         }
         let left = self.hub.peek(|hub| hub.orders().metrics());
         let counts = [

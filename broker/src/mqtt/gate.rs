@@ -2,22 +2,23 @@
 
 mod admission;
 mod denials;
+pub(super) mod logins;
 mod review;
 mod verdict;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
-use anyhow::{Result, anyhow, ensure};
-use roost_acl::{Directory, Login, NewLogin, Operation, Role, Rules};
+use anyhow::Result;
+use roost_acl::{Directory, Operation, Role, Rules};
 use roost_host::report::Hinted;
-use roost_proto::{Incarnation, Name, SecretHash};
+use roost_proto::LoginName;
 use roost_store::clock::Now;
 use tokio::sync::watch;
 
-pub(crate) use self::denials::Denial;
 use self::denials::Denials;
+pub(crate) use self::denials::{Attempt, Denial};
 pub(super) use self::{
-    admission::check_client_id,
+    admission::{Identity, check_client_id},
     review::{Forbidden, Review},
 };
 use super::{
@@ -26,8 +27,11 @@ use super::{
     wire::{Code, Fault},
 };
 
-/// Fails if the rules lack a role that logins hold.
+/// Fails if the rules lack a role that logins hold, or give too much to clients without one.
 pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Result<()> {
+    if let Some(anonymous) = directory.login(&LoginName::anonymous()) {
+        check_anonymous(rules, &anonymous.role)?;
+    }
     let kept = directory
         .check_roles_are_kept(rules)
         .map_err(anyhow::Error::from);
@@ -36,10 +40,9 @@ pub(crate) fn check_roles_are_kept(directory: &Directory, rules: &Rules) -> Resu
     )
 }
 
-pub(super) struct Added {
-    pub(super) login: Login,
-    /// Its clients know only an old password.
-    pub(super) locks_out: bool,
+pub(crate) fn check_anonymous(rules: &Rules, role: &roost_proto::Name) -> Result<()> {
+    let checked = Directory::check_anonymous(rules, role).map_err(anyhow::Error::from);
+    checked.hint("set `anonymous` to a role such as `device`")
 }
 
 pub(super) struct Gate {
@@ -61,18 +64,15 @@ impl Gate {
         self.directory.borrow()
     }
 
-    pub(super) fn role_of(&self, login: &Name) -> Option<Arc<Role>> {
+    pub(super) fn role_of(&self, login: &LoginName) -> Option<Arc<Role>> {
         self.directory().role_of(login).cloned()
     }
 
-    /// The role of a login whose password has been proved. The login may have changed while that was checked.
-    pub(super) fn admit(&self, proved: &(Name, SecretHash)) -> Result<Arc<Role>, Fault> {
-        let (login, _) = proved;
-        if self.directory().credentials(login).as_ref() != Some(proved) {
-            return Err(Fault::new(Code::BadLogin, "the login has been removed"));
-        }
+    /// The login may have changed while its password was checked.
+    pub(super) fn admit(&self, identity: &Identity) -> Result<Arc<Role>, Fault> {
+        identity.check(&self.directory())?;
         // Not `NotAuthorized`, after which some clients never try again.
-        self.role_of(login).ok_or(Fault::new(
+        self.role_of(&identity.login()).ok_or(Fault::new(
             Code::Unavailable,
             "the login's role is missing from the rules",
         ))
@@ -82,7 +82,7 @@ impl Gate {
     #[inline]
     pub(super) fn allows_publish(
         &self,
-        login: &Name,
+        login: &LoginName,
         role: &Role,
         topic: &str,
         retain: bool,
@@ -93,7 +93,7 @@ impl Gate {
     /// The limits on topics, then the ACL.
     pub(super) fn authorize_publish(
         &mut self,
-        login: &Name,
+        login: &LoginName,
         role: &Role,
         publication: &Publication,
         now: &Now,
@@ -113,7 +113,7 @@ impl Gate {
     /// The same for a filter, which may be a shared one.
     pub(super) fn authorize_subscribe(
         &mut self,
-        login: &Name,
+        login: &LoginName,
         role: &Role,
         filter: &str,
         now: &Now,
@@ -126,68 +126,55 @@ impl Gate {
             .judge(login, role, Operation::Subscribe, inner, now)
     }
 
-    /// Adding the same login again is no error, so a request whose answer was lost can be repeated.
-    pub(super) fn add_login(&mut self, new: &NewLogin) -> Result<Added> {
-        let NewLogin {
-            name,
-            role,
-            hash,
-            replace,
-        } = new;
-        Directory::check_new(&self.directory().rules, name, role)?;
-        let mut login = Login {
-            role: role.clone(),
-            incarnation: Some(Incarnation::of(hash)),
-            hash: Some(hash.clone()),
-        };
-        let mut locks_out = false;
-        let old = self.directory().logins.get(name).cloned();
-        match old {
-            None => {}
-            Some(old) if old.is_unclaimed() && old.role == *role => {}
-            Some(old) if old.role == *role && (*replace || old.hash == login.hash) => {
-                locks_out = old.hash != login.hash;
-                login.incarnation = old.incarnation;
-            }
-            Some(old) => {
-                let error = anyhow!("the login `{name}` exists, with role `{}`", old.role);
-                return Err(error.hint(format!(
-                    "choose another name; `ctl user remove {name}` would free this one, and delete all that is queued for it"
-                )));
-            }
-        }
-        self.extend_logins([(name.clone(), login.clone())]);
-        Ok(Added { login, locks_out })
-    }
-
-    /// Without any check.
-    pub(super) fn extend_logins(&mut self, logins: impl IntoIterator<Item = (Name, Login)>) {
-        self.directory
-            .send_modify(|directory| directory.logins.extend(logins));
-    }
-
-    pub(super) fn remove_login(&mut self, name: &Name) -> Result<()> {
-        name.check_unreserved()?;
-        let existed = self
-            .directory
-            .send_if_modified(|directory| directory.logins.remove(name).is_some());
-        ensure!(existed, "there is no login `{name}`");
-        self.forget_stale_denials();
-        Ok(())
-    }
-
-    pub(super) fn set_rules(&mut self, rules: Rules) {
-        self.directory
-            .send_modify(|directory| directory.rules = rules);
-        self.forget_stale_denials();
-    }
-
-    fn forget_stale_denials(&mut self) {
+    /// `typed` is the name that a client has failed to log in with.
+    pub(super) fn note_failed_login(
+        &mut self,
+        typed: Option<&str>,
+        address: IpAddr,
+        client_id: &str,
+        now: &Now,
+    ) {
         let directory = self.directory.borrow();
-        self.denials.retain(|login, operation, topic| {
-            directory
-                .role_of(login)
-                .is_some_and(|role| !role.allows(operation, login, topic))
+        let login = match typed {
+            Some(typed) => directory.candidates(typed).pop().map(|(login, _)| login),
+            None => Some(LoginName::anonymous()),
+        };
+        let role = login.as_ref().and_then(|login| directory.login(login));
+        let role = role.map(|login| login.role.to_string());
+        self.denials
+            .note_failed_login(login, role, address, client_id, now);
+    }
+
+    /// Changes the logins or the rules. A change that fails must leave them as they were.
+    pub(super) fn edit<T>(
+        &mut self,
+        change: impl FnOnce(&mut Directory) -> Result<T>,
+    ) -> Result<T> {
+        let mut outcome = None;
+        self.directory
+            .send_if_modified(|directory| outcome.insert(change(directory)).is_ok());
+        outcome.expect("the change has run")
+    }
+
+    pub(super) fn forget_failed_logins(&mut self, of: &LoginName) {
+        self.denials.retain(|attempt| {
+            !matches!(attempt, Attempt::Connect { .. }) || attempt.login() != Some(of)
+        });
+    }
+
+    /// Those that the logins and rules no longer cause.
+    pub(super) fn forget_stale_denials(&mut self) {
+        let directory = self.directory.borrow();
+        self.denials.retain(|attempt| match attempt {
+            Attempt::Topic {
+                login,
+                operation,
+                topic,
+            } => {
+                let role = directory.role_of(login);
+                role.is_some_and(|role| role.grant_for(*operation, login, topic).is_none())
+            }
+            Attempt::Connect { .. } => true,
         });
     }
 

@@ -5,7 +5,7 @@ use bytestring::ByteString;
 use foldhash::HashSet;
 use roost_acl::NewLogin;
 use roost_host::report::Hinted;
-use roost_proto::Name;
+use roost_proto::LoginName;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{hub::Orders, message::Message};
@@ -44,7 +44,7 @@ impl Handle {
     }
 
     /// Makes a change, and waits until it is on disk.
-    async fn change(
+    pub(crate) async fn change(
         &self,
         step: impl FnOnce(&mut Orders<'_>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
@@ -55,7 +55,7 @@ impl Handle {
         saved.map_err(|fault| anyhow!(fault.reason).hint(fault.hint.unwrap_or_default()))
     }
 
-    /// Changes the logins or the rules, and waits until the stored queues obey them.
+    /// Changes the logins or the rules, and waits until the stored queues obey them. It may not be on disk yet.
     pub(crate) async fn revise(
         &self,
         step: impl FnOnce(&mut Orders<'_>) -> Result<()> + Send + 'static,
@@ -100,7 +100,7 @@ impl Handle {
     /// Takes the addressed messages that the test picks out of a login's queues, if they have never been sent.
     pub(crate) async fn withdraw(
         &self,
-        login: Name,
+        login: LoginName,
         pick: impl Fn(&Message) -> bool + Clone + Send + 'static,
     ) -> Result<()> {
         let asked = login.clone();
@@ -120,7 +120,7 @@ impl Handle {
     }
 
     /// Clears the retained messages that a login has set. Gives how many.
-    pub(crate) async fn clear_retained(&self, login: Name) -> Result<u64> {
+    pub(crate) async fn clear_retained(&self, login: LoginName) -> Result<u64> {
         let mut count = 0;
         let mut after = ByteString::new();
         loop {

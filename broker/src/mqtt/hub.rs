@@ -22,12 +22,12 @@ mod subscribe;
 mod tick;
 mod usage;
 
-use std::{path::Path, sync::Arc, task::Waker, vec::Drain};
+use std::{net::IpAddr, path::Path, sync::Arc, task::Waker, vec::Drain};
 
 use anyhow::{Result, anyhow};
 use rmqtt_codec::v5::Packet;
-use roost_acl::Directory;
-use roost_proto::{Name, SecretHash};
+use roost_acl::{Credentials, Directory};
+use roost_proto::LoginName;
 use roost_store::clock::Reading;
 use tokio::sync::{Notify, watch};
 
@@ -85,11 +85,26 @@ impl Hub {
         self.parts.store.is_due()
     }
 
-    pub(super) fn credentials(&self, typed: &str) -> Option<(Name, SecretHash)> {
-        self.parts.gate.directory().credentials(typed)
+    pub(super) fn candidates(&self, typed: &str) -> Vec<Credentials> {
+        self.parts.gate.directory().candidates(typed)
     }
 
-    pub(super) fn is_witness(&self, login: &Name) -> bool {
+    pub(super) fn note_failed_login(
+        &mut self,
+        typed: Option<&str>,
+        address: IpAddr,
+        client_id: &str,
+    ) {
+        self.parts
+            .gate
+            .note_failed_login(typed, address, client_id, self.parts.clock.now());
+    }
+
+    pub(super) fn count_bytes(&mut self, received: usize, sent: usize) {
+        self.parts.log.count_bytes(received, sent);
+    }
+
+    pub(super) fn is_witness(&self, login: &LoginName) -> bool {
         self.parts.treatment_of(login) == Treatment::Witness
     }
 

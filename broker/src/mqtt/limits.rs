@@ -30,6 +30,8 @@ pub struct Limits {
     pub retained_messages: usize,
     pub retained_bytes: usize,
     pub handshake: Span,
+    /// The longest keep-alive that an MQTT 5 client gets. Others cannot be told, and keep their own.
+    pub keep_alive: Option<Span>,
 }
 
 impl Default for Limits {
@@ -52,6 +54,7 @@ impl Default for Limits {
             retained_messages: 200_000,
             retained_bytes: 128 << 20,
             handshake: Span(Duration::from_secs(10)),
+            keep_alive: None,
         }
     }
 }
@@ -94,7 +97,18 @@ impl Limits {
             !self.handshake.0.is_zero(),
             "limits.handshake must not be 0"
         );
+        ensure!(
+            self.keep_alive
+                .is_none_or(|cap| (1..=u16::MAX.into()).contains(&cap.0.as_secs())),
+            "limits.keep_alive must be from a second to 18 hours"
+        );
         Ok(())
+    }
+
+    /// What a client must use in place of the keep-alive that it has asked for, where 0 is none at all.
+    pub(crate) fn capped_keep_alive(&self, asked_s: u16) -> Option<u16> {
+        let cap_s = self.keep_alive?.0.as_secs() as u16;
+        (asked_s == 0 || asked_s > cap_s).then_some(cap_s)
     }
 
     /// Why a topic or filter is past the limits, if it is.

@@ -7,7 +7,7 @@ use roost_store::clock::Now;
 /// How long the same denial, or the drops from one queue, are only counted after they were logged.
 pub(super) const QUIET_MS: i64 = 60_000;
 
-/// Lets a burst through, then so many a second.
+/// Lets a burst through, then one in each interval.
 #[derive(Debug)]
 pub(crate) struct Pace {
     burst: i64,
@@ -30,17 +30,17 @@ impl fmt::Display for Skipped {
 }
 
 impl Pace {
-    pub(crate) fn new(burst: i64, per_second: i64) -> Self {
+    pub(crate) fn every(burst: i64, interval_ms: i64) -> Self {
         Self {
             burst,
-            interval_ms: 1_000 / per_second,
+            interval_ms,
             full_at: 0,
             skipped: 0,
         }
     }
 
     pub(super) fn for_logs() -> Self {
-        Self::new(100, 1)
+        Self::every(100, 1_000)
     }
 
     pub(crate) fn admit(&mut self, now: &Now) -> Option<Skipped> {
@@ -54,12 +54,14 @@ impl Pace {
     }
 }
 
-/// Messages since the start.
+/// Since the start.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Totals {
     pub(super) received: u64,
     pub(super) delivered: u64,
     pub(super) dropped: u64,
+    pub(super) bytes_received: u64,
+    pub(super) bytes_sent: u64,
 }
 
 #[derive(Debug)]
@@ -93,6 +95,11 @@ impl Log {
 
     pub(super) fn count_dropped(&mut self) {
         self.totals.dropped += 1;
+    }
+
+    pub(super) fn count_bytes(&mut self, received: usize, sent: usize) {
+        self.totals.bytes_received += received as u64;
+        self.totals.bytes_sent += sent as u64;
     }
 
     pub(super) fn totals(&self) -> Totals {

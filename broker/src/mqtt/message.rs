@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 use bytestring::ByteString;
 use rmqtt_codec::{types::QoS, v5::PublishProperties};
-use roost_proto::Name;
+use roost_proto::LoginName;
 use smallvec::SmallVec;
 
 use super::deadline::Deadline;
@@ -48,7 +48,7 @@ pub(crate) struct RetainedMessage {
     pub(crate) message: Message,
     pub(crate) qos: QoS,
     /// Who has set it. Stores of formats 1 and 2 did not record that.
-    pub(crate) login: Option<Name>,
+    pub(crate) login: Option<LoginName>,
 }
 
 impl Message {

@@ -1,6 +1,8 @@
 //! The broker's figures at one moment.
 
-#[derive(Clone, Copy, Debug)]
+use super::log::Totals;
+
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Metrics {
     pub(super) connections: u64,
     pub(super) sessions: usize,
@@ -9,9 +11,7 @@ pub(crate) struct Metrics {
     pub(super) stored_queue_bytes: u64,
     pub(super) retained_messages: usize,
     pub(crate) is_store_failing: bool,
-    pub(super) received: u64,
-    pub(super) delivered: u64,
-    pub(super) dropped: u64,
+    pub(super) totals: Totals,
     pub(super) denials: u64,
     pub(super) commits: u64,
 }
@@ -27,9 +27,9 @@ impl Metrics {
             ("stored_queue_bytes", self.stored_queue_bytes),
             ("retained_messages", self.retained_messages as u64),
             ("store_failing", self.is_store_failing.into()),
-            ("messages_received_total", self.received),
-            ("messages_delivered_total", self.delivered),
-            ("messages_dropped_total", self.dropped),
+            ("messages_received_total", self.totals.received),
+            ("messages_delivered_total", self.totals.delivered),
+            ("messages_dropped_total", self.totals.dropped),
             ("denials_total", self.denials),
             ("commits_total", self.commits),
         ]

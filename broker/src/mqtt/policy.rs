@@ -4,23 +4,28 @@
 //! takes it, never drops it for room, keeps it through any edit of the rules, and tells the policy if it is lost.
 
 use roost_acl::Role;
-use roost_proto::Name;
+use roost_proto::LoginName;
 use roost_store::clock::Now;
 
 use super::{message::Message, publication::Publication, store::RowId, wire::Fault};
 
 pub(crate) trait Policy: Send {
-    fn treatment(&self, _login: &Name, _role: &Role) -> Treatment {
+    fn treatment(&self, _login: &LoginName, _role: &Role) -> Treatment {
         Treatment::Ordinary
     }
 
     /// Whether a login can remove the cause of trouble, and so must find room however much the others have taken.
-    fn is_admin(&self, _login: &Name, _role: &Role) -> bool {
+    fn is_admin(&self, _login: &LoginName, _role: &Role) -> bool {
         false
     }
 
     /// A user property for the CONNACK of a login that is no ordinary one.
-    fn greeting(&self, _login: &Name) -> Option<(&'static str, String)> {
+    fn greeting(&self, _login: &LoginName) -> Option<(&'static str, String)> {
+        None
+    }
+
+    /// The user property in which a client that uses a former name of its login is told the present one.
+    fn renaming_property(&self) -> Option<&'static str> {
         None
     }
 
@@ -43,7 +48,7 @@ pub(crate) trait Policy: Send {
     /// removes that. There is no message if it is damaged.
     fn on_lost(
         &self,
-        _addressee: &Name,
+        _addressee: &LoginName,
         _row: RowId,
         _message: Option<&Message>,
         _why: Loss,
@@ -54,7 +59,7 @@ pub(crate) trait Policy: Send {
     /// A notice to publish, since a client's message has been refused.
     fn on_refused(
         &mut self,
-        _login: &Name,
+        _login: &LoginName,
         _message: &Message,
         _reason: &str,
         _now: &Now,
@@ -89,14 +94,14 @@ pub(crate) enum Routing {
     /// To each subscriber but this login.
     HiddenFrom(String),
     /// To each subscriber, if the addressee is among them. If not, the function makes the refusal.
-    Addressed(Envelope, fn(&Name) -> Fault),
+    Addressed(Envelope, fn(&LoginName) -> Fault),
 }
 
 #[derive(Debug)]
 pub(crate) struct Envelope {
-    pub(crate) addressee: Name,
+    pub(crate) addressee: LoginName,
     /// If this login has published it, it is delivered only while that login still may.
-    pub(crate) author: Name,
+    pub(crate) author: LoginName,
 }
 
 /// Why a message has left a queue unsent.

@@ -2,10 +2,7 @@
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use rmqtt_codec::{
-    types::QoS,
-    v5::{self, PublishProperties},
-};
+use rmqtt_codec::{types::QoS, v5::PublishProperties};
 use roost_proto::filter::{self, is_clean_text};
 use roost_store::clock::Now;
 use roost_text::quoted;
@@ -113,52 +110,4 @@ pub(super) fn read_message(
         payload,
         expires,
     })
-}
-
-#[derive(Debug)]
-pub(crate) struct Will {
-    publication: Publication,
-    delay_s: u32,
-    /// Its expiry starts when it is published.
-    expiry_s: Option<u32>,
-}
-
-impl Will {
-    pub(super) fn read(will: &v5::LastWill, payer: Account, now: &Now) -> Result<Self, Fault> {
-        let properties = PublishProperties {
-            correlation_data: will.correlation_data.clone(),
-            content_type: will.content_type.clone(),
-            user_properties: will.user_properties.clone(),
-            is_utf8_payload: will.is_utf8_payload.unwrap_or(false),
-            response_topic: will.response_topic.clone(),
-            ..Default::default()
-        };
-        let message = read_message(will.topic.clone(), &properties, will.message.clone(), now)?;
-        Ok(Self {
-            publication: Publication {
-                message: message.detached(),
-                qos: will.qos,
-                retain: will.retain,
-                origin: Origin::Broker,
-                payer,
-            },
-            delay_s: will.will_delay_interval_sec.unwrap_or(0),
-            expiry_s: will.message_expiry_interval.map(Into::into),
-        })
-    }
-
-    pub(super) fn publication(&self) -> &Publication {
-        &self.publication
-    }
-
-    /// For a connection that has just ended: the seconds to wait, which is no longer than its session lasts, and what
-    /// to publish then.
-    pub(super) fn trigger(mut self, session_expiry_s: u32, now: &Now) -> (u32, Publication) {
-        let delay_s = self.delay_s.min(session_expiry_s);
-        let lasts_s = self
-            .expiry_s
-            .map(|expiry_s| expiry_s.saturating_add(delay_s));
-        self.publication.message.expires = Deadline::after(now, lasts_s);
-        (delay_s, self.publication)
-    }
 }

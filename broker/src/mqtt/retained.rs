@@ -10,7 +10,7 @@ use std::{
 use bytestring::ByteString;
 use foldhash::HashMap;
 use rmqtt_codec::types::QoS;
-use roost_proto::{Name, filter};
+use roost_proto::{LoginName, filter};
 use roost_store::clock::Now;
 
 use self::schedule::Schedule;
@@ -144,9 +144,9 @@ impl Retained {
             ..
         } = publication;
         let is_promised = *qos != QoS::AtMostOnce;
-        if origin.is_refusable() && self.unsaved.contains(&message.topic) {
-            // That change is newer than any fallback, and is not refused with this one.
-            self.save(&message.topic, store);
+        if origin.is_refusable() {
+            // Such a change is newer than any fallback, and is not refused with this one.
+            self.save_if_unsaved(&message.topic, store);
         }
         // Devices repeat their retained state all day, and SD cards wear.
         if self.has(publication) && (!is_promised || self.is_saved(&message.topic)) {
@@ -279,6 +279,12 @@ impl Retained {
         }
     }
 
+    pub(super) fn save_if_unsaved(&mut self, topic: &str, store: &mut Store) {
+        if self.unsaved.contains(topic) {
+            self.save(topic, store);
+        }
+    }
+
     pub(super) fn save_all(&mut self, store: &mut Store) {
         while let Some(topic) = self.unsaved.pop_first() {
             self.save(&topic, store);
@@ -298,7 +304,7 @@ impl Retained {
     /// The topics after one, in order, that a login has set.
     pub(super) fn topics_of<'a>(
         &'a self,
-        login: &'a Name,
+        login: &'a LoginName,
         after: &'a str,
     ) -> impl Iterator<Item = &'a ByteString> {
         let later = self

@@ -4,7 +4,7 @@ use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use roost_acl::Directory;
-use roost_auth::password::Verifier;
+
 use roost_host::files::Lock;
 use roost_store::clock::Reading;
 use tokio::{
@@ -13,13 +13,12 @@ use tokio::{
     task::{JoinSet, LocalSet, spawn_local},
     time::{MissedTickBehavior, sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 
 use super::{
     handle::{Call, Handle},
     hub::{Hub, TICK},
     limits::Limits,
-    net::{self, Net},
+    net::{self, Door, Net, TlsSettings},
     policy::Policy,
     shared::SharedHub,
 };
@@ -30,7 +29,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 pub(crate) struct Listener {
     /// In non-blocking mode.
     pub(crate) socket: std::net::TcpListener,
-    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) tls: Option<Arc<dyn TlsSettings>>,
 }
 
 pub(crate) struct Setup {
@@ -44,7 +43,7 @@ pub(crate) struct Setup {
     pub(crate) directory: watch::Sender<Directory>,
     pub(crate) policy: Box<dyn Policy>,
     pub(crate) listeners: Vec<Listener>,
-    pub(crate) verifier: Arc<Verifier>,
+    pub(crate) door: Door,
 }
 
 /// Dropping it stops the server without waiting.
@@ -120,7 +119,7 @@ fn run(setup: Setup, controls: Controls) -> Result<()> {
         directory,
         policy,
         listeners,
-        verifier,
+        door,
     } = setup;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -130,7 +129,7 @@ fn run(setup: Setup, controls: Controls) -> Result<()> {
         hub,
         limits,
         sockets,
-        verifier,
+        door,
         controls.is_open.clone(),
     ));
     let outcome = runtime.block_on(async {

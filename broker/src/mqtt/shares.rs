@@ -11,7 +11,7 @@ mod turn;
 
 use std::{collections::BTreeMap, ops::Bound, rc::Rc};
 
-use roost_proto::{Name, usage::Excess};
+use roost_proto::{LoginName, usage::Excess};
 use roost_share::Excesses;
 use roost_store::clock::Now;
 
@@ -25,7 +25,7 @@ use super::limits::Limits;
 
 pub(super) struct Shares {
     pool: Rc<Pool>,
-    accounts: BTreeMap<Name, Account>,
+    accounts: BTreeMap<LoginName, Account>,
     excesses: Excesses,
 }
 
@@ -39,7 +39,7 @@ impl Shares {
         }
     }
 
-    pub(super) fn account(&mut self, login: &Name) -> Account {
+    pub(super) fn account(&mut self, login: &LoginName) -> Account {
         let open = || Account::open(login.clone(), self.pool.clone());
         self.accounts
             .entry(login.clone())
@@ -48,8 +48,10 @@ impl Shares {
     }
 
     /// By name, from a bound on.
-    pub(super) fn accounts(&self, from: Bound<&Name>) -> impl Iterator<Item = &Account> {
-        let range = self.accounts.range::<Name, _>((from, Bound::Unbounded));
+    pub(super) fn accounts(&self, from: Bound<&LoginName>) -> impl Iterator<Item = &Account> {
+        let range = self
+            .accounts
+            .range::<LoginName, _>((from, Bound::Unbounded));
         range.map(|(_, account)| account)
     }
 

@@ -7,9 +7,11 @@ mod batch;
 mod change;
 mod fetcher;
 mod ids;
+mod import;
 mod reader;
 mod retained;
 mod row;
+mod will;
 mod writer;
 
 pub(super) use self::{
@@ -18,10 +20,12 @@ pub(super) use self::{
     fetcher::Fetcher,
     reader::{ReadError, Reader, RowSummary},
     row::{NewRow, bytes_on_disk},
+    will::WillRecord,
     writer::{Opened, Outcome, Store},
 };
 pub(crate) use self::{
     ids::{Commit, RowId, SessionKey},
+    import::{Import, ImportedLogin, imported_hashes, owned_retained_topics},
     reader::{FILE, stored_logins},
 };
 

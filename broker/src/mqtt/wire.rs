@@ -6,6 +6,6 @@ mod fault;
 
 pub(crate) use self::{
     decode::{Decoder, MAX_CONNECT_BYTES},
-    encode::{AckKind, Dialect},
+    encode::{AckKind, Dialect, Header, TopicForm},
     fault::{Code, Fault, NO_MATCHING_SUBSCRIBERS, PACKET_ID_NOT_FOUND},
 };

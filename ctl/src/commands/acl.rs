@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use roost_acl::{Directory, Operation, Rules, SHIPPED, export::Format};
+use roost_acl::{Directory, Finding, Operation, Rules, SHIPPED, export::Format};
 use roost_client::AskError;
 use roost_host::{files, report::Hinted};
 use roost_proto::{
-    Name, filter,
+    LoginName, Name, filter,
     verbs::{self, Denial},
 };
 use roost_text::{printable, quoted};
@@ -39,6 +39,7 @@ pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
         } => {
             return explain(session, &who, operation, &topic, role, rules.as_deref()).await;
         }
+        AclTask::Reload => reload(session).await?,
         AclTask::Denials => denials(session, &session.ask(&verbs::Denials {}).await?),
         AclTask::Shipped => terminal::verbatim(SHIPPED),
         AclTask::Export {
@@ -75,6 +76,26 @@ pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
+fn describe(Finding { role, problem, fix }: &Finding) -> String {
+    format!("role `{role}` {problem}\n    fix: {fix}")
+}
+
+async fn reload(session: &Session) -> Result<()> {
+    let in_force = session
+        .ask(&verbs::Reload {})
+        .await
+        .context("cannot reload")?;
+    let rules: Rules = in_force.text.parse()?;
+    let findings = rules.check();
+    for finding in &findings {
+        terminal::note(format!("warning: {}", describe(finding)));
+    }
+    let roles = rules.roles().count();
+    let json = json!({ "reloaded": true, "roles": roles, "findings": findings });
+    session.confirm(json, format!("reloaded: {roles} roles are in force"));
+    Ok(())
+}
+
 async fn check(session: &Session, file: Option<&Path>) -> Result<Exit> {
     let rules = match file {
         Some(file) => load(file)?,
@@ -91,13 +112,14 @@ async fn check(session: &Session, file: Option<&Path>) -> Result<Exit> {
             "{GOOD}no problems{GOOD:#} in {} roles",
             rules.roles().count()
         )),
-        _ => {
-            for it in &findings {
-                terminal::say(format!(
-                    "role `{}` {}\n    fix: {}",
-                    it.role, it.problem, it.fix
-                ));
-            }
+        _ => findings.iter().map(describe).for_each(terminal::say),
+    }
+    for missed in rules.missed_upgrades() {
+        let text = format!("optional: {}", describe(&missed));
+        if session.json {
+            terminal::note(text)
+        } else {
+            terminal::say(text)
         }
     }
     Ok(if findings.is_empty() {
@@ -109,7 +131,7 @@ async fn check(session: &Session, file: Option<&Path>) -> Result<Exit> {
 
 async fn explain(
     session: &Session,
-    who: &Name,
+    who: &LoginName,
     operation: Operation,
     topic: &str,
     role: Option<Name>,
@@ -146,8 +168,13 @@ async fn explain(
             (in_force.text.parse()?, in_force.role)
         }
     };
+    let folded = who.folded();
     let role = rules
-        .role(role.as_ref().or(role_of_login.as_ref()).unwrap_or(who))
+        .role(
+            role.as_deref()
+                .or(role_of_login.as_deref())
+                .unwrap_or(&folded),
+        )
         .with_context(|| format!("cannot tell the role of `{who}`"));
     let role =
         role.hint("name a login or a role; with --rules, name a login's role with --role")?;
@@ -155,14 +182,20 @@ async fn explain(
     let grant = role
         .grant_for(operation, who, judged)
         .filter(|_| refusal.is_none());
+    let withheld = role
+        .withholding(who, judged)
+        .filter(|_| operation == Operation::Subscribe);
     match (grant, &refusal) {
         _ if session.json => terminal::json_lines([json!({
-            "allowed": refusal.is_none(), "role": role.name, "grant": grant.map(ToString::to_string),
+            "allowed": refusal.is_none(), "role": role.name, "grant": grant.map(ToString::to_string), "withheld": withheld,
             "cause": refusal.as_ref().map(|it| &it.cause), "fix": refusal.as_ref().map(|it| it.fix.to_string()),
         })]),
         (Some(grant), _) => terminal::say(format!(
-            "{GOOD}allowed{GOOD:#} by {grant} in roles.{}.{operation}, with {{id}} = {who}",
-            role.name
+            "{GOOD}allowed{GOOD:#} by {grant} in roles.{}.{operation}, with {{id}} = {who}{}",
+            role.name,
+            withheld
+                .map(|it| format!("\n    but {it}"))
+                .unwrap_or_default()
         )),
         (None, Some(refusal)) => {
             let fix = refusal.fix.to_string();
@@ -192,20 +225,27 @@ fn denials(session: &Session, denials: &[Denial]) {
 }
 
 fn print_denial(denial: &Denial) {
-    let Denial {
-        login,
-        role,
-        operation,
-        ..
-    } = denial;
+    let login = denial.login.as_deref().unwrap_or("an unknown login");
+    let role = denial
+        .role
+        .as_ref()
+        .map(|role| format!(" ({role})"))
+        .unwrap_or_default();
+    let operation = &denial.operation;
     let times = match denial.count {
         1 => "once".into(),
         count => format!("{count} times"),
     };
-    let topic = printable(&denial.topic);
+    let subject = match denial.address {
+        Some(address) => format!(
+            "from {address} as client {}",
+            quoted(denial.client_id.as_deref().unwrap_or_default())
+        ),
+        None => printable(&denial.topic).into(),
+    };
     let last = terminal::ago(denial.last);
     let fix = printable(&denial.fix);
     terminal::say(format!(
-        "{login} ({role}): {operation} {topic}, {times}, last {last}\n    fix: {fix}"
+        "{login}{role}: {operation} {subject}, {times}, last {last}\n    fix: {fix}"
     ));
 }

@@ -1,8 +1,8 @@
-//! `ctl agents`, `ctl actions` and `ctl tag`.
+//! `ctl agents`, `ctl actions`, `ctl tag` and `ctl rename`.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use roost_proto::{
     ActionInfo, Name,
     verbs::{self, Agent, State},
@@ -182,4 +182,25 @@ pub(crate) async fn tag(session: &Session, task: TagTask) -> Result<()> {
         ),
     )
     .await
+}
+
+pub(crate) async fn rename(session: &Session, old: Name, new: Name) -> Result<()> {
+    let request = verbs::Rename {
+        old: old.clone(),
+        new: new.clone(),
+    };
+    let roles = session
+        .ask(&request)
+        .await
+        .with_context(|| format!("cannot rename `{old}`"))?;
+    for role in &roles {
+        terminal::note(format!(
+            "warning: the rules of role `{role}` still name `{old}`; edit them, then run `ctl acl reload`"
+        ));
+    }
+    session.confirm(
+        serde_json::json!({ "old": old, "new": new, "roles_to_edit": roles }),
+        format!("`{old}` is now `{new}`. roost-agent follows when it next connects; give any other program the new name"),
+    );
+    Ok(())
 }

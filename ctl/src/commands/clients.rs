@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::{BinaryBytes, HumanCount};
 use roost_proto::{
-    Name,
+    LoginName,
     usage::{Client, Share, Usage},
     verbs,
 };
@@ -16,7 +16,7 @@ use crate::{
     session::{Session, all_pages},
 };
 
-pub(crate) async fn clients(session: &Session, login: Option<Name>) -> Result<()> {
+pub(crate) async fn clients(session: &Session, login: Option<LoginName>) -> Result<()> {
     let mut all = all_pages(&mut session.connect().await?, |after| verbs::Clients {
         login: login.clone(),
         after,

@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use anyhow::{Result, anyhow};
 use roost_host::report::Hinted;
 use roost_proto::{
-    Name,
+    LoginName, Name,
     usage::{Rates, Usage},
     verbs::{self, Page},
 };
@@ -22,12 +22,13 @@ pub(super) async fn list(
     parts: &Parts,
     _sender: &Name,
     verbs::Clients { login, after }: verbs::Clients,
-) -> Result<Page<Usage, Name>> {
+) -> Result<Page<Usage, LoginName>> {
     let broker = parts.link.own_broker_for("the list of clients")?;
     let excesses = parts.link.excesses(&parts.store.now()).await;
     let mut next = None;
     let mut items = match login {
-        Some(login) => {
+        Some(typed) => {
+            let login = parts.link.directory().resolve(&typed);
             let found = broker
                 .usage(Bound::Included(login.clone()), 1, SHOWN_CLIENTS)
                 .await?;
@@ -67,12 +68,11 @@ pub(super) async fn list(
 }
 
 /// A login that holds nothing.
-fn idle(parts: &Parts, login: Name) -> Result<Usage> {
+fn idle(parts: &Parts, login: LoginName) -> Result<Usage> {
     let Some(role) = parts
         .link
         .directory()
-        .logins
-        .get(&login)
+        .login(&login)
         .map(|it| it.role.clone())
     else {
         return Err(anyhow!("there is no login `{login}`").hint("`ctl user list` shows the logins"));

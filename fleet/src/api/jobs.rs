@@ -57,7 +57,7 @@ fn why_withheld(parts: &Parts, Job { sender, reply, .. }: &Job) -> Option<String
     };
     let topic = Topic::Command(route.clone()).to_string();
     let is_lacking = |(login, operation): &(&Name, Operation)| {
-        let exists = parts.link.directory().logins.contains_key(*login);
+        let exists = parts.link.directory().login(login).is_some();
         exists && !parts.link.allows(login, *operation, &topic)
     };
     let (login, operation) = [

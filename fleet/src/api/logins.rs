@@ -1,12 +1,13 @@
 //! The verbs about logins, tokens and rules.
 
-use std::ops::Bound;
+use std::{ops::Bound, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use futures_util::FutureExt;
 use roost_acl::NewLogin;
 use roost_host::report::Hinted;
 use roost_proto::{
-    Name,
+    LoginName, Name,
     verbs::{self, Denial, Joined, Page, RulesInForce, TokenInfo, User, Whereabouts},
 };
 
@@ -14,26 +15,89 @@ use super::paging::page;
 use crate::{enrolment::is_token, parts::Parts};
 
 const LIST_HINT: &str = "`ctl user list` shows the logins";
+const OTHER_ADMIN_HINT: &str = "use another admin's profile";
+
+/// A login that changes its own password is cut off only once it has had its answer.
+const ANSWER_TIME: Duration = Duration::from_secs(3);
+
+/// The login that a person means.
+fn find(parts: &Parts, typed: &LoginName) -> Result<User> {
+    let directory = parts.link.directory();
+    let name = directory.resolve(typed);
+    let login = directory
+        .login(&name)
+        .with_context(|| format!("there is no login `{name}`"));
+    let role = login.hint(LIST_HINT)?.role.clone();
+    Ok(User { name, role })
+}
 
 pub(super) async fn rules(
     parts: &Parts,
     _sender: &Name,
     verbs::Rules { login }: verbs::Rules,
 ) -> Result<RulesInForce> {
-    let directory = parts.link.directory();
-    let mut role = None;
-    if let Some(name) = login {
-        let login = directory
-            .logins
-            .get(&name)
-            .with_context(|| format!("there is no login `{name}`"))
-            .hint(LIST_HINT)?;
-        role = Some(login.role.clone());
-    }
+    let user = login.map(|typed| find(parts, &typed)).transpose()?;
     Ok(RulesInForce {
-        text: directory.rules.text().into(),
-        role,
+        text: parts.link.directory().rules.text().into(),
+        role: user.map(|user| user.role),
     })
+}
+
+pub(super) async fn reload(parts: &Parts, sender: &Name, _: verbs::Reload) -> Result<RulesInForce> {
+    parts
+        .link
+        .own_broker_for("reloading the rules")?
+        .reload()
+        .await?;
+    rules(parts, sender, verbs::Rules { login: None }).await
+}
+
+pub(super) async fn set_password(
+    parts: &Arc<Parts>,
+    sender: &Name,
+    verbs::UserPasswd { name, hash }: verbs::UserPasswd,
+) -> Result<User> {
+    let user = find(parts, &name)?;
+    let name = user.name.clone();
+    let changed = parts
+        .enrolment
+        .set_password(name.clone(), hash.clone())
+        .await;
+    // The new password holds in memory even if the disk has failed.
+    if parts.link.directory().hash_of(&name) == Some(&hash) {
+        let parts = parts.clone();
+        let lock_out = async move { parts.link.own_broker()?.lock_out(name).await.ok() };
+        if user.name == *sender {
+            tokio::spawn(tokio::time::sleep(ANSWER_TIME).then(|()| lock_out));
+        } else {
+            lock_out.await;
+        }
+    }
+    changed.map(|()| user)
+}
+
+pub(super) async fn set_role(
+    parts: &Parts,
+    sender: &Name,
+    verbs::UserRole { name, role }: verbs::UserRole,
+) -> Result<User> {
+    let User { name, .. } = find(parts, &name)?;
+    if name == *sender {
+        return Err(anyhow!("a login cannot change its own role").hint(OTHER_ADMIN_HINT));
+    }
+    parts.enrolment.set_role(name.clone(), role.clone()).await?;
+    Ok(User { name, role })
+}
+
+pub(super) async fn rename(
+    parts: &Parts,
+    _sender: &Name,
+    verbs::Rename { old, new }: verbs::Rename,
+) -> Result<Vec<Name>> {
+    parts.enrolment.rename(&old, &new).await?;
+    let directory = parts.link.directory();
+    let roles = directory.rules.roles().filter(|role| role.mentions(&old));
+    Ok(roles.filter_map(|role| Name::exact(&role.name)).collect())
 }
 
 pub(super) async fn denials(
@@ -52,7 +116,7 @@ pub(super) async fn users(
     parts: &Parts,
     _sender: &Name,
     verbs::Users { after }: verbs::Users,
-) -> Result<Page<User, Name>> {
+) -> Result<Page<User, LoginName>> {
     parts.link.own_broker_for("the list of logins")?;
     let directory = parts.link.directory();
     let logins = directory.logins.range((
@@ -89,8 +153,9 @@ pub(super) async fn remove_user(
     verbs::UserRemove { name }: verbs::UserRemove,
 ) -> Result<()> {
     parts.link.own_broker_for("removing a login")?;
+    let name = parts.link.directory().resolve(&name);
     if name == *sender {
-        return Err(anyhow!("a login cannot remove itself").hint("use another admin's profile"));
+        return Err(anyhow!("a login cannot remove itself").hint(OTHER_ADMIN_HINT));
     }
     parts.enrolment.remove_login(name).await.hint(LIST_HINT)
 }
@@ -100,7 +165,10 @@ pub(super) async fn clear_retained(
     _sender: &Name,
     verbs::ClearRetained { login }: verbs::ClearRetained,
 ) -> Result<u64> {
-    login.check_unreserved()?;
+    let login = parts.link.directory().resolve(&login);
+    if !login.is_anonymous() {
+        login.check_unreserved()?;
+    }
     let broker = parts.link.own_broker_for("clearing retained messages")?;
     broker.clear_retained(login).await
 }

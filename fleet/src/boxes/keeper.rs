@@ -11,10 +11,10 @@ use roost_proto::{Heartbeat, Info, Name};
 use roost_store::db::{self, Cached, Columns};
 use tokio::sync::watch;
 
-use super::roster::{Heard, Roster};
+use super::roster::{Heard, Roster, Unsaved};
 use crate::{
     link::Link,
-    store::{Store, Tx},
+    store::{self, Store, Tx},
 };
 
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
@@ -85,13 +85,16 @@ impl Boxes {
 
     /// Stores the records that have changed. Those of a failed save are tried again with the next.
     pub(crate) async fn save(&self) -> Result<()> {
-        let records = self.roster().take_unsaved();
-        if records.is_empty() {
+        let unsaved = self.roster().take_unsaved();
+        if unsaved.records.is_empty() {
             // It still waits its turn, behind another caller's save of the same records.
             return self.store.read(|_| Ok(())).await;
         }
-        let names = records.iter().map(|(name, _)| name.clone()).collect();
+        let Unsaved { records, renames } = unsaved.clone();
         let write = move |Tx { db, .. }: Tx<'_>| {
+            for (old, new) in &renames {
+                store::rename_box(db, old, new)?;
+            }
             for (name, record) in &records {
                 match record {
                     Some(record) => db.run(
@@ -106,7 +109,7 @@ impl Boxes {
         self.store
             .commit(write)
             .await
-            .inspect_err(|_| self.roster().note_unsaved(names))
+            .inspect_err(|_| self.roster().note_unsaved(unsaved))
     }
 
     /// In a task of its own, so that a slow disk delays no announcement.

@@ -122,7 +122,7 @@ impl Member {
     }
 
     /// The `ttl` of each action that has one.
-    pub(super) fn deadlines(&self) -> BTreeMap<Name, Duration> {
+    pub(crate) fn deadlines(&self) -> BTreeMap<Name, Duration> {
         let actions = self.info().into_iter().flat_map(|info| &info.actions);
         actions
             .filter_map(|(name, action)| Some((name.clone(), action.ttl()?)))
@@ -236,6 +236,7 @@ impl Member {
     }
 
     fn record_up(&mut self, beat: &Heartbeat) {
+        self.record.cannot_be_renamed = !beat.has_feature(Heartbeat::RENAME);
         let record = &mut self.record;
         record.seen = true;
         record.was_up = true;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use roost_courier::{Key, KeyOffer};
-use roost_proto::{Blob, Digest, Heartbeat, Info, Name};
+use roost_proto::{Blob, Digest, Heartbeat, Incarnation, Info, Name};
 use roost_store::clock::Stamp;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,23 @@ pub(crate) struct Record {
     pub(crate) removed: Option<Stamp>,
     /// Whether its retained messages have been cleared since then.
     pub(crate) cleared: bool,
+    /// Its agent has been heard, and lacks [`Heartbeat::RENAME`]. So has any that a record of an earlier release is of.
+    #[serde(default = "always")]
+    pub(crate) cannot_be_renamed: bool,
+    /// What Home Assistant knows it by, if that is not its name.
+    pub(super) device_id: Option<Name>,
+    /// Of its login, once it is to be renamed. The record follows that login, whichever store was written first.
+    pub(crate) incarnation: Option<Incarnation>,
+}
+
+fn always() -> bool {
+    true
+}
+
+impl Record {
+    pub(crate) fn device_id<'a>(&'a self, name: &'a Name) -> &'a Name {
+        self.device_id.as_ref().unwrap_or(name)
+    }
 }
 
 /// A number in a heartbeat that dashboards show.

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use roost_acl::{Directory, Operation};
+use roost_acl::{Directory, Login, Operation};
 use roost_proto::{Digest, Heartbeat, Info, Name, Status, Topic, verbs::Job};
 use roost_store::clock::{Now, Stamp};
 
@@ -42,6 +42,14 @@ pub(crate) struct Heard {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version(u64);
 
+/// What one commit must store.
+#[derive(Clone)]
+pub(super) struct Unsaved {
+    /// `None` deletes one.
+    pub(super) records: Vec<(Name, Option<Record>)>,
+    pub(super) renames: Vec<(Name, Name)>,
+}
+
 struct Entry {
     member: Member,
     changed: Version,
@@ -53,6 +61,11 @@ pub(crate) struct Roster {
     /// Boxes whose login is gone.
     removed: BTreeMap<Name, Record>,
     unsaved: BTreeSet<Name>,
+    unsaved_renames: Vec<(Name, Name)>,
+    /// Former names whose status topics are still to be cleared.
+    vacated: Vec<Name>,
+    /// Ids in Home Assistant that are not their box's name, and so are not free for a new box of that name.
+    lent_ids: BTreeSet<Name>,
     due: BTreeMap<Name, Due>,
     version: Version,
     /// When a box or a login last came or went.
@@ -73,6 +86,7 @@ impl Roster {
             ..Self::default()
         };
         for (name, record) in records {
+            roster.lent_ids.extend(record.device_id.clone());
             if record.removed.is_some() {
                 roster.removed.insert(name, record);
             } else {
@@ -146,13 +160,17 @@ impl Roster {
         let gone = self
             .entries
             .keys()
-            .filter(|name| !self.is_open && !directory.logins.contains_key(*name));
+            .filter(|name| !self.is_open && directory.login(name).is_none());
         for name in gone.cloned().collect::<Vec<_>>() {
-            self.remove(&name, now);
+            match self.new_name_of(&name, directory) {
+                Some(new) => self.rename(name, new),
+                None => self.remove(&name, now),
+            }
         }
         let agent_roles = directory.rules.roles().filter(|role| role.takes_commands());
         let agent_roles: BTreeSet<&str> = agent_roles.map(|role| &*role.name).collect();
-        for (name, login) in &directory.logins {
+        for (name, login) in named_logins(directory) {
+            let name = &name;
             let takes_commands = agent_roles.contains(&*login.role);
             let role = directory.role_of(name);
             let beats = || {
@@ -172,11 +190,9 @@ impl Roster {
                 None => {}
             }
         }
-        let home_assistant = directory
-            .logins
-            .iter()
-            .find(|(_, login)| &*login.role == HOME_ASSISTANT_ROLE);
-        self.home_assistant = home_assistant.map(|(name, _)| name.clone());
+        let home_assistant =
+            named_logins(directory).find(|(_, login)| &*login.role == HOME_ASSISTANT_ROLE);
+        self.home_assistant = home_assistant.map(|(name, _)| name);
         let digest = Some(Digest::of(&(directory.rules.text(), &self.home_assistant)));
         if self.rules_digest != digest {
             self.rules_digest = digest;
@@ -186,24 +202,53 @@ impl Roster {
         self.membership_changed = self.version;
     }
 
+    fn new_name_of(&self, old: &Name, directory: &Directory) -> Option<Name> {
+        let incarnation = self.get(old)?.record().incarnation.as_ref()?;
+        let (new, _) = named_logins(directory)
+            .find(|(_, login)| login.incarnation.as_ref() == Some(incarnation))?;
+        Some(new).filter(|new| !self.entries.contains_key(new))
+    }
+
+    fn rename(&mut self, old: Name, new: Name) {
+        let Some(Entry { mut member, .. }) = self.entries.remove(&old) else {
+            return;
+        };
+        let id = member.record().device_id(&old).clone();
+        self.lent_ids.insert(id.clone());
+        member.record_mut().device_id = Some(id);
+        self.removed.remove(&new);
+        self.insert(new.clone(), member);
+        self.note_new_record(&new);
+        self.unsaved.insert(old.clone());
+        self.vacated.push(old.clone());
+        self.unsaved_renames.push((old, new));
+    }
+
     fn admit(&mut self, name: &Name, takes_commands: bool) {
         // A new box under an old name inherits only the duty to remove the old one's entities.
-        let retired = self
-            .removed
-            .remove(name)
-            .map(|old| old.retired)
-            .unwrap_or_default();
-        self.insert(
-            name.clone(),
-            Member::new(
-                Record {
-                    retired,
-                    ..Record::default()
-                },
-                takes_commands,
-            ),
-        );
+        let record = match self.removed.remove(name) {
+            Some(Record {
+                retired, device_id, ..
+            }) => Record {
+                retired,
+                device_id,
+                ..Record::default()
+            },
+            None => Record {
+                device_id: self.id_in_place_of(name),
+                ..Record::default()
+            },
+        };
+        self.insert(name.clone(), Member::new(record, takes_commands));
         self.note_new_record(name);
+    }
+
+    /// For a new box, if Home Assistant knows another by its name.
+    fn id_in_place_of(&mut self, name: &Name) -> Option<Name> {
+        self.lent_ids.get(name)?;
+        let id = Name::exact(&format!("{name:.40}-{}", roost_proto::random_id()))?;
+        self.lent_ids.insert(id.clone());
+        Some(id)
     }
 
     pub(crate) fn remove(&mut self, name: &Name, now: Stamp) {
@@ -216,6 +261,7 @@ impl Roster {
             Record {
                 retired,
                 removed: Some(now),
+                device_id: member.record().device_id.clone(),
                 ..Record::default()
             },
         );
@@ -356,6 +402,13 @@ impl Roster {
         self.due.pop_first()
     }
 
+    /// Those that no box has taken since.
+    pub(crate) fn take_vacated(&mut self) -> Vec<Name> {
+        let mut vacated = std::mem::take(&mut self.vacated);
+        vacated.retain(|name| !self.entries.contains_key(name));
+        vacated
+    }
+
     pub(crate) fn take_last_job(&mut self, name: &Name) -> Option<Box<Job>> {
         self.entries.get_mut(name)?.member.take_last_job()
     }
@@ -403,8 +456,8 @@ impl Roster {
         }
     }
 
-    /// The records to store. `None` deletes one.
-    pub(super) fn take_unsaved(&mut self) -> Vec<(Name, Option<Record>)> {
+    pub(super) fn take_unsaved(&mut self) -> Unsaved {
+        let renames = std::mem::take(&mut self.unsaved_renames);
         let names = std::mem::take(&mut self.unsaved);
         let with_record = |name: Name| {
             let record = self
@@ -414,12 +467,25 @@ impl Roster {
                 .cloned();
             (name, record)
         };
-        names.into_iter().map(with_record).collect()
+        Unsaved {
+            records: names.into_iter().map(with_record).collect(),
+            renames,
+        }
     }
 
-    pub(super) fn note_unsaved(&mut self, names: Vec<Name>) {
-        self.unsaved.extend(names);
+    pub(super) fn note_unsaved(&mut self, Unsaved { records, renames }: Unsaved) {
+        self.unsaved
+            .extend(records.into_iter().map(|(name, _)| name));
+        self.unsaved_renames.splice(..0, renames);
     }
+}
+
+/// The logins that can stand in Roost's topics.
+fn named_logins(directory: &Directory) -> impl Iterator<Item = (Name, &Login)> {
+    directory
+        .logins
+        .iter()
+        .filter_map(|(name, login)| Some((name.as_name()?, login)))
 }
 
 fn make_due(all: &mut BTreeMap<Name, Due>, name: &Name, due: Due) {

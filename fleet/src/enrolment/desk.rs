@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use roost_acl::{Login, NewLogin};
 use roost_host::report::Hinted;
 use roost_proto::{
-    Name, SecretHash,
+    LoginName, Name, SecretHash,
     needs::Component,
     verbs::{self, Invitation, Joined, TokenInfo, Whereabouts},
 };
@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use super::{
     join,
     names::{self, is_token},
-    tokens,
+    rename, tokens,
 };
 use crate::{boxes::Boxes, jobs::Jobs, link::Link, store::Store};
 
@@ -46,11 +46,50 @@ impl Enrolment {
     pub(crate) async fn add_login(&self, login: NewLogin) -> Result<()> {
         let broker = self.link.own_broker_for("adding a login")?;
         let _turn = self.turn.lock().await;
-        self.make_way(&login.name, &login.role).await?;
+        if let Some(name) = login.name.as_name() {
+            self.make_way(&name, &login.role).await?;
+        }
         broker.add_login(login).await
     }
 
-    pub(crate) async fn remove_login(&self, name: Name) -> Result<()> {
+    pub(crate) async fn set_password(&self, name: LoginName, hash: SecretHash) -> Result<()> {
+        let broker = self.link.own_broker_for("changing a password")?;
+        let _turn = self.turn.lock().await;
+        self.check_is_user(&name)?;
+        broker.set_password(name, hash).await
+    }
+
+    pub(crate) async fn set_role(&self, name: LoginName, role: Name) -> Result<()> {
+        let broker = self.link.own_broker_for("changing a role")?;
+        let _turn = self.turn.lock().await;
+        self.check_is_user(&name)?;
+        ensure!(
+            role != Component::Joiner.role(),
+            "the role `{role}` is for join tokens alone"
+        );
+        broker.set_role(name, role).await
+    }
+
+    fn check_is_user(&self, name: &LoginName) -> Result<()> {
+        let directory = self.link.directory();
+        let is_user = directory
+            .login(name)
+            .is_none_or(|login| !is_token(login) && !login.is_unclaimed());
+        ensure!(
+            is_user,
+            "`{name}` is a join token, or a box that has yet to join with one"
+        );
+        Ok(())
+    }
+
+    pub(crate) async fn rename(&self, old: &Name, new: &Name) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        let mut tokens = self.tokens().await?;
+        tokens.retain(|token| token.uses == 0);
+        rename::rename(&self.link, &self.boxes, &self.jobs, &tokens, old, new).await
+    }
+
+    pub(crate) async fn remove_login(&self, name: LoginName) -> Result<()> {
         let _turn = self.turn.lock().await;
         self.end_login(name).await
     }
@@ -86,7 +125,7 @@ impl Enrolment {
         self.keep_place(&invitation).await?;
         broker
             .add_login(NewLogin {
-                name: invitation.token,
+                name: invitation.token.into(),
                 role: Component::Joiner.role(),
                 hash,
                 replace: false,
@@ -121,11 +160,15 @@ impl Enrolment {
         self.prune_places().await
     }
 
-    async fn end_login(&self, name: Name) -> Result<()> {
+    async fn end_login(&self, name: LoginName) -> Result<()> {
         self.link
             .own_broker_for("removing a login")?
             .remove_login(name.clone())
             .await?;
+        // No other can have been a box or a sender.
+        let Some(name) = name.as_name() else {
+            return Ok(());
+        };
         self.boxes.roster().remove(&name, self.store.now().stamp());
         self.jobs.forget_login(name).await?;
         self.boxes.save().await
@@ -133,14 +176,8 @@ impl Enrolment {
 
     async fn end_token(&self, token: Name) -> Result<()> {
         let broker = self.link.own_broker_for("enrolment")?;
-        if self
-            .link
-            .directory()
-            .logins
-            .get(&token)
-            .is_some_and(is_token)
-        {
-            broker.remove_login(token.clone()).await?;
+        if self.link.directory().login(&token).is_some_and(is_token) {
+            broker.remove_login(token.clone().into()).await?;
         }
         self.store
             .commit(move |tx| tokens::delete(tx, &token))
@@ -159,14 +196,13 @@ impl Enrolment {
             || !self
                 .link
                 .directory()
-                .logins
-                .get(name)
+                .login(name)
                 .is_none_or(Login::is_unclaimed)
         {
             return Ok(());
         }
         let place = NewLogin {
-            name: name.clone(),
+            name: name.into(),
             role: role.clone(),
             hash: SecretHash::unclaimed(),
             replace: false,
@@ -186,8 +222,7 @@ impl Enrolment {
         let is_in_way = self
             .link
             .directory()
-            .logins
-            .get(name)
+            .login(name)
             .is_some_and(|it| it.is_unclaimed() && it.role != *role);
         if is_in_way {
             self.give_up_place(name).await?;
@@ -217,7 +252,7 @@ impl Enrolment {
             .logins
             .iter()
             .filter(|(_, login)| login.is_unclaimed());
-        unclaimed.map(|(name, _)| name.clone()).collect()
+        unclaimed.filter_map(|(name, _)| name.as_name()).collect()
     }
 
     fn is_awaited(&self, name: &Name) -> bool {
@@ -232,6 +267,6 @@ impl Enrolment {
         if self.is_awaited(name) {
             return Ok(());
         }
-        self.end_login(name.clone()).await
+        self.end_login(name.into()).await
     }
 }

@@ -55,7 +55,7 @@ pub(super) async fn join(
     if !progress.is_complete {
         note(progress.clone()).await?;
         let login = NewLogin {
-            name: name.clone(),
+            name: name.clone().into(),
             role: invitation.role.clone(),
             hash: request.hash,
             replace: invitation.replace,
@@ -105,7 +105,7 @@ fn choose_name(
         );
         return Err(error.hint("use it with `ctl join`, or make one without --role"));
     }
-    let hash_of = |name: &Name| directory.credentials(name).map(|(_, hash)| hash);
+    let hash_of = |name: &Name| directory.hash_of(name).cloned();
     let is_anothers = |name: &Name| {
         !invitation.replace
             && hash_of(name)

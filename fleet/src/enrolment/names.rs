@@ -33,18 +33,18 @@ pub(super) fn check_invitation(directory: &Directory, invitation: &Invitation) -
     } = invitation;
     Directory::check_new(
         &directory.rules,
-        invitation.name.as_ref().unwrap_or(token),
+        &invitation.name.as_ref().unwrap_or(token).into(),
         role,
     )?;
     ensure!(
-        directory.logins.get(token).is_none_or(is_token),
+        directory.login(token).is_none_or(is_token),
         "`{token}` is a login"
     );
     let Some(name) = promised_by(invitation) else {
         ensure!(!replace, "only a token for one name can replace a login");
         return Ok(());
     };
-    match directory.logins.get(name) {
+    match directory.login(name) {
         Some(login) if login.is_unclaimed() => Ok(()),
         Some(_) if !replace => Err(anyhow!("the login `{name}` exists").hint(format!(
             "to give its name and its queue to a box that was flashed anew, use `ctl enroll {name} --replace`"
@@ -72,7 +72,7 @@ pub(super) fn free_name(
     let numbered = (2..).filter_map(|number| Name::exact(&format!("{stem:.55}-{number}")));
     let is_free = |name: &Name| {
         name.check_unreserved().is_ok()
-            && !directory.logins.contains_key(name)
+            && directory.login(name).is_none()
             && !is_promised(name, tokens)
     };
     std::iter::once(stem.clone())

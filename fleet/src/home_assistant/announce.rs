@@ -10,12 +10,12 @@ use std::{
 
 use bytes::Bytes;
 use roost_client::Message;
-use roost_proto::{Name, Reply, Topic};
+use roost_proto::{Name, Reply};
 use roost_text::time::from_ms;
 use serde_json::json;
 
 use super::{
-    discovery::{self, Entities},
+    discovery::{self, Device, Entities},
     fact::Fact,
 };
 use crate::{
@@ -71,6 +71,11 @@ impl Announcer {
     }
 
     fn announce_some(&self, roster: &mut Roster) {
+        for name in roster.take_vacated() {
+            for fact in [Fact::Online, Fact::Boot, Fact::Queued, Fact::Last] {
+                self.retain(&name, fact, "");
+            }
+        }
         for _ in 0..BOXES_PER_TICK {
             let Some((name, due)) = roster.take_due() else {
                 return;
@@ -96,15 +101,16 @@ impl Announcer {
             presser.as_ref().map(|(login, role)| (*login, &**role)),
         );
         let record = member.record();
+        let device = Device::of(name, record);
         let keys = entities.keys().cloned().collect();
         let mut retired = &(&record.retired | &record.entities) - &keys;
         if due == Due::Retirements {
-            self.show_retired(name, entities.clone(), &retired);
+            self.show_retired(&device, entities.clone(), &retired);
         }
-        let config = discovery::config(name, entities, &retired);
+        let config = discovery::config(&device, entities, &retired);
         self.link
             .client()
-            .announce(retained(Topic::Discovery(name.clone()), config));
+            .announce(retained(device.topic(), config));
         if let Some(boot) = record.boot {
             self.retain(name, Fact::Boot, from_ms(boot / 1_000 * 1_000).to_string());
         }
@@ -139,16 +145,17 @@ impl Announcer {
         let Some(record) = roster.removed(name) else {
             return;
         };
+        let device = Device::of(name, record);
         if !record.cleared {
-            self.clear(name);
+            self.clear(&device);
         }
         if due == Due::Retirements && !record.retired.is_empty() {
             // Not an empty config, which misses the entities whose platform Home Assistant is still loading.
-            self.show_retired(name, Entities::new(), &record.retired);
-            let config = discovery::config(name, Entities::new(), &record.retired);
+            self.show_retired(&device, Entities::new(), &record.retired);
+            let config = discovery::config(&device, Entities::new(), &record.retired);
             self.link
                 .client()
-                .announce(Message::new(Topic::Discovery(name.clone()), config));
+                .announce(Message::new(device.topic(), config));
         }
         let is_too_old = record
             .removed
@@ -159,20 +166,19 @@ impl Announcer {
     }
 
     /// Has Home Assistant discover the retired entities once more, so that it can remove them.
-    fn show_retired(&self, name: &Name, mut entities: Entities, retired: &BTreeSet<String>) {
-        entities.extend(discovery::stand_ins(name, retired));
-        let config = discovery::config(name, entities, &BTreeSet::new());
+    fn show_retired(&self, device: &Device, mut entities: Entities, retired: &BTreeSet<String>) {
+        entities.extend(discovery::stand_ins(&device.name, retired));
+        let config = discovery::config(device, entities, &BTreeSet::new());
         self.link
             .client()
-            .announce(Message::new(Topic::Discovery(name.clone()), config));
+            .announce(Message::new(device.topic(), config));
     }
 
     /// Home Assistant warns of an empty config for a device that it does not have, so this is not repeated once the
     /// broker has acknowledged the last of these messages.
-    fn clear(&self, name: &Name) {
-        self.link
-            .client()
-            .announce(retained(Topic::Discovery(name.clone()), ""));
+    fn clear(&self, device: &Device) {
+        let name = &device.name;
+        self.link.client().announce(retained(device.topic(), ""));
         for fact in [Fact::Online, Fact::Boot, Fact::Queued] {
             self.retain(name, fact, "");
         }

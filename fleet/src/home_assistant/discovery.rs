@@ -7,7 +7,7 @@ use roost_proto::{Name, Route, Topic, Ttl, builtin};
 use serde_json::{Value, json};
 
 use super::fact::Fact;
-use crate::boxes::{Measure, Member};
+use crate::boxes::{Measure, Member, Record};
 
 /// Starts a button's key, so that no action's name collides with a sensor's.
 const BUTTON: &str = "run_";
@@ -21,6 +21,25 @@ const PRESS: &str =
 
 /// The configs of a box's entities, by key.
 pub(crate) type Entities = BTreeMap<String, Value>;
+
+/// A box in Home Assistant. Its id stays when it is renamed, and so do its entities.
+pub(crate) struct Device {
+    id: Name,
+    pub(crate) name: Name,
+}
+
+impl Device {
+    pub(crate) fn of(name: &Name, record: &Record) -> Self {
+        Self {
+            id: record.device_id(name).clone(),
+            name: name.clone(),
+        }
+    }
+
+    pub(crate) fn topic(&self) -> Topic {
+        Topic::Discovery(self.id.clone())
+    }
+}
 
 /// `presser` is Home Assistant's login and its role.
 pub(crate) fn entities(name: &Name, member: &Member, presser: Option<(&Name, &Role)>) -> Entities {
@@ -155,9 +174,13 @@ pub(crate) fn stand_ins(name: &Name, retired: &BTreeSet<String>) -> Entities {
 }
 
 /// A device's config. Leaving an entity out does not remove it. Naming it with nothing but its platform does.
-pub(crate) fn config(name: &Name, mut entities: Entities, retired: &BTreeSet<String>) -> String {
+pub(crate) fn config(
+    Device { id, name }: &Device,
+    mut entities: Entities,
+    retired: &BTreeSet<String>,
+) -> String {
     for (key, config) in &mut entities {
-        config["unique_id"] = format!("roost:{name}:{key}").into();
+        config["unique_id"] = format!("roost:{id}:{key}").into();
     }
     entities.extend(retired.iter().map(|key| (key.clone(), json!({}))));
     for (key, config) in &mut entities {
@@ -171,6 +194,6 @@ pub(crate) fn config(name: &Name, mut entities: Entities, retired: &BTreeSet<Str
         config["platform"] = platform.into();
     }
     let device =
-        json!({ "identifiers": [format!("roost:{name}")], "name": name, "manufacturer": "Roost" });
+        json!({ "identifiers": [format!("roost:{id}")], "name": name, "manufacturer": "Roost" });
     json!({ "device": device, "origin": { "name": "Roost" }, "components": entities }).to_string()
 }

@@ -186,6 +186,17 @@ impl Jobs {
         outcome
     }
 
+    /// Has the broker keep from a box's new name what it keeps from the old.
+    pub(crate) async fn bar_under_new_name(&self, old: &Name, new: &Name) -> Result<()> {
+        for (mut job, age) in self.store.read(query::closed_and_untold).await? {
+            if job.reply.agent.as_ref() == Some(old) {
+                job.reply.agent = Some(new.clone());
+                self.bar(&job, MAX_TTL.saturating_sub(age));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) async fn prune(&self, pruner: &mut Pruner) -> Result<()> {
         loop {
             let mut next = pruner.clone();

@@ -25,15 +25,11 @@ impl Site {
         let authorization = request.headers.get(header::AUTHORIZATION)?.to_str().ok()?;
         let basic = Credentials::from_header(authorization.into()).ok()?;
         let peer = request.extensions.get::<ConnectInfo<SocketAddr>>()?.ip();
-        let login = self.parts.link.directory().credentials(&basic.user_id);
-        let is_proved = self
+        let candidates = self.parts.link.directory().candidates(&basic.user_id);
+        let proved = self
             .verifier
-            .verify(peer, login.clone(), basic.password.as_bytes())
-            .await;
-        Some(Viewer::new(
-            self.parts.clone(),
-            login.filter(|_| is_proved)?,
-        ))
+            .verify(peer, candidates, basic.password.as_bytes());
+        Some(Viewer::new(self.parts.clone(), proved.await?))
     }
 }
 

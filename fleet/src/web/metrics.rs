@@ -1,4 +1,4 @@
-//! Prometheus's text format. Names need no escaping in a label.
+//! Prometheus's text format.
 
 use std::fmt::Write;
 
@@ -19,7 +19,9 @@ const GAUGES: [(&str, Gauge); 6] = [
     ("temperature_celsius", |tile| tile.temp_c),
 ];
 
+/// Only a login's name can need escaping.
 fn labels(login: &str, resource: &str) -> String {
+    let login = login.replace('\\', r"\\").replace('"', r#"\""#);
     format!("{{login=\"{login}\",resource=\"{resource}\"}}")
 }
 

@@ -10,8 +10,8 @@
  * @typedef {{ number: number, id: string | null, sender: string, agent: string, action: string,
  *   args: Record<string, string>, sent: string, status: string, exit_code: number | null, duration_ms: number | null,
  *   reason?: string, stdout: string, stderr: string, truncated: boolean }} Job
- * @typedef {{ login: string, role: string, operation: string, topic: string, count: number, last: string,
- *   fix: string }} Denial
+ * @typedef {{ login: string | null, role: string | null, operation: string, topic: string, address?: string,
+ *   client_id?: string, count: number, last: string, fix: string }} Denial
  * @typedef {{ login: string, resource: string, effect: string, since: string, last: string }} Excess
  *
  * One entry of any list.
@@ -174,11 +174,16 @@ const jobRow = (job) => ({
  * @returns {Row}
  */
 const denialRow = (denial) => ({
-  key: [denial.login, denial.operation, denial.topic].join(" "),
+  key: [denial.login, denial.operation, denial.topic, denial.address].join(" "),
   status: denial.operation,
-  title: `${denial.login}: ${denial.topic}`,
+  title: `${denial.login ?? "an unknown login"}: ${denial.address ? `from ${denial.address}` : denial.topic}`,
   time: denial.last,
-  notes: [`role ${denial.role}`, denial.count > 1 && `${denial.count} times`, `fix: ${denial.fix}`],
+  notes: [
+    denial.role !== null && `role ${denial.role}`,
+    Boolean(denial.client_id) && `client ${denial.client_id}`,
+    denial.count > 1 && `${denial.count} times`,
+    `fix: ${denial.fix}`,
+  ],
 });
 
 /**

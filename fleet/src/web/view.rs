@@ -2,9 +2,9 @@
 
 use std::{sync::Arc, time::Instant};
 
-use roost_acl::{Operation, Role};
+use roost_acl::{Credentials, Operation, Role};
 use roost_proto::{
-    Name, SecretHash, Topic, topic,
+    LoginName, Name, SecretHash, Topic, topic,
     usage::{Excess, Share},
     verbs::{self, Denial, Job, State, Verb},
 };
@@ -24,7 +24,7 @@ const OUTPUT_BYTES: usize = 4_096;
 
 pub(super) struct Viewer {
     parts: Arc<Parts>,
-    login: Name,
+    login: LoginName,
     hash: SecretHash,
     /// The versions of the roster and of the history that it has been sent.
     boxes_sent: Option<Version>,
@@ -60,7 +60,7 @@ pub(super) struct Tile {
 }
 
 impl Viewer {
-    pub(super) fn new(parts: Arc<Parts>, (login, hash): (Name, SecretHash)) -> Self {
+    pub(super) fn new(parts: Arc<Parts>, (login, hash): Credentials) -> Self {
         Self {
             parts,
             login,
@@ -73,11 +73,11 @@ impl Viewer {
     /// `None` once the login has been removed or has a new password.
     fn role(&self) -> Option<Arc<Role>> {
         let directory = self.parts.link.directory();
-        let (_, hash) = directory.credentials(&self.login)?;
+        let hash = directory.hash_of(&self.login)?;
         directory
             .role_of(&self.login)
-            .filter(|_| hash == self.hash)
-            .cloned()
+            .filter(|_| *hash == self.hash)
+            .map(|role| role.for_client(""))
     }
 
     /// What has changed since the last call.
@@ -157,7 +157,7 @@ impl Viewer {
             ..Default::default()
         };
         let search = Search {
-            sender: self.parts.link.view_of(&self.login),
+            sender: self.parts.link.view_of(&self.login.as_name()?),
             filter,
         };
         let mut jobs = self.parts.jobs.search(search).await.ok()?.items;
@@ -190,7 +190,7 @@ impl Viewer {
         Some(self.visible_broker()?.metrics().await.ok()?.values)
     }
 
-    pub(super) async fn notable_shares(&self) -> Option<Vec<(Name, Share)>> {
+    pub(super) async fn notable_shares(&self) -> Option<Vec<(LoginName, Share)>> {
         self.visible_broker()?.notable_shares().await.ok()
     }
 

@@ -9,11 +9,11 @@ fn a_subscription_outside_the_grants_is_refused_alone_and_logged() {
     let (lab, lamp) = house();
     let filters = [
         "house/#",
-        "#",
-        "+/cmd/#",
+        "roost/#",
+        "$other/#",
         "$share/g/house/#",
         "$share/g/roost/cmd/#",
-        "$SYS/#",
+        "roost/+/x",
     ];
     let ack = Mqtt::connect(&lamp).subscribe_with(
         filters.map(|it| Filter::new(it, QoS::AtMostOnce)).into(),
@@ -28,7 +28,7 @@ fn a_subscription_outside_the_grants_is_refused_alone_and_logged() {
     let (mut old, _) = Mqtt::connect_v4(&lamp, v4::Connect::new("old"));
     old.send_v4(&v4::Packet::Subscribe(v4::Subscribe {
         pkid: 1,
-        ..v4::Subscribe::new("#", rumqttc::QoS::AtMostOnce)
+        ..v4::Subscribe::new("roost/#", rumqttc::QoS::AtMostOnce)
     }));
     assert_eq!(old.frame().unwrap()[..], [0x90, 3, 0, 1, 0x80]);
 }
@@ -195,9 +195,9 @@ fn explain_names_the_grant_or_the_line_that_is_missing() {
     lab.ctl("acl explain lamp publish roost/cmd/pi1/reboot/ana")
         .exits(3)
         .says("role `operator` has no publish grant");
-    lab.ctl("acl explain device subscribe #")
+    lab.ctl("acl explain device subscribe roost/cmd/#")
         .exits(3)
-        .says("it reaches into roost/#");
+        .says("it lies in roost/#");
     lab.ctl("acl explain dashboard subscribe $share/g/roost/status/#")
         .ok();
     lab.ctl("acl explain nobody publish a").exits(2);
@@ -282,7 +282,7 @@ fn the_fix_for_a_denial_loads_and_allows_that_attempt() {
 #[test]
 fn no_fix_opens_roost_to_a_device_and_the_check_names_a_role_that_reads_commands() {
     let (lab, lamp) = house();
-    Mqtt::connect(&lamp).subscribe_with(vec![Filter::new("#", QoS::AtMostOnce)], None);
+    Mqtt::connect(&lamp).subscribe_with(vec![Filter::new("roost/#", QoS::AtMostOnce)], None);
     let fix = lab.ctl("--json acl denials").ok().json()[0]["fix"]
         .as_str()
         .unwrap()
@@ -294,8 +294,8 @@ fn no_fix_opens_roost_to_a_device_and_the_check_names_a_role_that_reads_commands
     lab.write(
         "open.toml",
         roost_acl::SHIPPED.replace(
-            r##"subscribe = [{ topic = "#", except = ["roost/#"] }]"##,
-            r##"subscribe = ["#"]"##,
+            r##"subscribe = [{ topic = "#", except = ["roost/#"] },"##,
+            r##"subscribe = ["#","##,
         ),
     );
     lab.ctl("acl check open.toml")

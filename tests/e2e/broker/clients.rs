@@ -88,7 +88,14 @@ fn mosquittos_clients_show_their_user_each_refusal() {
         "-V 5 -q 1 -t roost/x -n",
     ))
     .says("Not authorized");
-    run(&mut mosquitto("mosquitto_sub", &lab, &lamp, false, "-t #")).says("denied");
+    run(&mut mosquitto(
+        "mosquitto_sub",
+        &lab,
+        &lamp,
+        false,
+        "-t roost/#",
+    ))
+    .says("denied");
     let stranger = Profile {
         name: "stranger".parse().unwrap(),
         ..lamp

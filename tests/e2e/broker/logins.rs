@@ -37,11 +37,11 @@ fn guessing(login: &Profile) -> Profile {
 }
 
 #[test]
-fn a_name_that_would_not_fill_one_level_or_is_reserved_cannot_be_a_login() {
+fn a_name_that_would_not_fill_one_level_or_is_reserved_cannot_be_a_boxs_login() {
     let lab = Lab::start();
     for name in ["a/b", "+", "#", "{id}", "'a b'", "fleet", "roost"] {
         assert_ne!(
-            lab.ctl(&format!("user add {name} --role device")).code,
+            lab.ctl(&format!("user add {name} --role agent")).code,
             Some(0),
             "{name}"
         );
@@ -49,7 +49,8 @@ fn a_name_that_would_not_fill_one_level_or_is_reserved_cannot_be_a_login() {
     // Nor past `ctl`'s own check. The good name shows that the request is otherwise right.
     let mut admin = subscriber(&lab.admin(), "roost/reply/admin/#");
     for name in ["a/b", "+", "#", "fleet", "good"] {
-        let request = serde_json::json!({ "name": name, "role": "device", "hash": Secret::generate().hash() });
+        let request =
+            serde_json::json!({ "name": name, "role": "agent", "hash": Secret::generate().hash() });
         let topic = format!(
             "roost/fleet/{}/admin",
             <roost_proto::verbs::UserAdd as roost_proto::verbs::Verb>::NAME

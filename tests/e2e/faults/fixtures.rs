@@ -6,7 +6,7 @@ use roost_client::Profile;
 use roost_proto::{Name, Secret};
 use roost_rig::{
     Agent, Lab, Process, Signal, eventually,
-    mqtt::{Mqtt, Publish, PublishProperties, message, resume},
+    mqtt::{Connect, LastWill, Mqtt, Publish, PublishProperties, message, resume, will},
 };
 use rusqlite::Connection;
 
@@ -31,7 +31,11 @@ fn login(lab: &Lab, name: &str) -> Profile {
 
 fn make(into: &Path) {
     let mut lab = Lab::start();
-    for (name, role) in [("pi1", "agent"), ("house", "device")] {
+    for (name, role) in [
+        ("pi0", "agent"),
+        ("house", "device"),
+        ("ana@home", "device"),
+    ] {
         let mut add = lab.ctl_command(
             &lab.admin(),
             &format!("user add {name} --role {role} --password-stdin"),
@@ -41,6 +45,7 @@ fn make(into: &Path) {
             .wait()
             .ok();
     }
+    lab.ctl("rename pi0 pi1").ok();
     let mut house = Mqtt::connect_with(&login(&lab, "house"), resume("mailbox"));
     house.publish(Publish {
         retain: true,
@@ -79,6 +84,18 @@ fn make(into: &Path) {
     lab.ctl("send pi1 once n=3 --id in-the-broker --detach")
         .ok();
     lab.ctl("jobs").ok();
+    // Its delay outlasts the broker's stop.
+    let _door = Mqtt::try_connect(
+        &login(&lab, "house"),
+        Connect {
+            keep_alive: 3,
+            ..resume("door")
+        },
+        will("door", 2).map(|will| LastWill {
+            retain: true,
+            ..will
+        }),
+    );
     lab.broker.end(Signal::TERM).ok();
 
     // Its boot began two hundred years on, so that nothing expires or is pruned, and has ended by now.
@@ -96,7 +113,7 @@ fn make(into: &Path) {
     }
 }
 
-fn assert_whole(fixtures: &Path) {
+fn assert_whole(fixtures: &Path) -> Lab {
     super::let_the_machine_settle();
     let mut lab = Lab::start();
     let mut pi1 = Agent::new(lab.path("pi1"), Some(login(&lab, "pi1")), ACTIONS);
@@ -152,6 +169,19 @@ fn assert_whole(fixtures: &Path) {
     });
     assert!(String::from_utf8_lossy(&admin.take().payload).contains("did-1"));
     assert!(!pi1.lines("effects").contains(&"1".into()));
+    lab
+}
+
+/// With what format 4 has added.
+fn assert_whole_with_wills_and_names(fixtures: &Path) {
+    let lab = assert_whole(fixtures);
+    lab.ctl("user list").ok().says("ana@home");
+    lab.ctl_as(&login(&lab, "pi0"), "agents")
+        .exits(3)
+        .says("renamed to `pi1`");
+    let mut house = Mqtt::connect(&login(&lab, "house"));
+    house.subscribe("door");
+    assert_eq!(house.take().payload, "door");
 }
 
 #[test]
@@ -179,8 +209,16 @@ fn the_stores_of_format_3_open_whole() {
 }
 
 #[test]
+fn the_stores_of_format_4_open_whole() {
+    assert_whole_with_wills_and_names(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-4"
+    )));
+}
+
+#[test]
 fn fixtures_made_by_this_version_open_whole() {
     let fresh = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixtures");
     make(&fresh);
-    assert_whole(&fresh);
+    assert_whole_with_wills_and_names(&fresh);
 }

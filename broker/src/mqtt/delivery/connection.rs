@@ -8,14 +8,15 @@ use rmqtt_codec::v5;
 use roost_proto::usage::Rates;
 use roost_store::clock::{Now, Stamp};
 
-use super::{meter::Meter, outbox::Outbox};
+use super::{aliases::Aliases, meter::Meter, outbox::Outbox};
 use crate::mqtt::{
     ids::SessionId,
     message::{Message, SendOptions},
-    publication::{Publication, Will},
+    publication::Publication,
     shares::{Account, Charge, Resource, SMALL_PACKET_BYTES, Ticket},
     store::Commit,
-    wire::{Code, Dialect, Fault},
+    will::Will,
+    wire::{Code, Dialect, Fault, TopicForm},
 };
 
 /// How many publishes a client may have unanswered. With a 50 ms fsync that is 20,000 a second.
@@ -42,7 +43,9 @@ pub(crate) struct Connection {
     /// One and a half keep-alives.
     patience_ms: Option<i64>,
     last_heard: i64,
+    /// The client's own, and those that it is sent.
     aliases: HashMap<u16, ByteString>,
+    sent_aliases: Option<Box<Aliases>>,
     /// QoS 2 publishes of this connection that it has not released.
     unreleased: usize,
     will: Option<Box<Will>>,
@@ -84,6 +87,7 @@ impl Connection {
             patience_ms: (connect.keep_alive > 0).then(|| 1_500 * i64::from(connect.keep_alive)),
             last_heard: now.uptime(),
             aliases: HashMap::default(),
+            sent_aliases: Aliases::new(connect.topic_alias_max),
             unreleased: 0,
             will: will.map(Box::new),
             ticket: None,
@@ -168,6 +172,44 @@ impl Connection {
     #[inline]
     pub(super) fn takes(&self, message: &Message, options: &SendOptions) -> bool {
         self.outbox.takes_news(message.size()) && self.dialect.fits(message, options)
+    }
+
+    /// How the next PUBLISH names its topic. `is_in_turn` if it may be held back, and so be overtaken.
+    #[inline]
+    pub(super) fn topic_form(
+        &mut self,
+        message: &Message,
+        options: &SendOptions,
+        is_in_turn: bool,
+    ) -> TopicForm {
+        let Some(aliases) = &mut self.sent_aliases else {
+            return TopicForm::Whole;
+        };
+        if !self.dialect.fits_with_alias(message, options) {
+            return TopicForm::Whole;
+        }
+        let topic = &*message.topic;
+        let memory = ALIAS_BYTES + topic.len() as u64;
+        // A new subscription's retained messages would use them all up.
+        if !options.retain
+            && aliases.could_add(topic)
+            && self.memory.account().has_room(Resource::State, memory)
+        {
+            aliases.add(topic);
+            self.memory.add(memory);
+        }
+        let (released, next_held) = self.outbox.progress();
+        aliases.form(
+            topic,
+            released,
+            if is_in_turn { next_held } else { released },
+        )
+    }
+
+    pub(super) fn doubt_aliases(&mut self) {
+        if let Some(aliases) = &mut self.sent_aliases {
+            aliases.doubt_all();
+        }
     }
 
     pub(crate) fn cancel_will_if(&mut self, test: impl FnOnce(&Publication) -> bool) {

@@ -114,6 +114,9 @@ impl Connections {
                 return false;
             };
             let dialect = entry.connection.dialect();
+            if failure.is_some() {
+                entry.connection.doubt_aliases();
+            }
             let outbox = entry.connection.outbox_mut();
             if failure.is_some_and(|fault| !outbox.retract(commit, fault, dialect)) {
                 broken.push(id);

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use roost_proto::Name;
+use roost_proto::LoginName;
 use tokio::sync::oneshot;
 
 use super::fetched::Fetched;
@@ -24,7 +24,7 @@ pub(crate) struct Lost {
     pub(crate) row: RowId,
     pub(crate) size: u32,
     pub(crate) why: Loss,
-    pub(crate) addressee: Name,
+    pub(crate) addressee: LoginName,
 }
 
 enum Item {

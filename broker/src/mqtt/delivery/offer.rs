@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use rmqtt_codec::types::QoS;
 use roost_acl::WhenFull;
-use roost_proto::Name;
+use roost_proto::LoginName;
 use smallvec::SmallVec;
 
 use super::{
@@ -23,7 +23,7 @@ use crate::mqtt::{
 /// Whom a message is addressed to.
 #[derive(Clone, Copy)]
 pub(crate) struct Address<'a> {
-    pub(crate) addressee: &'a Name,
+    pub(crate) addressee: &'a LoginName,
     /// Its author has published it.
     pub(crate) is_vouched: bool,
     /// Several sessions of the addressee get it.

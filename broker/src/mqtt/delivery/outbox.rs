@@ -63,6 +63,8 @@ pub(crate) struct Outbox {
     written: usize,
     held: Vec<u8>,
     marks: VecDeque<Mark>,
+    /// How many marks have ever been released.
+    released: u64,
     /// How many marks, from the first, nothing may overtake.
     fence: usize,
     /// How many marks are [`Held::Success`].
@@ -81,6 +83,7 @@ impl Outbox {
             written: 0,
             held: Vec::new(),
             marks: VecDeque::new(),
+            released: 0,
             fence: 0,
             unanswered: 0,
             used_lately: false,
@@ -173,6 +176,7 @@ impl Outbox {
         let mut length = 0;
         while let Some(mark) = self.marks.pop_front_if(|mark| mark.commit <= Some(settled)) {
             length += mark.length;
+            self.released += 1;
             self.fence = self.fence.saturating_sub(1);
             self.unanswered -= usize::from(matches!(mark.held, Held::Success(..)));
         }
@@ -224,6 +228,11 @@ impl Outbox {
 
     pub(crate) fn is_holding(&self) -> bool {
         !self.marks.is_empty()
+    }
+
+    /// How many held pieces have left, and how many will have with one that is held next.
+    pub(super) fn progress(&self) -> (u64, u64) {
+        (self.released, self.released + self.marks.len() as u64 + 1)
     }
 
     pub(super) fn unanswered(&self) -> usize {

@@ -18,7 +18,7 @@ use crate::mqtt::{
     policy::Loss,
     session::{Addressing, Body, InFlight, Sessions, Stage, Waiting},
     store::{Change, Commit, Fetcher, ReadError, RowId, Store},
-    wire::{AckKind, Dialect, Fault, PACKET_ID_NOT_FOUND},
+    wire::{AckKind, Dialect, Fault, Header, PACKET_ID_NOT_FOUND},
 };
 
 /// An expired message that has ended this many connections in a row is given up. It may be too large for its link.
@@ -121,7 +121,12 @@ impl Sender<'_> {
         self.log.count_delivered();
         let connection = &mut self.connections[connection];
         connection.count_delivered();
-        connection.send(|dialect, out| dialect.publish(out, message, options, 0, false, self.now));
+        let header = Header {
+            packet_id: 0,
+            dup: false,
+            topic: connection.topic_form(message, options, false),
+        };
+        connection.send(|dialect, out| dialect.publish(out, message, options, header, self.now));
     }
 
     /// For a stored session, it leaves once the commit has ended.
@@ -140,10 +145,22 @@ impl Sender<'_> {
     ) {
         self.log.count_delivered();
         self.connections[connection].count_delivered();
+        let is_stored = self.sessions[id].is_stored();
+        let topic = self.connections[connection].topic_form(message, options, is_stored);
         let write = |dialect: Dialect, out: &mut Vec<u8>| {
-            dialect.publish(out, message, options, packet_id, dup, self.now);
+            dialect.publish(
+                out,
+                message,
+                options,
+                Header {
+                    packet_id,
+                    dup,
+                    topic,
+                },
+                self.now,
+            );
         };
-        if self.sessions[id].is_stored() {
+        if is_stored {
             self.connections.send_after(connection, commit, held, write);
         } else {
             self.connections[connection].send(write);

@@ -1,10 +1,10 @@
-//! What the ACL has refused lately.
+//! What the ACL has refused lately, and who has failed to log in.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, net::IpAddr};
 
 use foldhash::{HashMap, HashSet};
 use roost_acl::{Operation, Role};
-use roost_proto::Name;
+use roost_proto::LoginName;
 use roost_store::clock::{Now, Stamp};
 
 use crate::mqtt::{
@@ -18,17 +18,35 @@ const MAX_BYTES: usize = 512 * 1024;
 
 /// Who tried what, and where.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Attempt {
-    pub(crate) login: Name,
-    pub(crate) operation: Operation,
-    pub(crate) topic: String,
+pub(crate) enum Attempt {
+    Topic {
+        login: LoginName,
+        operation: Operation,
+        topic: String,
+    },
+    /// There is no login for a name that is none. It may be a password in the wrong field.
+    Connect {
+        login: Option<LoginName>,
+        address: IpAddr,
+    },
+}
+
+impl Attempt {
+    pub(crate) fn login(&self) -> Option<&LoginName> {
+        match self {
+            Self::Topic { login, .. } => Some(login),
+            Self::Connect { login, .. } => login.as_ref(),
+        }
+    }
 }
 
 /// One kind of attempt that has been refused.
 #[derive(Clone, Debug)]
 pub(crate) struct Denial {
     pub(crate) attempt: Attempt,
-    pub(crate) role: String,
+    pub(crate) role: Option<String>,
+    /// Of the last failed login.
+    pub(crate) client_id: Option<String>,
     pub(crate) fix: String,
     pub(crate) count: u64,
     pub(crate) last: Stamp,
@@ -39,7 +57,11 @@ pub(crate) struct Denial {
 
 impl Denial {
     fn bytes(&self) -> usize {
-        self.attempt.topic.len() + self.fix.len()
+        let subject = match &self.attempt {
+            Attempt::Topic { topic, .. } => topic.len(),
+            Attempt::Connect { .. } => self.client_id.as_ref().map_or(0, String::len),
+        };
+        subject + self.fix.len() + self.attempt.login().map_or(0, |login| login.len())
     }
 }
 
@@ -67,7 +89,7 @@ impl Denials {
     /// Judges an attempt. A denial is counted and logged, and the error is what the client is told.
     pub(super) fn judge(
         &mut self,
-        login: &Name,
+        login: &LoginName,
         role: &Role,
         operation: Operation,
         topic: &str,
@@ -76,36 +98,20 @@ impl Denials {
         let Some(refusal) = role.refusal(operation, login, topic) else {
             return Ok(());
         };
-        self.total += 1;
-        if self.kinds.len() >= 2 * MAX_KINDS || self.bytes >= 2 * MAX_BYTES {
-            self.forget_oldest();
-        }
-        let attempt = Attempt {
+        let attempt = Attempt::Topic {
             login: login.clone(),
             operation: refusal.operation,
             topic: topic.into(),
         };
-        let denial = self
-            .kinds
-            .entry(attempt)
-            .or_insert_with_key(|attempt| Denial {
-                attempt: attempt.clone(),
-                role: role.name.clone(),
-                fix: String::new(),
-                count: 0,
-                last: now.stamp(),
-                number: 0,
-                quiet_until: 0,
-            });
-        // The fix for a retained publish also allows a plain one.
-        if denial.count == 0 || operation == Operation::Retain {
-            denial.fix = refusal.fix.to_string();
-            self.bytes += denial.bytes();
-        }
-        denial.count += 1;
-        denial.number = self.total;
-        denial.last = now.stamp();
-        if now.uptime() >= denial.quiet_until
+        self.count(&attempt, now, |denial| {
+            denial.role = Some(role.name.clone());
+            // The fix for a retained publish also allows a plain one.
+            if denial.fix.is_empty() || operation == Operation::Retain {
+                denial.fix = refusal.fix.to_string();
+            }
+        });
+        if let Some(denial) = self.kinds.get_mut(&attempt)
+            && now.uptime() >= denial.quiet_until
             && let Some(skipped) = self.pace.admit(now)
         {
             denial.quiet_until = now.uptime() + QUIET_MS;
@@ -119,13 +125,61 @@ impl Denials {
         Err(Fault::new(Code::NotAuthorized, refusal.cause).hint(refusal.fix.hint()))
     }
 
+    /// The handshake logs it.
+    pub(super) fn note_failed_login(
+        &mut self,
+        login: Option<LoginName>,
+        role: Option<String>,
+        address: IpAddr,
+        client_id: &str,
+        now: &Now,
+    ) {
+        let fix = match &login {
+            None => "its name is no login: correct it on the device, or add it with `ctl user add`",
+            Some(login) if login.is_anonymous() => {
+                "it sends no name: give it a login, or set `anonymous` in broker.toml"
+            }
+            Some(_) => {
+                "its password is wrong: correct it on the device, or set another with `ctl user passwd`"
+            }
+        };
+        self.count(&Attempt::Connect { login, address }, now, |denial| {
+            denial.role = role;
+            denial.client_id = Some(roost_text::clipped(client_id, 100).into());
+            denial.fix = fix.into();
+        });
+    }
+
+    fn count(&mut self, attempt: &Attempt, now: &Now, describe: impl FnOnce(&mut Denial)) {
+        self.total += 1;
+        if self.kinds.len() >= 2 * MAX_KINDS || self.bytes >= 2 * MAX_BYTES {
+            self.forget_oldest();
+        }
+        let denial = self.kinds.entry(attempt.clone()).or_insert_with(|| Denial {
+            attempt: attempt.clone(),
+            role: None,
+            client_id: None,
+            fix: String::new(),
+            count: 0,
+            last: now.stamp(),
+            number: 0,
+            quiet_until: 0,
+        });
+        let bytes_before = if denial.count == 0 { 0 } else { denial.bytes() };
+        describe(denial);
+        self.bytes += denial.bytes().saturating_sub(bytes_before);
+        denial.count += 1;
+        denial.number = self.total;
+        denial.last = now.stamp();
+    }
+
     /// As many as are listed, the latest first. Each login gets its latest in before any gets a second.
     fn latest(&self) -> Vec<&Denial> {
         let mut denials: Vec<_> = self.kinds.values().collect();
         denials.sort_unstable_by_key(|denial| Reverse(denial.number));
         let mut of_login = HashMap::<_, usize>::default();
         denials.sort_by_cached_key(|denial| {
-            let later_ones = of_login.entry(&denial.attempt.login).or_default();
+            let later_ones = of_login.entry(denial.attempt.login()).or_default();
             *later_ones += 1;
             *later_ones
         });
@@ -149,10 +203,8 @@ impl Denials {
         self.bytes = self.kinds.values().map(Denial::bytes).sum();
     }
 
-    /// Forgets the denials that the rules no longer cause.
-    pub(super) fn retain(&mut self, still_denied: impl Fn(&Name, Operation, &str) -> bool) {
-        self.kinds
-            .retain(|attempt, _| still_denied(&attempt.login, attempt.operation, &attempt.topic));
+    pub(super) fn retain(&mut self, is_kept: impl Fn(&Attempt) -> bool) {
+        self.kinds.retain(|attempt, _| is_kept(attempt));
     }
 
     pub(super) fn list(&self) -> Vec<Denial> {

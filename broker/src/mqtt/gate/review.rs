@@ -1,8 +1,9 @@
 //! Holding the stored queues to new rules, a few rows at a time. No I/O.
 
+use bytestring::ByteString;
 use foldhash::{HashMap, HashSet};
 use roost_acl::Directory;
-use roost_proto::Name;
+use roost_proto::LoginName;
 
 use super::verdict::{Verdict, verdict};
 use crate::mqtt::{
@@ -24,14 +25,14 @@ pub(crate) struct Review {
     awaited: Option<Commit>,
     /// Later ones were let in under the new rules.
     last_row: RowId,
-    logins: HashMap<SessionKey, Name>,
+    receivers: HashMap<SessionKey, (LoginName, ByteString)>,
     forbidden: Forbidden,
 }
 
 impl Review {
     pub(crate) fn new(
         replaced: Option<Self>,
-        logins: HashMap<SessionKey, Name>,
+        receivers: HashMap<SessionKey, (LoginName, ByteString)>,
         awaited: Option<Commit>,
         last_row: RowId,
     ) -> Self {
@@ -39,7 +40,7 @@ impl Review {
             number: replaced.map_or_else(|| fastrand::u64(..1 << 63), |it| it.number + 1),
             awaited,
             last_row,
-            logins,
+            receivers,
             forbidden: Forbidden::default(),
         }
     }
@@ -61,12 +62,18 @@ impl Review {
         policy: &dyn Policy,
     ) -> Option<RowId> {
         for row in rows.iter().take_while(|row| row.id <= self.last_row) {
-            let Some(login) = self.logins.get(&row.session) else {
+            let Some((login, client_id)) = self.receivers.get(&row.session) else {
                 continue;
             };
             let envelope = policy.envelope(&row.topic);
             let depends_on_author = row.is_vouched && row.packet_id.is_none();
-            match verdict(directory, login, &row.topic, envelope, depends_on_author) {
+            match verdict(
+                directory,
+                (login, client_id),
+                &row.topic,
+                envelope,
+                depends_on_author,
+            ) {
                 Verdict::Remove => _ = self.forbidden.to_remove.insert(row.id),
                 Verdict::Withhold => _ = self.forbidden.to_withhold.insert(row.id),
                 Verdict::Deliver => {}

@@ -1,7 +1,7 @@
 //! What the rules in force mean for a message that is queued already.
 
 use roost_acl::{Directory, Operation};
-use roost_proto::Name;
+use roost_proto::LoginName;
 
 use crate::mqtt::policy::Envelope;
 
@@ -16,7 +16,7 @@ pub(crate) enum Verdict {
 /// `depends_on_author` is for a message that its author has published, and that has never been sent.
 pub(crate) fn verdict(
     directory: &Directory,
-    receiver: &Name,
+    (receiver, client_id): (&LoginName, &str),
     topic: &str,
     envelope: Option<Envelope>,
     depends_on_author: bool,
@@ -25,9 +25,10 @@ pub(crate) fn verdict(
         return Verdict::Remove;
     }
     // A login whose role is missing cannot connect, so its queue can stay as it is.
-    let is_readable = directory
-        .role_of(receiver)
-        .is_none_or(|role| role.allows(Operation::Subscribe, receiver, topic));
+    let is_readable = directory.role_of(receiver).is_none_or(|role| {
+        role.for_client(client_id)
+            .allows(Operation::Subscribe, receiver, topic)
+    });
     let Some(Envelope { author, .. }) = envelope.filter(|envelope| envelope.addressee == *receiver)
     else {
         return if is_readable {
@@ -63,21 +64,18 @@ mod tests {
         authors_role: Option<&'static str>,
         is_addressed: bool,
     ) -> Verdict {
-        let [bob, ana] = ["bob", "ana"].map(Name::known);
-        let mut directory = Directory {
-            rules: RULES.parse().unwrap(),
-            logins: Default::default(),
-        };
+        let [bob, ana] = ["bob", "ana"].map(|name| name.parse::<LoginName>().unwrap());
+        let mut directory = Directory::new(RULES.parse().unwrap(), Default::default());
         for (login, role) in [(&bob, Some(receivers_role)), (&ana, authors_role)] {
             directory
                 .logins
-                .extend(role.map(|role| (login.clone(), Login::of_role(Name::known(role)))));
+                .extend(role.map(|role| (login.clone(), Login::of_role(role.parse().unwrap()))));
         }
         let envelope = is_addressed.then(|| Envelope {
             addressee: bob.clone(),
             author: ana,
         });
-        verdict(&directory, &bob, "to/bob", envelope, true)
+        verdict(&directory, (&bob, "phone"), "to/bob", envelope, true)
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
-use roost_proto::Name;
+use roost_proto::LoginName;
 
 use super::parts::Parts;
 use crate::mqtt::{
@@ -15,7 +15,7 @@ use crate::mqtt::{
 const AT_ONCE: usize = 256;
 
 /// Clears the next few after a topic, and gives their topics. Subscribers get an empty message, as from a client.
-pub(super) fn clear_retained(parts: &mut Parts, login: &Name, after: &str) -> Vec<ByteString> {
+pub(super) fn clear_retained(parts: &mut Parts, login: &LoginName, after: &str) -> Vec<ByteString> {
     let topics = parts.retained.topics_of(login, after).take(AT_ONCE);
     let topics: Vec<_> = topics.cloned().collect();
     let payer = parts.shares.account(login);

@@ -40,12 +40,13 @@ pub(super) fn close(parts: &mut Parts, connection: ConnectionId, fault: Option<F
     parts.sessions[session].detach();
     let expiry_s = parts.sessions[session].expiry_s();
     let now = parts.clock.now();
-    match will.map(|will| will.trigger(expiry_s, now)) {
-        Some((0, will)) => parts.own_publications.push(will),
-        Some((delay_s, will)) => {
-            parts.sessions[session].delay_will(Deadline::after(now, Some(delay_s)), will)
+    if let Some(mut will) = will {
+        match will.trigger(expiry_s, now) {
+            0 => parts.own_publications.push(will.into_publication()),
+            delay_s => {
+                parts.sessions[session].delay_will(Deadline::after(now, Some(delay_s)), will)
+            }
         }
-        None => {}
     }
     if let Some(fault) = fault {
         say_why(

@@ -32,6 +32,7 @@ fn submit(parts: &mut Parts) {
 pub(super) fn flush(parts: &mut Parts) -> Result<(), Fault> {
     for _in_flight_then_open in 0..2 {
         route::publish_own(parts);
+        parts.wills.save_all(&mut parts.store, &mut parts.retained);
         parts.retained.save_all(&mut parts.store);
         parts.store.hurry();
         submit(parts);

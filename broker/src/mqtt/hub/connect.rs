@@ -1,28 +1,28 @@
-//! A CONNECT whose password has been proved.
+//! A CONNECT whose password has been proved, or that needs none.
 
 use std::{net::SocketAddr, num::NonZeroU16};
 
 use bytestring::ByteString;
 use rmqtt_codec::v5;
 use roost_acl::Role;
-use roost_proto::{Name, SecretHash};
+use roost_proto::LoginName;
 
 use super::{close, lifecycle, parts::Parts, route};
 use crate::mqtt::{
     delivery::{Connection, Held, RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM},
-    gate,
+    gate::{self, Identity},
     ids::{ConnectionId, SessionId},
-    publication::Will,
     session::Session,
     shares::{Account, Resource},
     store::Commit,
+    will::Will,
     wire::{Code, Dialect, Fault},
 };
 
 pub(crate) struct Applicant {
     pub(crate) peer: SocketAddr,
     pub(crate) dialect: Dialect,
-    pub(crate) login: (Name, SecretHash),
+    pub(crate) identity: Identity,
     pub(crate) connect: Box<v5::Connect>,
 }
 
@@ -38,18 +38,19 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     let Applicant {
         peer,
         dialect,
-        login,
-        connect,
+        identity,
+        mut connect,
     } = applicant;
-    let role = parts.gate.admit(&login)?;
-    let (login, _) = login;
+    let role = parts.gate.admit(&identity)?;
+    let login = identity.login();
+    check_name_is_present(parts, &login, connect.username.as_deref())?;
     let account = parts.account_of(&login, &role);
     gate::check_client_id(&connect.client_id)?;
-    let will = connect
-        .last_will
-        .as_ref()
-        .map(|will| read_will(parts, &account, &role, will))
-        .transpose()?;
+    let capped_keep_alive = parts
+        .limits
+        .capped_keep_alive(connect.keep_alive)
+        .filter(|_| dialect.v5);
+    connect.keep_alive = capped_keep_alive.unwrap_or(connect.keep_alive);
     let assigned_id = connect
         .client_id
         .is_empty()
@@ -57,6 +58,8 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     let client_id = assigned_id
         .clone()
         .unwrap_or_else(|| ByteString::from(&*connect.client_id));
+
+    let mut will = read_will(parts, &account, &role.for_client(&client_id), &connect)?;
 
     let old = parts.sessions.find(&login, &client_id);
     let may_persist = role.persistent || old.is_some_and(|old| parts.sessions[old].is_guarded());
@@ -75,6 +78,8 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     make_way(parts, &account, old, expiry_s, will.as_ref())?;
     let claim = claim_session(parts, &account, client_id, connect.clean_start, expiry_s);
 
+    arm_will(parts, claim.session, will.as_mut(), connect.keep_alive);
+
     let mut connection =
         Connection::new(&account, peer, dialect, &connect, will, parts.clock.now());
     connection.open(claim.session, claim.commit);
@@ -90,6 +95,7 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
         receive_max: NonZeroU16::new(RECEIVE_MAXIMUM).expect("not 0"),
         max_packet_size: Some(parts.limits.packet_bytes),
         assigned_client_id: assigned_id,
+        server_keepalive_sec: capped_keep_alive,
         topic_alias_max: TOPIC_ALIAS_MAXIMUM,
         user_properties: greeting
             .into_iter()
@@ -107,24 +113,75 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     Ok(id)
 }
 
+/// A client under a former name would use the topics of that name, so it is told the present one instead.
+fn check_name_is_present(
+    parts: &Parts,
+    login: &LoginName,
+    typed: Option<&str>,
+) -> Result<(), Fault> {
+    let directory = parts.gate.directory();
+    let typed = typed.and_then(|typed| typed.parse::<LoginName>().ok());
+    if !typed.is_some_and(|typed| {
+        directory
+            .former_names
+            .contains(&(typed.folded(), login.clone()))
+    }) {
+        return Ok(());
+    }
+    let property = parts.policy.renaming_property();
+    Err(Fault {
+        detail: property.map(|key| Box::new((key, login.to_string()))),
+        ..Fault::new(
+            Code::BadLogin,
+            format!("the login has been renamed to `{login}`"),
+        )
+    })
+}
+
 fn read_will(
     parts: &mut Parts,
     account: &Account,
     role: &Role,
-    will: &v5::LastWill,
-) -> Result<Will, Fault> {
+    connect: &v5::Connect,
+) -> Result<Option<Will>, Fault> {
+    let Some(will) = &connect.last_will else {
+        return Ok(None);
+    };
     let now = parts.clock.now();
     let will = Will::read(will, account.clone(), now)?;
     match parts
         .gate
         .authorize_publish(account.login(), role, will.publication(), now)
     {
-        Ok(()) => Ok(will),
+        Ok(()) => Ok(Some(will)),
+        Err(fault) if role.lenient && fault.code == Code::NotAuthorized => Ok(None),
         Err(fault) => Err(Fault {
             reason: format!("the will is not allowed: {}", fault.reason).into(),
             ..fault
         }),
     }
+}
+
+/// Has the will outlive a crash, in place of any that the client had before the last.
+fn arm_will(parts: &mut Parts, session: SessionId, will: Option<&mut Will>, keep_alive_s: u16) {
+    let session = &parts.sessions[session];
+    let client_id = session.client_id();
+    let mut armed = None;
+    // The policy has its own way to tell that an addressee or a witness is gone.
+    if let Some(will) = will.filter(|_| !session.is_guarded()) {
+        let record = will.record(client_id, keep_alive_s, session.expiry_s());
+        let record = parts.wills.arm(
+            record,
+            &mut parts.store,
+            &mut parts.retained,
+            parts.clock.now(),
+        );
+        will.hold(record.clone());
+        armed = Some(record);
+    }
+    parts
+        .wills
+        .note_return(session.login(), client_id, armed.as_deref());
 }
 
 /// Checks the login's shares, and ends the connection that has the session.

@@ -1,7 +1,7 @@
 //! What follows when stored messages have been read.
 
 use foldhash::HashSet;
-use roost_proto::Name;
+use roost_proto::LoginName;
 use tokio::sync::oneshot;
 
 use super::{parts::Parts, review};
@@ -65,7 +65,7 @@ pub(super) fn pick_among(
 }
 
 /// Takes those of the rows out of a login's queues that have still not been sent.
-pub(super) fn withdraw(parts: &mut Parts, login: &Name, rows: &HashSet<RowId>) {
+pub(super) fn withdraw(parts: &mut Parts, login: &LoginName, rows: &HashSet<RowId>) {
     for id in parts.sessions.ids_of(login) {
         parts.sender().discard_all(id, Loss::Withdrawn, |waiting| {
             waiting.row().is_some_and(|row| rows.contains(&row))

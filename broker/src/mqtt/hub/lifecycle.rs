@@ -2,7 +2,7 @@
 
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
-use roost_proto::Name;
+use roost_proto::LoginName;
 
 use super::parts::Parts;
 use crate::mqtt::{
@@ -56,7 +56,7 @@ pub(super) fn expire(parts: &mut Parts, id: SessionId) {
 }
 
 /// Makes sure that messages queue for an addressee, even one that has never connected.
-pub(super) fn provide(parts: &mut Parts, login: &Name) {
+pub(super) fn provide(parts: &mut Parts, login: &LoginName) {
     let Treatment::Addressee { filter } = parts.treatment_of(login) else {
         return;
     };
@@ -80,6 +80,7 @@ pub(super) fn subscribe(
     filter: ByteString,
     options: SubscriptionOptions,
 ) {
+    parts.sessions[id].note_subscription(&filter);
     if parts.subscriptions.options(id, &filter) != Some(options) {
         parts.sessions[id].save(&mut parts.store, |key| {
             Change::Subscription(key, filter.clone(), Some(options))

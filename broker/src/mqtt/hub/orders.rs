@@ -7,7 +7,7 @@ use bytestring::ByteString;
 use foldhash::HashSet;
 use roost_acl::{NewLogin, Rules};
 use roost_proto::{
-    Name, SecretHash,
+    LoginName, Name, SecretHash,
     usage::{Excess, Share, Usage},
 };
 use roost_store::clock::Now;
@@ -26,9 +26,8 @@ use crate::mqtt::{
 pub(crate) struct Orders<'a>(pub(super) &'a mut Parts);
 
 impl Orders<'_> {
-    pub(crate) fn hash_of(&self, login: &Name) -> Option<SecretHash> {
-        let (_, hash) = self.0.gate.directory().credentials(login)?;
-        Some(hash)
+    pub(crate) fn hash_of(&self, login: &LoginName) -> Option<SecretHash> {
+        self.0.gate.directory().hash_of(login).cloned()
     }
 
     pub(crate) fn add_login(&mut self, login: &NewLogin) -> Result<()> {
@@ -39,15 +38,35 @@ impl Orders<'_> {
         gate::check_roles_are_kept(&self.0.gate.directory(), rules)
     }
 
-    pub(crate) fn remove_login(&mut self, name: &Name) -> Result<()> {
+    pub(crate) fn remove_login(&mut self, name: &LoginName) -> Result<()> {
         revoke::remove_login(self.0, name)
     }
 
-    pub(crate) fn set_rules(&mut self, rules: Rules) {
-        revoke::set_rules(self.0, rules);
+    pub(crate) fn set_rules(&mut self, rules: Rules) -> Result<()> {
+        revoke::set_rules(self.0, rules)
     }
 
-    pub(in crate::mqtt) fn clear_retained(&mut self, login: &Name, after: &str) -> Vec<ByteString> {
+    pub(crate) fn set_password(&mut self, name: &LoginName, hash: SecretHash) -> Result<()> {
+        revoke::set_password(self.0, name, hash)
+    }
+
+    pub(crate) fn lock_out(&mut self, name: &LoginName) {
+        revoke::lock_out(self.0, name);
+    }
+
+    pub(crate) fn set_role(&mut self, name: &LoginName, role: Name) -> Result<()> {
+        revoke::set_role(self.0, name, role)
+    }
+
+    pub(crate) fn rename(&mut self, old: &LoginName, new: &LoginName) -> Result<()> {
+        revoke::rename(self.0, old, new)
+    }
+
+    pub(in crate::mqtt) fn clear_retained(
+        &mut self,
+        login: &LoginName,
+        after: &str,
+    ) -> Vec<ByteString> {
         clear::clear_retained(self.0, login, after)
     }
 
@@ -59,12 +78,12 @@ impl Orders<'_> {
         fetch::pick_among(self.0, rows, pick)
     }
 
-    pub(in crate::mqtt) fn withdraw(&mut self, login: &Name, rows: &HashSet<RowId>) {
+    pub(in crate::mqtt) fn withdraw(&mut self, login: &LoginName, rows: &HashSet<RowId>) {
         fetch::withdraw(self.0, login, rows);
     }
 
     /// The stored messages that are addressed to a login, and have never been sent.
-    pub(crate) fn unsent_rows(&self, login: &Name) -> Vec<RowId> {
+    pub(crate) fn unsent_rows(&self, login: &LoginName) -> Vec<RowId> {
         let sessions = &self.0.sessions;
         let ids = sessions.ids_of(login).into_iter();
         let unsent = ids.flat_map(|id| sessions[id].queue().unsent());
@@ -95,7 +114,7 @@ impl Orders<'_> {
     /// Answers once a client has acknowledged all that is stored for it now. `None` if there is nothing.
     pub(crate) fn when_drained(
         &mut self,
-        login: &Name,
+        login: &LoginName,
         client_id: &str,
     ) -> Option<oneshot::Receiver<()>> {
         let sessions = &self.0.sessions;
@@ -114,11 +133,16 @@ impl Orders<'_> {
     }
 
     /// Of so many logins from a bound on, each with so many of its connections.
-    pub(crate) fn usage(&self, from: Bound<&Name>, logins: usize, clients: usize) -> Vec<Usage> {
+    pub(crate) fn usage(
+        &self,
+        from: Bound<&LoginName>,
+        logins: usize,
+        clients: usize,
+    ) -> Vec<Usage> {
         usage::usage(self.0, from, logins, clients)
     }
 
-    pub(crate) fn notable_shares(&self) -> Vec<(Name, Share)> {
+    pub(crate) fn notable_shares(&self) -> Vec<(LoginName, Share)> {
         usage::notable_shares(self.0)
     }
 

@@ -2,7 +2,7 @@
 
 use roost_acl::Directory;
 use roost_acl::Role;
-use roost_proto::Name;
+use roost_proto::LoginName;
 use roost_store::clock::Clock;
 use std::fmt;
 use tokio::sync::watch;
@@ -19,6 +19,8 @@ use crate::mqtt::{
     session::{Sessions, Subscriptions, Targets},
     shares::{Account, Charge, Rank, Resource, Shares},
     store::{Fetcher, Store},
+    sys::Figures,
+    wills::Wills,
 };
 
 pub(super) struct Parts {
@@ -33,6 +35,8 @@ pub(super) struct Parts {
     pub(super) subscriptions: Subscriptions,
     pub(super) targets: Targets,
     pub(super) retained: Retained,
+    pub(super) wills: Wills,
+    pub(super) figures: Figures,
     pub(super) store: Store,
     /// For what each login has put into the store's open batch.
     pub(super) batch_charges: Vec<Charge>,
@@ -68,6 +72,8 @@ impl Parts {
             subscriptions: Subscriptions::default(),
             targets: Targets::default(),
             retained: Retained::default(),
+            wills: Wills::new(),
+            figures: Figures::new(clock.now().uptime()),
             store,
             connections: Connections::new(clock.now()),
             postponed: Postponed::default(),
@@ -93,7 +99,7 @@ impl Parts {
     }
 
     /// A login's account, with the rank that this role gives it.
-    pub(super) fn account_of(&mut self, login: &Name, role: &Role) -> Account {
+    pub(super) fn account_of(&mut self, login: &LoginName, role: &Role) -> Account {
         let account = self.shares.account(login);
         account.set_rank(match self.policy.treatment(login, role) {
             Treatment::Witness => Rank::Unlimited,
@@ -103,7 +109,7 @@ impl Parts {
         account
     }
 
-    pub(super) fn treatment_of(&self, login: &Name) -> Treatment {
+    pub(super) fn treatment_of(&self, login: &LoginName) -> Treatment {
         self.policy
             .treatment(login, &self.gate.role_of(login).unwrap_or_default())
     }
@@ -112,8 +118,12 @@ impl Parts {
         self.log.complain(self.clock.now(), line);
     }
 
+    pub(super) fn update_figures(&mut self) {
+        self.figures
+            .update(self.metrics(), self.clock.now().uptime());
+    }
+
     pub(super) fn metrics(&self) -> Metrics {
-        let totals = self.log.totals();
         Metrics {
             connections: self.shares.total(Resource::Connections),
             sessions: self.sessions.len(),
@@ -126,9 +136,7 @@ impl Parts {
             stored_queue_bytes: self.shares.total(Resource::Store),
             retained_messages: self.retained.len(),
             is_store_failing: self.store.failing().is_some(),
-            received: totals.received,
-            delivered: totals.delivered,
-            dropped: totals.dropped,
+            totals: self.log.totals(),
             denials: self.gate.denials_total(),
             commits: self.store.commits_ended(),
         }

@@ -19,7 +19,14 @@ pub(super) fn restore(
     retained: Vec<RetainedMessage>,
 ) -> Result<()> {
     let stored = reader.restore()?;
-    parts.gate.extend_logins(stored.logins);
+    parts.gate.edit(|directory| {
+        directory.logins.extend(stored.logins);
+        directory.former_names.extend(stored.former_names);
+        Ok(())
+    })?;
+    for will in stored.wills {
+        parts.wills.restore(will, parts.clock.now());
+    }
     let mut by_key = HashMap::default();
     for record in stored.sessions {
         let key = record.key;
@@ -29,6 +36,7 @@ pub(super) fn restore(
     }
     for (key, filter, options) in stored.subscriptions {
         if let Some(&id) = by_key.get(&key) {
+            parts.sessions[id].note_subscription(&filter);
             parts
                 .subscriptions
                 .insert(id, parts.sessions[id].account(), filter, options);
@@ -42,7 +50,9 @@ pub(super) fn restore(
     for retained in retained {
         parts.retained.load(retained, &mut parts.shares);
     }
-    restore_queues(parts, reader, &by_key)
+    restore_queues(parts, reader, &by_key)?;
+    parts.update_figures();
+    Ok(())
 }
 
 /// Addressed messages whose deadlines the clock cannot judge.

@@ -5,7 +5,7 @@
 use anyhow::Result;
 use foldhash::HashMap;
 use roost_host::report;
-use roost_proto::Name;
+use roost_proto::LoginName;
 
 use super::parts::Parts;
 use crate::mqtt::{
@@ -27,7 +27,7 @@ pub(super) fn begin(parts: &mut Parts, may_be_affected: impl Fn(&Session) -> boo
             .filter(|_| is_picked || session.queue().is_under_review())
         {
             session.queue_mut().begin_review();
-            logins.insert(key, session.login().clone());
+            logins.insert(key, (session.login().clone(), session.client_id().clone()));
         }
     }
     if logins.is_empty() {
@@ -101,7 +101,7 @@ fn apply(parts: &mut Parts, forbidden: &Forbidden, is_whole: bool) {
     }
 }
 
-pub(super) fn log_removed(login: &Name, count: usize) {
+pub(super) fn log_removed(login: &LoginName, count: usize) {
     if count > 0 {
         tracing::warn!(
             "removed {count} queued messages of login {login}: their grant or their sender is gone"

@@ -1,12 +1,13 @@
 //! Changes to logins and rules, and making all that exists obey them at once.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytestring::ByteString;
 use roost_acl::{NewLogin, Operation, Role, Rules};
-use roost_proto::{Name, filter};
+use roost_proto::{LoginName, Name, SecretHash, filter};
 
 use super::{close, lifecycle, parts::Parts, review};
 use crate::mqtt::{
+    gate::logins,
     ids::SessionId,
     message::Message,
     policy::{Loss, Treatment},
@@ -17,22 +18,74 @@ use crate::mqtt::{
 };
 
 pub(super) fn add_login(parts: &mut Parts, new: &NewLogin) -> Result<()> {
-    let added = parts.gate.add_login(new)?;
-    if added.locks_out {
-        for id in parts.sessions.ids_of(&new.name) {
-            disconnect(parts, id, "the login has a new password".into());
-        }
+    if parts.gate.edit(|directory| logins::add(directory, new))? {
+        lock_out(parts, &new.name);
     }
-    parts
-        .store
-        .change(Change::Login(new.name.clone(), Some(added.login)));
-    lifecycle::provide(parts, &new.name);
+    save_login(parts, &new.name);
     Ok(())
 }
 
-pub(super) fn remove_login(parts: &mut Parts, name: &Name) -> Result<()> {
-    parts.gate.remove_login(name)?;
-    parts.store.change(Change::Login(name.clone(), None));
+/// Its clients stay until [`lock_out`].
+pub(super) fn set_password(parts: &mut Parts, name: &LoginName, hash: SecretHash) -> Result<()> {
+    parts
+        .gate
+        .edit(|directory| logins::set_password(directory, name, hash))?;
+    parts.gate.forget_failed_logins(name);
+    save_login(parts, name);
+    Ok(())
+}
+
+pub(super) fn lock_out(parts: &mut Parts, name: &LoginName) {
+    for id in parts.sessions.ids_of(name) {
+        disconnect(parts, id, "the login has a new password".into());
+    }
+}
+
+pub(super) fn set_role(parts: &mut Parts, name: &LoginName, role: Name) -> Result<()> {
+    parts
+        .gate
+        .edit(|directory| logins::set_role(directory, name, role))?;
+    enforce(parts, &parts.sessions.ids_of(name));
+    // What it has addressed to others stands or falls with its grants too.
+    review::begin(parts, |session| {
+        session.login() == name || session.is_guarded()
+    });
+    save_login(parts, name);
+    Ok(())
+}
+
+/// Its sessions end, so nothing may wait in them.
+pub(super) fn rename(parts: &mut Parts, old: &LoginName, new: &LoginName) -> Result<()> {
+    let sessions = parts.sessions.ids_of(old);
+    let is_idle = sessions
+        .iter()
+        .all(|&id| parts.sessions[id].queue().len() == 0);
+    ensure!(is_idle, "messages are still queued for `{old}`");
+    parts
+        .gate
+        .edit(|directory| logins::rename(directory, old, new))?;
+    parts.store.change(Change::Rename {
+        old: old.clone(),
+        new: new.clone(),
+    });
+    enforce(parts, &sessions);
+    lifecycle::provide(parts, new);
+    Ok(())
+}
+
+fn save_login(parts: &mut Parts, name: &LoginName) {
+    let login = parts.gate.directory().login(name).cloned();
+    parts.store.change(Change::Login(name.clone(), login));
+    lifecycle::provide(parts, name);
+}
+
+pub(super) fn remove_login(parts: &mut Parts, name: &LoginName) -> Result<()> {
+    parts
+        .gate
+        .edit(|directory| logins::remove(directory, name))?;
+    parts.gate.forget_failed_logins(name);
+    parts.wills.forget_login(name);
+    save_login(parts, name);
     enforce(parts, &parts.sessions.ids_of(name));
     // What it has addressed to others goes with it. Only a main session knows who its authors are.
     let author = parts.shares.account(name);
@@ -43,14 +96,18 @@ pub(super) fn remove_login(parts: &mut Parts, name: &Name) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn set_rules(parts: &mut Parts, rules: Rules) {
-    parts.gate.set_rules(rules);
+pub(super) fn set_rules(parts: &mut Parts, rules: Rules) -> Result<()> {
+    parts.gate.edit(|directory| {
+        directory.rules = rules;
+        Ok(())
+    })?;
     enforce(parts, &parts.sessions.ids());
     review::begin(parts, Session::is_stored);
-    let logins: Vec<Name> = parts.gate.directory().logins.keys().cloned().collect();
+    let logins: Vec<LoginName> = parts.gate.directory().logins.keys().cloned().collect();
     for login in &logins {
         lifecycle::provide(parts, login);
     }
+    Ok(())
 }
 
 fn disconnect(parts: &mut Parts, id: SessionId, reason: String) {
@@ -67,6 +124,7 @@ fn disconnect(parts: &mut Parts, id: SessionId, reason: String) {
 
 /// Ends whatever the present logins and rules do not allow these sessions, other than their stored messages.
 fn enforce(parts: &mut Parts, ids: &[SessionId]) {
+    parts.gate.forget_stale_denials();
     for &id in ids {
         let reason = enforce_on_session(parts, id);
         enforce_on_held_messages(parts, id);
@@ -101,7 +159,7 @@ fn enforce_on_session(parts: &mut Parts, id: SessionId) -> Option<String> {
         return None;
     } else {
         session.disown();
-        reason = Some("the login has been removed".to_owned());
+        reason = Some("the login has been removed or renamed".to_owned());
     }
     if session.is_witness() {
         return None;
@@ -131,6 +189,9 @@ fn enforce_on_session(parts: &mut Parts, id: SessionId) -> Option<String> {
     for (text, refusal) in refusals {
         lifecycle::unsubscribe(parts, id, &text);
         reason.get_or_insert(refusal.cause);
+    }
+    for text in parts.subscriptions.filters_of(id) {
+        parts.sessions[id].note_subscription(text);
     }
     reason
 }

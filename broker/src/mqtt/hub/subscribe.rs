@@ -1,7 +1,10 @@
 //! SUBSCRIBE and UNSUBSCRIBE.
 
 use bytestring::ByteString;
-use rmqtt_codec::v5::{self, RetainHandling, UnsubscribeAckReason};
+use rmqtt_codec::{
+    types::QoS,
+    v5::{self, RetainHandling, UnsubscribeAckReason},
+};
 use roost_proto::filter::{self, is_clean_text};
 use roost_text::quoted;
 
@@ -9,8 +12,8 @@ use super::{lifecycle, parts::Parts, relieve};
 use crate::mqtt::{
     delivery::{Held, Offer},
     ids::{Peer, SessionId},
-    message::SendOptions,
-    session,
+    message::{RetainedMessage, SendOptions},
+    session::{self, Session},
     store::SubscriptionOptions,
     wire::{Code, Fault},
 };
@@ -39,6 +42,7 @@ pub(super) fn on_subscribe(
     }
     let mut outcomes = Vec::new();
     let mut replays = Vec::new();
+    let mut withheld = None;
     for (text, asked) in &packet.topic_filters {
         let is_new = parts.subscriptions.options(peer.session, text).is_none();
         if let Err(fault) = admit(parts, peer.session, text, is_new) {
@@ -53,6 +57,7 @@ pub(super) fn on_subscribe(
         };
         lifecycle::subscribe(parts, peer.session, ByteString::from(&**text), options);
         outcomes.push(Ok(asked.qos));
+        withheld = withheld.or_else(|| withholding(&parts.sessions[peer.session], text));
         let wants_retained = asked.retain_handling == RetainHandling::AtSubscribe
             || (is_new && asked.retain_handling == RetainHandling::AtSubscribeNew);
         if wants_retained && !text.starts_with("$share/") {
@@ -63,7 +68,7 @@ pub(super) fn on_subscribe(
     parts
         .connections
         .send_after(peer.connection, commit, Held::Promise, |dialect, out| {
-            dialect.sub_ack(out, packet.packet_id, &outcomes);
+            dialect.sub_ack(out, packet.packet_id, &outcomes, withheld);
         });
     parts.connections[peer.connection].outbox_mut().fence();
     let mut stored_so_far = 0;
@@ -72,6 +77,11 @@ pub(super) fn on_subscribe(
         relieve::relieve_if_pressed(parts);
     }
     Ok(())
+}
+
+fn withholding(session: &Session, text: &str) -> Option<String> {
+    let (_, inner) = filter::split_shared(text)?;
+    session.role().withholding(session.login(), inner)
 }
 
 fn admit(parts: &mut Parts, id: SessionId, text: &str, is_new: bool) -> Result<(), Fault> {
@@ -109,9 +119,16 @@ fn replay_retained(
     subscription: SubscriptionOptions,
     stored_so_far: &mut u64,
 ) -> Result<(), Fault> {
-    let found = parts
+    let mut found = parts
         .retained
         .search(filter, &parts.limits, parts.clock.now())?;
+    let figures = parts.figures.matching(filter).into_iter();
+    found.extend(figures.map(|message| RetainedMessage {
+        message,
+        qos: QoS::AtMostOnce,
+        login: None,
+    }));
+    found.retain(|retained| parts.sessions[id].may_read(&retained.message.topic));
     if found.is_empty() {
         return Ok(());
     }

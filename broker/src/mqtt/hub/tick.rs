@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use rmqtt_codec::types::QoS;
 use roost_store::clock::Reading;
 
 use super::{close, lifecycle, parts::Parts, relieve};
 use crate::mqtt::{
     policy::Loss,
+    publication::{Origin, Publication},
     store::Change,
+    will::Will,
     wire::{Code, Fault},
 };
 
@@ -22,6 +25,11 @@ pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
             .store
             .change(Change::Boot(parts.clock.now().boot().clone()));
     }
+    // Before this tick gives up any will: those are published only after it.
+    parts
+        .wills
+        .tend(&mut parts.store, &mut parts.retained, parts.clock.now());
+    publish_overdue_wills(parts);
     for id in parts.connections.tick(parts.clock.now()) {
         close::close(
             parts,
@@ -39,6 +47,7 @@ pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
     }
     if count.is_multiple_of(10 * TICKS_PER_SECOND) {
         parts.retained.expire(parts.clock.now(), &mut parts.store);
+        publish_figures(parts);
         parts.sessions.shrink();
         parts.subscriptions.shrink();
         parts.connections.shrink();
@@ -47,7 +56,38 @@ pub(super) fn tick(parts: &mut Parts, count: u64, clocks: Reading) {
     parts.sender().resume_stalled();
 }
 
+/// The rules may have changed since they were stored.
+fn publish_overdue_wills(parts: &mut Parts) {
+    for will in parts.wills.take_overdue(parts.clock.now()) {
+        let role = parts.gate.role_of(&will.login).unwrap_or_default();
+        if role.for_client(&will.client_id).allows_publish(
+            &will.login,
+            &will.message.topic,
+            will.retain,
+        ) {
+            let payer = parts.shares.account(&will.login);
+            parts
+                .own_publications
+                .push(Will::overdue(&will, payer, parts.clock.now()));
+        }
+    }
+}
+
+fn publish_figures(parts: &mut Parts) {
+    let payer = parts
+        .shares
+        .account(&"$SYS".parse().expect("a login's name"));
+    for message in parts.figures.all() {
+        let notice = Publication::notice(message, Origin::Broker, payer.clone());
+        parts.own_publications.push(Publication {
+            qos: QoS::AtMostOnce,
+            ..notice
+        });
+    }
+}
+
 fn close_second(parts: &mut Parts) {
+    parts.update_figures();
     // A share also shrinks when others take more.
     relieve::relieve(parts);
     relieve::thin_out_crowds(parts);

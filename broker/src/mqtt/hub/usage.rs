@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use foldhash::HashMap;
 use roost_proto::{
-    Name,
+    LoginName,
     usage::{Client, Rates, Share, Usage},
 };
 
@@ -14,7 +14,7 @@ use crate::mqtt::shares::{Account, Resource};
 /// Of the logins from a bound on, each with so many of its connections.
 pub(super) fn usage(
     parts: &Parts,
-    from: Bound<&Name>,
+    from: Bound<&LoginName>,
     logins: usize,
     clients: usize,
 ) -> Vec<Usage> {
@@ -66,7 +66,7 @@ pub(super) fn usage(
 }
 
 /// Each share of which its login uses a hundredth or more.
-pub(super) fn notable_shares(parts: &Parts) -> Vec<(Name, Share)> {
+pub(super) fn notable_shares(parts: &Parts) -> Vec<(LoginName, Share)> {
     let mut notable = Vec::new();
     for account in parts.shares.accounts(Bound::Unbounded) {
         let is_notable = |&it: &Resource| account.used(it) > account.share(it) / 100;

@@ -1,19 +1,17 @@
 //! Starting a task for each new socket.
 
-use std::{rc::Rc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
+use super::{context::Net, handshake, secure::TlsSettings};
 use tokio::{net::TcpListener, task};
-use tokio_rustls::TlsAcceptor;
-
-use super::{context::Net, handshake};
 
 /// What the kernel keeps unsent for one socket. By itself it takes megabytes for each client that has stopped reading.
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 256 << 10;
 
-pub(crate) async fn accept(net: Rc<Net>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+pub(crate) async fn accept(net: Rc<Net>, listener: TcpListener, tls: Option<Arc<dyn TlsSettings>>) {
     loop {
-        let (socket, peer) = match listener.accept().await {
+        let (socket, mut peer) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
                 net.complain(format_args!("cannot accept a connection: {error}"));
@@ -21,6 +19,8 @@ pub(crate) async fn accept(net: Rc<Net>, listener: TcpListener, tls: Option<TlsA
                 continue;
             }
         };
+        // A listener for both families sees IPv4 clients as IPv6 ones.
+        peer.set_ip(peer.ip().to_canonical());
         _ = socket.set_nodelay(true);
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES);

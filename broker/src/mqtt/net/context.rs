@@ -3,17 +3,20 @@
 use std::{
     cell::{RefCell, RefMut},
     fmt,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
+    net::SocketAddr,
 };
 
-use rmqtt_codec::v5::Packet;
-use roost_auth::password::Verifier;
-use roost_proto::{Name, SecretHash};
+use rmqtt_codec::v5::{Connect, Packet};
+
 use tokio::sync::watch;
 
-use super::{lobby::Lobby, rounds::Rounds, stream::READ_BYTES};
-use crate::mqtt::{limits::Limits, shared::SharedHub};
+use super::{
+    door::{Door, Way},
+    lobby::Lobby,
+    rounds::Rounds,
+    stream::READ_BYTES,
+};
+use crate::mqtt::{gate::Identity, limits::Limits, shared::SharedHub, wire::Fault};
 
 /// One buffer for all reads and one for their packets, so that an idle connection has neither.
 pub(super) struct Scratch {
@@ -24,7 +27,7 @@ pub(super) struct Scratch {
 pub(crate) struct Net {
     hub: SharedHub,
     limits: Limits,
-    verifier: Arc<Verifier>,
+    door: Door,
     is_open: watch::Receiver<bool>,
     lobby: RefCell<Lobby>,
     rounds: Rounds,
@@ -36,7 +39,7 @@ impl Net {
         hub: SharedHub,
         limits: Limits,
         sockets: usize,
-        verifier: Arc<Verifier>,
+        door: Door,
         is_open: watch::Receiver<bool>,
     ) -> Self {
         let scratch = Scratch {
@@ -46,7 +49,7 @@ impl Net {
         Self {
             hub,
             limits,
-            verifier,
+            door,
             is_open,
             lobby: RefCell::new(Lobby::new(&limits, sockets)),
             rounds: Rounds::default(),
@@ -70,21 +73,24 @@ impl Net {
         self.hub.step(|hub| hub.complain(line));
     }
 
-    /// The login, if the password is its own. It returns only once that login may come in.
-    pub(super) async fn log_in(
-        &self,
-        from: IpAddr,
-        name: &str,
-        password: &[u8],
-    ) -> Option<(Name, SecretHash)> {
-        let login = self.hub.peek(|hub| hub.credentials(name));
-        let is_proved = self.verifier.verify(from, login.clone(), password).await;
-        let login = login.filter(|_| is_proved)?;
+    /// It returns only once that login may come in.
+    pub(super) async fn log_in(&self, way: Way, connect: &Connect) -> Result<Identity, Fault> {
+        let name = connect.username.as_deref().filter(|name| !name.is_empty());
+        let password = connect.password.as_deref().unwrap_or_default();
+        let candidates = name.map(|name| self.hub.peek(|hub| hub.candidates(name)));
+        let identity = self
+            .door
+            .identify(way, candidates, password)
+            .await
+            .inspect_err(|_| {
+                self.hub
+                    .step(|hub| hub.note_failed_login(name, way.from, &connect.client_id));
+            })?;
         // A witness would miss what others publish before it has subscribed.
-        if !*self.is_open.borrow() && !self.hub.peek(|hub| hub.is_witness(&login.0)) {
+        if !*self.is_open.borrow() && !self.hub.peek(|hub| hub.is_witness(&identity.login())) {
             _ = self.is_open.clone().wait_for(|is_open| *is_open).await;
         }
-        Some(login)
+        Ok(identity)
     }
 
     pub(crate) fn rounds(&self) -> &Rounds {

@@ -1,6 +1,8 @@
 //! From an accepted socket to a connection in the hub: TLS, WebSocket, CONNECT and the password, within one deadline.
 
-use std::{cell::Cell, future::poll_fn, net::SocketAddr, pin::pin, rc::Rc, time::Duration};
+use std::{
+    cell::Cell, future::poll_fn, net::SocketAddr, pin::pin, rc::Rc, sync::Arc, time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rmqtt_codec::v5::{Connect, Packet};
@@ -12,14 +14,16 @@ use tokio::{
     task,
     time::timeout,
 };
-use tokio_rustls::TlsAcceptor;
+
 use tokio_util::io::InspectReader;
 
 use super::{
     context::Net,
+    door::Way,
     input::Input,
     lobby::LARGE_BYTES,
     pump::Pump,
+    secure::{self, TlsSettings},
     stream::{LINGER, Stream, close_gently},
     websocket,
 };
@@ -41,7 +45,7 @@ pub(super) async fn perform(
     net: &Net,
     socket: TcpStream,
     peer: SocketAddr,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<dyn TlsSettings>>,
 ) -> Option<Pump<'_>> {
     let bytes_read = Rc::new(Cell::new(0));
     let mut steps = pin!(try_perform(net, socket, bytes_read.clone(), peer, tls));
@@ -80,15 +84,21 @@ async fn try_perform(
     socket: TcpStream,
     bytes_read: Rc<Cell<u64>>,
     peer: SocketAddr,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<dyn TlsSettings>>,
 ) -> Result<Option<Pump<'_>>> {
+    let way = Way {
+        from: peer.ip(),
+        is_tls: tls.is_some(),
+    };
     // Counted below TLS and WebSocket, which pass on nothing until a whole record or message is there.
     let counter = bytes_read.clone();
     let socket = InspectReader::new(socket, move |bytes: &[u8]| {
         counter.update(|count| count + bytes.len() as u64)
     });
     let mut stream: Box<dyn Stream> = match tls {
-        Some(tls) => Box::new(Box::pin(tls.accept(socket)).await.context("TLS failed")?),
+        Some(tls) => Box::pin(secure::accept(socket, tls))
+            .await
+            .context("TLS failed")?,
         None => Box::new(socket),
     };
     let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
@@ -126,7 +136,7 @@ async fn try_perform(
             .ok()
             .and_then(|connect| connect.username.as_deref()),
     );
-    match async { log_in(net, peer, dialect, connect?).await }.await {
+    match async { log_in(net, peer, way, dialect, connect?).await }.await {
         Ok(id) => {
             websocket::trust(&mut *stream);
             let input = Input::new(decoder, packets, decoded);
@@ -159,7 +169,7 @@ fn describe(net: &Net, typed: Option<&str>) -> String {
     let Some(typed) = typed else {
         return "a client".into();
     };
-    match net.hub().peek(|hub| hub.credentials(typed)) {
+    match net.hub().peek(|hub| hub.candidates(typed).pop()) {
         Some((name, _)) => format!("login {}", quoted(&name)),
         None => "an unknown login".into(),
     }
@@ -168,6 +178,7 @@ fn describe(net: &Net, typed: Option<&str>) -> String {
 async fn log_in(
     net: &Net,
     peer: SocketAddr,
+    way: Way,
     dialect: Dialect,
     connect: Box<Connect>,
 ) -> Result<ConnectionId, Fault> {
@@ -182,26 +193,12 @@ async fn log_in(
             "there is authentication data without a method",
         ));
     }
-    let Some(name) = &connect.username else {
-        let fault = Fault::new(Code::NotAuthorized, "nobody connects without a login");
-        return Err(fault.hint("make one with `ctl user add`"));
-    };
-    let login = net
-        .log_in(
-            peer.ip(),
-            name,
-            connect.password.as_deref().unwrap_or_default(),
-        )
-        .await;
-    let login = login.ok_or(Fault::new(
-        Code::BadLogin,
-        "the name or the password is wrong",
-    ))?;
+    let identity = net.log_in(way, &connect).await?;
     net.hub().step(|hub| {
         hub.connect(Applicant {
             peer,
             dialect,
-            login,
+            identity,
             connect,
         })
     })

@@ -158,6 +158,9 @@ impl<'a> Pump<'a> {
             if ready!(outcome).is_err() || read.filled().is_empty() {
                 return Poll::Ready(Flow::Ended);
             }
+            self.net
+                .hub()
+                .peek(|hub| hub.count_bytes(read.filled().len(), 0));
             self.input.decode(read.filled(), packets);
         }
         let is_between_packets = !packets.is_empty() || self.input.has_left_over();
@@ -198,6 +201,7 @@ impl<'a> Pump<'a> {
             }
             let written = ready!(stream.as_mut().poll_write(cx, outbox.unwritten()))?;
             has_freed = outbox.advance(written);
+            hub.count_bytes(0, written);
             hub.note_movement(id);
             Poll::Ready(if written == 0 {
                 Err(io::Error::from(io::ErrorKind::WriteZero))

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use bytestring::ByteString;
 use foldhash::{HashMap, HashSet};
-use roost_proto::Name;
+use roost_proto::LoginName;
 use slab::Slab;
 
 use super::state::Session;
@@ -23,7 +23,7 @@ pub(crate) struct Sessions {
     slab: Slab<(u64, Session)>,
     last_serial: u64,
     /// A session belongs to a login and a client id together, so no login can take over another's.
-    by_client: HashMap<(Name, ByteString), SessionId>,
+    by_client: HashMap<(LoginName, ByteString), SessionId>,
     /// Those whose next message cannot be had until a commit has ended, memory is free, or time has passed.
     stalled: HashSet<SessionId>,
 }
@@ -54,7 +54,7 @@ impl Sessions {
         self.by_client.shrink_to(2 * self.slab.len());
     }
 
-    pub(crate) fn find(&self, login: &Name, client_id: &ByteString) -> Option<SessionId> {
+    pub(crate) fn find(&self, login: &LoginName, client_id: &ByteString) -> Option<SessionId> {
         self.by_client
             .get(&(login.clone(), client_id.clone()))
             .copied()
@@ -80,7 +80,7 @@ impl Sessions {
         self.iter().map(|(id, _)| id).collect()
     }
 
-    pub(crate) fn ids_of(&self, login: &Name) -> Vec<SessionId> {
+    pub(crate) fn ids_of(&self, login: &LoginName) -> Vec<SessionId> {
         self.iter()
             .filter(|(_, session)| session.login() == login)
             .map(|(id, _)| id)

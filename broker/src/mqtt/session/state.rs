@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytestring::ByteString;
 use foldhash::HashMap;
-use roost_acl::{Role, WhenFull};
-use roost_proto::Name;
+use roost_acl::{Access, Operation, Role, WhenFull};
+use roost_proto::{LoginName, filter};
 use roost_store::clock::Now;
 use roost_text::quoted;
 
@@ -18,6 +18,7 @@ use crate::mqtt::{
     publication::Publication,
     shares::{Account, Charge, Rank, Resource},
     store::{Change, Commit, RowId, SessionKey, SessionRecord, Store},
+    will::Will,
     wire::Fault,
 };
 
@@ -36,6 +37,8 @@ pub(crate) struct Session {
     _counted: Charge,
     client_id: ByteString,
     role: Arc<Role>,
+    /// One of its filters matches topics that its role may not read.
+    is_screened: bool,
     /// It holds addressed messages, or is a witness's. Whatever its role says, it is kept and drops nothing.
     is_guarded: bool,
     is_witness: bool,
@@ -54,7 +57,7 @@ pub(crate) struct Session {
     unread: Option<Box<Unread>>,
     /// QoS 2 packet ids that the client has not released, each with the commit that stores its message.
     received: HashMap<u16, Option<Commit>>,
-    delayed_will: Option<Box<(Deadline, Publication)>>,
+    delayed_will: Option<(Deadline, Box<Will>)>,
     /// Messages dropped from its full queue since that was last logged.
     unlogged_drops: u64,
     /// The uptime before which further drops are only counted.
@@ -73,6 +76,7 @@ impl Session {
             _counted: account.charge(Resource::Sessions, key.is_some().into()),
             client_id,
             role: Arc::default(),
+            is_screened: false,
             is_guarded: false,
             is_witness: false,
             key,
@@ -116,7 +120,7 @@ impl Session {
         let will = self
             .delayed_will
             .as_ref()
-            .map_or(0, |will| will.1.message.size());
+            .map_or(0, |will| will.1.publication().message.size());
         let packet_ids = self.received.len().saturating_sub(USUAL_PACKET_IDS) as u64;
         self.memory.set(
             SESSION_BYTES + (self.client_id.len() + will) as u64 + packet_ids * PACKET_ID_BYTES,
@@ -129,7 +133,7 @@ impl Session {
     }
 
     #[inline]
-    pub(crate) fn login(&self) -> &Name {
+    pub(crate) fn login(&self) -> &LoginName {
         self.account().login()
     }
 
@@ -211,10 +215,24 @@ impl Session {
         &mut self.queue
     }
 
+    /// Each of its subscriptions must then be [noted](Self::note_subscription) again.
     pub(crate) fn set_role(&mut self, role: Arc<Role>, treatment: &Treatment) {
-        self.role = role;
+        self.role = role.for_client(&self.client_id);
+        self.is_screened = false;
         self.is_witness |= *treatment == Treatment::Witness;
         self.is_guarded |= *treatment != Treatment::Ordinary;
+    }
+
+    pub(crate) fn note_subscription(&mut self, text: &str) {
+        let inner = filter::split_shared(text).map_or(text, |(_, inner)| inner);
+        self.is_screened |=
+            !self.is_witness && self.role.access_to(self.login(), inner) != Access::Whole;
+    }
+
+    /// For a topic that one of its subscriptions matches.
+    #[inline]
+    pub(crate) fn may_read(&self, topic: &str) -> bool {
+        !self.is_screened || self.role.allows(Operation::Subscribe, self.login(), topic)
     }
 
     /// Its login has been removed, so it may do and keep nothing.
@@ -402,8 +420,8 @@ impl Session {
         count
     }
 
-    pub(crate) fn delay_will(&mut self, due: Deadline, will: Publication) {
-        self.delayed_will = Some(Box::new((due, will)));
+    pub(crate) fn delay_will(&mut self, due: Deadline, will: Box<Will>) {
+        self.delayed_will = Some((due, will));
         self.recount_memory();
     }
 
@@ -411,11 +429,11 @@ impl Session {
         &mut self,
         test: impl FnOnce(Deadline, &Publication) -> bool,
     ) -> Option<Publication> {
-        let (_, will) = *self
+        let (_, will) = self
             .delayed_will
-            .take_if(|delayed| test(delayed.0, &delayed.1))?;
+            .take_if(|(due, will)| test(*due, will.publication()))?;
         self.recount_memory();
-        Some(will)
+        Some(will.into_publication())
     }
 
     pub(crate) fn note_drop(&mut self) {

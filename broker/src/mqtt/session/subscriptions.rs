@@ -11,6 +11,7 @@ use super::{registry::Sessions, targets::Targets};
 use crate::mqtt::{
     ids::SessionId,
     limits::Limits,
+    message::Message,
     publication::Publication,
     router::{FilterId, Router},
     shares::{Account, Charge, Resource},
@@ -207,16 +208,18 @@ impl Subscriptions {
         targets: &mut Targets,
     ) {
         let publisher = publication.origin.publisher();
-        let size = publication.message.size();
+        let topic = &*publication.message.topic;
         let mut chosen = Vec::new();
         self.router.route(&publication.message.topic, |audience| {
             for (_, &Subscriber { session, options }) in &audience.subscribers {
-                if !(options.no_local && Some(session) == publisher) {
+                if !(options.no_local && Some(session) == publisher)
+                    && sessions[session].may_read(topic)
+                {
                     targets.merge(session, options, publication);
                 }
             }
             for members in audience.groups.values_mut() {
-                chosen.push(take_turn(members, sessions, size, limits));
+                chosen.extend(take_turn(members, sessions, &publication.message, limits));
             }
         });
         // Each shared subscription delivers a copy of its own, also to a session that gets another.
@@ -226,21 +229,27 @@ impl Subscriptions {
     }
 }
 
-/// In turn, but a member that is connected and has room comes before one that is not.
+/// In turn, but a member that is connected and has room comes before one that is not. One that may not read it gets no turn.
 fn take_turn(
     members: &mut VecDeque<Subscriber>,
     sessions: &Sessions,
-    size: usize,
+    message: &Message,
     limits: &Limits,
-) -> Subscriber {
-    let has_room = |member: &Subscriber| !sessions[member.session].queue().is_full(size, limits);
+) -> Option<Subscriber> {
+    let may_read = |member: &Subscriber| sessions[member.session].may_read(&message.topic);
+    let has_room = |member: &Subscriber| {
+        may_read(member)
+            && !sessions[member.session]
+                .queue()
+                .is_full(message.size(), limits)
+    };
     let is_ready =
         |member: &Subscriber| sessions[member.session].connection().is_some() && has_room(member);
     let ready = members.iter().position(is_ready);
     let place = ready
         .or_else(|| members.iter().position(has_room))
-        .unwrap_or(0);
+        .or_else(|| members.iter().position(may_read))?;
     let member = members[place];
     members.rotate_left(place + 1);
-    member
+    Some(member)
 }

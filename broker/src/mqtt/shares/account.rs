@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, fmt, rc::Rc, task::Waker};
 
-use roost_proto::{Name, usage::Share};
+use roost_proto::{LoginName, usage::Share};
 use roost_share::share_of;
 
 use super::{
@@ -63,7 +63,7 @@ pub(crate) enum Rank {
 }
 
 struct Holdings {
-    login: Name,
+    login: LoginName,
     pool: Rc<Pool>,
     rank: Cell<Rank>,
     used: Amounts,
@@ -95,7 +95,7 @@ impl fmt::Debug for Account {
 }
 
 impl Account {
-    pub(super) fn open(login: Name, pool: Rc<Pool>) -> Self {
+    pub(super) fn open(login: LoginName, pool: Rc<Pool>) -> Self {
         Self(Rc::new(Holdings {
             login,
             pool,
@@ -111,10 +111,10 @@ impl Account {
 
     /// One that is no login's, and whose charges count against nobody.
     pub(crate) fn alone(limits: &Limits) -> Self {
-        Self::open(Name::known("nobody"), Rc::new(Pool::new(limits)))
+        Self::open("nobody".parse().unwrap(), Rc::new(Pool::new(limits)))
     }
 
-    pub(crate) fn login(&self) -> &Name {
+    pub(crate) fn login(&self) -> &LoginName {
         &self.0.login
     }
 
@@ -376,7 +376,7 @@ mod tests {
             ..Limits::default()
         };
         let pool = Rc::new(Pool::new(&limits));
-        [(); N].map(|()| Account::open(Name::known("lamp"), pool.clone()))
+        [(); N].map(|()| Account::open("lamp".parse().unwrap(), pool.clone()))
     }
 
     fn connect_all(account: &Account) -> Vec<Charge> {

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
 use roost_acl::Login;
-use roost_proto::Name;
+use roost_proto::{Digest, LoginName};
 use roost_store::{
     clock::{Boot, Stamp},
     db::{self, Cached},
@@ -15,13 +15,14 @@ use rusqlite::{Connection, params};
 use super::{
     ids::{RowId, SessionKey},
     row::Progress,
+    will::{self, WillRecord},
 };
 use crate::mqtt::message::SendOptions;
 
 #[derive(Clone, Debug)]
 pub(crate) struct SessionRecord {
     pub(crate) key: SessionKey,
-    pub(crate) login: Name,
+    pub(crate) login: LoginName,
     pub(crate) client_id: ByteString,
     pub(crate) expiry_s: u32,
     pub(crate) ends: Option<Stamp>,
@@ -57,7 +58,13 @@ impl SubscriptionOptions {
 pub(crate) enum Change {
     Boot(Boot),
     KeyFloor(i64),
-    Login(Name, Option<Login>),
+    Login(LoginName, Option<Login>),
+    Rename {
+        old: LoginName,
+        new: LoginName,
+    },
+    Will(Box<WillRecord>),
+    EndWill(Digest),
     Session(SessionRecord),
     /// Its messages are removed one by one.
     EndSession(SessionKey),
@@ -87,10 +94,26 @@ impl Change {
                     incarnation,
                 }),
             ) => db.run(
-                "REPLACE INTO login VALUES (?1, ?2, ?3, ?4)",
+                "INSERT INTO login (name, role, hash, incarnation) VALUES (?1, ?2, ?3, ?4)
+                 ON CONFLICT DO UPDATE SET role = ?2, hash = ?3, incarnation = ?4",
                 params![&**name, &**role, hash.as_deref(), incarnation.as_deref()],
             ),
-            Self::Login(name, None) => db.run("DELETE FROM login WHERE name = ?1", [&**name]),
+            Self::Login(name, None) => {
+                db.run("DELETE FROM former_name WHERE login = ?1", [&**name])?;
+                db.run("DELETE FROM login WHERE name = ?1", [&**name])
+            }
+            Self::Rename { old, new } => {
+                let names = [&**old, &**new];
+                db.run(
+                    "DELETE FROM former_name WHERE login = ?1 AND name = ?2",
+                    names,
+                )?;
+                db.run("UPDATE former_name SET login = ?2 WHERE login = ?1", names)?;
+                db.run("REPLACE INTO former_name VALUES (?1, ?2)", names)?;
+                db.run("UPDATE login SET name = ?2 WHERE name = ?1", names)
+            }
+            Self::Will(record) => will::write(db, record),
+            Self::EndWill(key) => db.run("DELETE FROM will WHERE key = ?1", [&key.0]),
             Self::Session(it) => db.run(
                 "REPLACE INTO session VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
                 params![

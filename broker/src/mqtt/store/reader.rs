@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bytestring::ByteString;
 use rmqtt_codec::types::QoS;
 use roost_acl::Login;
-use roost_proto::{Incarnation, Name};
+use roost_proto::{Incarnation, LoginName};
 use roost_store::{
     clock::Clock,
     db::{self, Cached, Columns, Format},
@@ -20,6 +20,7 @@ use super::{
     change::{SessionRecord, SubscriptionOptions},
     ids::{RowId, SessionKey},
     row::{self, Flags, Progress},
+    will::{self, WillRecord},
 };
 use crate::mqtt::{
     deadline::Deadline,
@@ -34,6 +35,7 @@ pub(super) const FORMAT: Format = Format {
         include_str!("1.sql"),
         include_str!("2.sql"),
         include_str!("3.sql"),
+        include_str!("4.sql"),
     ],
     page_bytes: row::PAGE_BYTES,
     recovery: "put back broker.db from a backup (docs/operations.md); or move it away, to start without its logins and queues",
@@ -52,7 +54,9 @@ pub(crate) enum ReadError {
 
 /// All but the queued messages, which [`Reader::scan`] gives a few at a time.
 pub(crate) struct Restored {
-    pub(crate) logins: Vec<(Name, Login)>,
+    pub(crate) logins: Vec<(LoginName, Login)>,
+    pub(crate) former_names: Vec<(LoginName, LoginName)>,
+    pub(crate) wills: Vec<WillRecord>,
     pub(crate) sessions: Vec<SessionRecord>,
     pub(crate) subscriptions: Vec<(SessionKey, ByteString, SubscriptionOptions)>,
     pub(crate) received: Vec<(SessionKey, u16)>,
@@ -118,6 +122,10 @@ impl Reader {
         self.explained(|db| {
             Ok(Restored {
                 logins: db.rows("SELECT name, role, hash, incarnation FROM login", [], login)?,
+                former_names: db.rows("SELECT name, login FROM former_name", [], |row| {
+                    Ok((row.parsed(0)?, row.parsed(1)?))
+                })?,
+                wills: will::read_all(db)?,
                 sessions: db.rows(sessions, [], session)?,
                 subscriptions: db.rows(subscriptions, [], subscription)?,
                 received: db.rows("SELECT session, packet_id FROM received", [], received)?,
@@ -159,20 +167,20 @@ impl Reader {
     }
 }
 
-/// The logins and their roles, also while a broker has the store.
-pub(crate) fn stored_logins(data: &Path) -> Result<BTreeMap<Name, Login>> {
+/// The logins, without their incarnations, from a store of any format. A broker may have it open.
+pub(crate) fn stored_logins(data: &Path) -> Result<BTreeMap<LoginName, Login>> {
     let path = data.join(FILE);
     if !path.exists() {
         return Ok(BTreeMap::new());
     }
     let reader =
         Reader::connect(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let login = |row: &Row<'_>| Ok((row.parsed(0)?, Login::of_role(row.parsed(1)?)));
-    let logins = reader.explained(|db| db.rows("SELECT name, role FROM login", [], login))?;
+    let logins =
+        reader.explained(|db| db.rows("SELECT name, role, hash, NULL FROM login", [], login))?;
     Ok(logins.into_iter().collect())
 }
 
-fn login(row: &Row<'_>) -> rusqlite::Result<(Name, Login)> {
+fn login(row: &Row<'_>) -> rusqlite::Result<(LoginName, Login)> {
     let hash = row.parsed(2)?;
     let incarnation = row
         .parsed_or_null(3)?

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use bytes::BytesMut;
+use bytestring::ByteString;
 use rmqtt_codec::{
     error::DecodeError,
     v3,
@@ -17,8 +18,13 @@ use super::fault::{Code, Fault};
 /// A CONNECT with a will of 64 KiB fits. Nobody who has not logged in can make the broker hold more.
 pub(crate) const MAX_CONNECT_BYTES: usize = 128 * 1024;
 
+/// Set in the protocol level by a Mosquitto bridge that speaks 3.1 or 3.1.1. It asks for what MQTT 5 calls No Local and
+/// Retain As Published.
+const BRIDGE_BIT: u8 = 0x80;
+
 #[derive(Debug)]
 pub(crate) struct Decoder {
+    is_bridge: bool,
     /// Known from the first packet.
     v5: Option<bool>,
     /// The start of a packet whose end has not arrived.
@@ -29,6 +35,7 @@ pub(crate) struct Decoder {
 impl Decoder {
     pub(crate) fn new(max_bytes: u32) -> Self {
         Self {
+            is_bridge: false,
             v5: None,
             partial: Vec::new(),
             max_bytes: max_bytes as usize,
@@ -138,21 +145,13 @@ impl Decoder {
     fn decode(&mut self, frame: &[u8], shared: &mut BytesMut) -> Result<Packet, Fault> {
         let v5 = match self.v5 {
             Some(v5) => v5,
-            None => match VersionCodec.decode(&mut frame.into()) {
-                Ok(Some(version)) => *self.v5.insert(version == ProtocolVersion::MQTT5),
-                _ => {
-                    return Err(Fault::new(
-                        Code::UnsupportedVersion,
-                        "the protocol is not MQTT 5 or 3.1.1",
-                    ));
-                }
-            },
+            None => self.learn_version(frame, shared)?,
         };
         let decoded = match v5 {
             true => decode_v5(shared).or_else(|error| legal_after_all(frame).ok_or(error)),
-            false => v3::Codec::default()
-                .decode(shared)
-                .and_then(|packet| upgrade(packet.ok_or(DecodeError::InvalidLength)?.0)),
+            false => v3::Codec::default().decode(shared).and_then(|packet| {
+                upgrade(packet.ok_or(DecodeError::InvalidLength)?.0, self.is_bridge)
+            }),
         };
         let packet = decoded.map_err(|error| match error {
             DecodeError::PacketIdRequired | DecodeError::InvalidTopicFilter => {
@@ -169,6 +168,24 @@ impl Decoder {
             }),
         })?;
         check_strictly(&packet, frame, v5).map(|()| packet)
+    }
+
+    /// From the CONNECT, whose copy it leaves in a form that the codec takes. True for MQTT 5.
+    fn learn_version(&mut self, frame: &[u8], copy: &mut BytesMut) -> Result<bool, Fault> {
+        let header_length = frame.len() - body_of(frame).len();
+        let name_length = body_of(frame).get(1).copied().unwrap_or_default();
+        let level = copy[..frame.len()].get_mut(header_length + 2 + usize::from(name_length));
+        if let Some(level) = level.filter(|level| matches!(**level ^ BRIDGE_BIT, 3 | 4)) {
+            *level ^= BRIDGE_BIT;
+            self.is_bridge = true;
+        }
+        match VersionCodec.decode(&mut copy[..frame.len()].into()) {
+            Ok(Some(version)) => Ok(*self.v5.insert(version == ProtocolVersion::MQTT5)),
+            _ => Err(Fault::new(
+                Code::UnsupportedVersion,
+                "the protocol is not MQTT 5 or 3.1.1",
+            )),
+        }
     }
 }
 
@@ -231,21 +248,31 @@ fn read_leniently(frame: &[u8]) -> Option<lenient::Packet> {
         .then(|| lenient::Packet::read(&mut frame.into(), None).ok())?
 }
 
+/// The bytes after the fixed header.
+fn body_of(frame: &[u8]) -> &[u8] {
+    &frame[2 + frame[1..].iter().take_while(|&&byte| byte >= 0x80).count()..]
+}
+
+fn last_field(connect: &v5::Connect) -> &[u8] {
+    let password = connect.password.as_deref();
+    let username = connect.username.as_deref().map(str::as_bytes);
+    let will = connect.last_will.as_ref().map(|will| &*will.message);
+    password
+        .or(username)
+        .or(will)
+        .unwrap_or(connect.client_id.as_bytes())
+}
+
 /// What MQTT forbids and the codec lets pass.
 fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> {
-    // The bytes after the fixed header.
-    let body = || &frame[2 + frame[1..].iter().take_while(|&&byte| byte >= 0x80).count()..];
+    let body = || body_of(frame);
     let broken = match packet {
         Packet::PingRequest => !body().is_empty(),
         Packet::Disconnect(_) => !v5 && !body().is_empty(),
         Packet::Connect(connect) => {
             let flags = body()[usize::from(body()[1]) + 3];
             let will_flags_without_will = flags & 0x04 == 0 && flags & 0x38 != 0;
-            // The password is the last field, and nobody gets in without one.
-            let bytes_left_over = connect
-                .password
-                .as_ref()
-                .is_some_and(|last| !frame.ends_with(last));
+            let bytes_left_over = !frame.ends_with(last_field(connect));
             will_flags_without_will
                 || flags & 1 != 0
                 || bytes_left_over
@@ -270,7 +297,7 @@ fn check_strictly(packet: &Packet, frame: &[u8], v5: bool) -> Result<(), Fault> 
 }
 
 /// The MQTT 5 packet that means the same.
-fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
+fn upgrade(packet: v3::Packet, is_bridge: bool) -> Result<Packet, DecodeError> {
     let ack = |packet_id| v5::PublishAck {
         packet_id,
         ..Default::default()
@@ -293,11 +320,14 @@ fn upgrade(packet: v3::Packet) -> Result<Packet, DecodeError> {
             packet_id,
             topic_filters,
         } => {
-            let options = |(filter, qos)| {
+            let options = |(filter, qos): (ByteString, _)| {
+                let is_shared = filter.starts_with("$share/");
                 (
                     filter,
                     v5::SubscriptionOptions {
                         qos,
+                        no_local: is_bridge && !is_shared,
+                        retain_as_published: is_bridge,
                         ..Default::default()
                     },
                 )

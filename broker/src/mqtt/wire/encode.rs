@@ -26,6 +26,34 @@ pub(crate) enum AckKind {
     PubComp = 0x70,
 }
 
+/// How a PUBLISH names its topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TopicForm {
+    Whole,
+    /// Whole, and with the alias that stands for it from now on.
+    Both(u16),
+    Alias(u16),
+}
+
+/// What differs between two sendings of a message to one subscriber.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Header {
+    pub(crate) packet_id: u16,
+    pub(crate) dup: bool,
+    pub(crate) topic: TopicForm,
+}
+
+impl TopicForm {
+    #[inline]
+    fn split(self, topic: &str) -> (&str, Option<u16>) {
+        match self {
+            Self::Whole => (topic, None),
+            Self::Both(alias) => (topic, Some(alias)),
+            Self::Alias(alias) => ("", Some(alias)),
+        }
+    }
+}
+
 /// What one client said that it understands.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dialect {
@@ -52,9 +80,11 @@ impl Dialect {
         message: &Message,
         options: &SendOptions,
         expires: bool,
+        form: TopicForm,
     ) -> (usize, usize) {
+        let (topic, alias) = form.split(&message.topic);
         let plain = 2
-            + message.topic.len()
+            + topic.len()
             + if options.qos == QoS::AtMostOnce { 0 } else { 2 }
             + message.payload.len();
         if !self.v5 {
@@ -65,14 +95,26 @@ impl Dialect {
             .iter()
             .map(|&id| 1 + variable_len(id as usize))
             .sum();
-        let properties = message.properties.len() + ids + if expires { 5 } else { 0 };
+        let properties = message.properties.len()
+            + ids
+            + 5 * usize::from(expires)
+            + 3 * usize::from(alias.is_some());
         (properties, plain + variable_len(properties) + properties)
     }
 
     /// Whether the PUBLISH is within the client's Maximum Packet Size.
     pub(crate) fn fits(self, message: &Message, options: &SendOptions) -> bool {
+        self.fits_as(message, options, TopicForm::Whole)
+    }
+
+    pub(crate) fn fits_with_alias(self, message: &Message, options: &SendOptions) -> bool {
+        self.fits_as(message, options, TopicForm::Both(1))
+    }
+
+    #[inline]
+    fn fits_as(self, message: &Message, options: &SendOptions, form: TopicForm) -> bool {
         let expires = message.expires != Deadline::NEVER;
-        let (_, length) = self.publish_lengths(message, options, expires);
+        let (_, length) = self.publish_lengths(message, options, expires, form);
         1 + variable_len(length) + length <= self.max_packet
     }
 
@@ -82,25 +124,33 @@ impl Dialect {
         out: &mut Vec<u8>,
         message: &Message,
         options: &SendOptions,
-        id: u16,
-        dup: bool,
+        Header {
+            packet_id,
+            dup,
+            topic: form,
+        }: Header,
         now: &Now,
     ) {
         let expiry = message.expires.left_s(now);
-        let (properties, length) = self.publish_lengths(message, options, expiry.is_some());
+        let (properties, length) = self.publish_lengths(message, options, expiry.is_some(), form);
+        let (topic, alias) = form.split(&message.topic);
         out.reserve(5 + length);
         out.push(0x30 | u8::from(dup) << 3 | options.qos.value() << 1 | u8::from(options.retain));
         put_variable(out, length);
-        out.extend_from_slice(&(message.topic.len() as u16).to_be_bytes());
-        out.extend_from_slice(message.topic.as_bytes());
+        out.extend_from_slice(&(topic.len() as u16).to_be_bytes());
+        out.extend_from_slice(topic.as_bytes());
         if options.qos != QoS::AtMostOnce {
-            out.extend_from_slice(&id.to_be_bytes());
+            out.extend_from_slice(&packet_id.to_be_bytes());
         }
         if self.v5 {
             put_variable(out, properties);
             if let Some(seconds) = expiry {
                 out.push(0x02);
                 out.put_u32(seconds);
+            }
+            if let Some(alias) = alias {
+                out.push(0x23);
+                out.put_u16(alias);
             }
             for &id in &options.subscription_ids {
                 out.push(0x0b);
@@ -198,11 +248,13 @@ impl Dialect {
         );
     }
 
+    /// Its reason is that of the first refusal, or else says what is `withheld`.
     pub(crate) fn sub_ack(
         self,
         out: &mut Vec<u8>,
         packet_id: NonZeroU16,
         outcomes: &[Result<QoS, Fault>],
+        withheld: Option<String>,
     ) {
         if !self.v5 {
             let code = |outcome: &Result<QoS, _>| {
@@ -227,11 +279,12 @@ impl Dialect {
             code.try_into()
                 .unwrap_or(v5::SubscribeAckReason::UnspecifiedError)
         };
-        let first_fault = outcomes
-            .iter()
-            .find_map(|outcome| outcome.as_ref().err())
+        let first_fault = outcomes.iter().find_map(|outcome| outcome.as_ref().err());
+        let caveat = withheld.map(|reason| Fault::new(Code::NotAuthorized, reason));
+        let told = first_fault
+            .or(caveat.as_ref())
             .filter(|_| self.wants_reasons);
-        self.explained(out, first_fault, |reason_string, properties| {
+        self.explained(out, told, |reason_string, properties| {
             Packet::SubscribeAck(v5::SubscribeAck {
                 packet_id,
                 properties,
@@ -292,10 +345,14 @@ impl Dialect {
             // A hint can hold a whole topic, and so outgrow what a property takes.
             let hint = fault
                 .hint
-                .iter()
+                .as_ref()
                 .filter(|hint| hint.len() <= u16::MAX.into());
+            let hint = hint.map(|hint| ("hint", hint));
+            let detail = fault.detail.as_deref().map(|(key, value)| (*key, value));
             let hint = hint
-                .map(|hint| ("hint".into(), hint.as_str().into()))
+                .into_iter()
+                .chain(detail)
+                .map(|(key, value)| (key.into(), value.as_str().into()))
                 .collect();
             put(
                 out,

@@ -35,6 +35,8 @@ pub(crate) struct Fault {
     pub(crate) reason: Cow<'static, str>,
     /// Travels in the user property `hint`.
     pub(crate) hint: Option<String>,
+    /// A user property for the client's program.
+    pub(crate) detail: Option<Box<(&'static str, String)>>,
 }
 
 impl Fault {
@@ -43,6 +45,7 @@ impl Fault {
             code,
             reason: reason.into(),
             hint: None,
+            detail: None,
         }
     }
 

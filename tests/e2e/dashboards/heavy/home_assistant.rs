@@ -7,7 +7,10 @@ use std::{
 };
 
 use roost_client::Profile;
-use roost_rig::{Lab, Process, Proxy, Setup, Signal, eventually, mqtt::Mqtt};
+use roost_rig::{
+    Lab, Process, Proxy, Setup, Signal, eventually,
+    mqtt::{Mqtt, Publish, message},
+};
 use serde_json::{Value, json};
 
 use crate::dashboards::{GARAGE, Sensor, grant_buttons};
@@ -317,5 +320,50 @@ fn removed_boxes_and_actions_leave_no_ghosts_even_if_it_was_down() {
             .all(|id| !id.starts_with("sensor.van_"))
     });
     ha.wait_for(ONLINE, "on");
+    ha.stop_without_warnings();
+}
+
+#[test]
+#[ignore = "needs Python 3.14"]
+fn a_gateways_sensor_shows_its_value_through_a_state_topic_with_leading_wildcards() {
+    let lab = Lab::start();
+    let ha = HomeAssistant::start(&lab, &lab.login("ha", "homeassistant"));
+    let mut gateway = Mqtt::connect(&lab.login("gateway", "device"));
+    let config = json!({
+        "name": "Cellar", "unique_id": "A4C138", "state_topic": "+/+/BTtoMQTT/A4C138", "value_template": "{{ value_json.tempc }}",
+    });
+    for (topic, payload) in [
+        ("homeassistant/sensor/A4C138/config", config),
+        ("home/gateway/BTtoMQTT/A4C138", json!({ "tempc": 11.5 })),
+    ] {
+        gateway.publish(Publish {
+            retain: true,
+            ..message(topic, payload.to_string())
+        });
+    }
+    ha.wait_for("sensor.cellar", "11.5");
+    ha.stop_without_warnings();
+    assert_eq!(lab.ctl("--json acl denials").ok().stdout, "");
+}
+
+#[test]
+#[ignore = "needs Python 3.14"]
+fn a_renamed_box_keeps_its_entities_and_they_follow_it() {
+    let mut lab = Lab::start();
+    grant_buttons(&mut lab);
+    let mut garage = lab.agent("garage", GARAGE);
+    let mut ha = HomeAssistant::start(&lab, &lab.login("ha", "homeassistant"));
+    ha.wait_for(ONLINE, "on");
+    lab.ctl("rename garage barn").ok();
+    ha.wait_until("the device has its new name", |shown| {
+        shown["devices"] == json!(["barn"])
+    });
+    ha.press("ping");
+    ha.wait_for(LAST, "ping: ok");
+    ha.wait_for(ONLINE, "on");
+    garage.stop();
+    ha.wait_for(ONLINE, "off");
+    lab.ctl("user remove barn").ok();
+    ha.wait_for_only(&[], &[]);
     ha.stop_without_warnings();
 }

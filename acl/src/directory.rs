@@ -178,11 +178,25 @@ impl Directory {
         let mut names = vec![&*typed, &*folded, &*imported];
         names.dedup();
         names.extend(self.renamed_from(&folded).map(|name| &**name));
-        let credentials = |name| {
-            let (name, login) = self.logins.get_key_value(name)?;
-            Some((name.clone(), login.hash.clone()?))
+        names
+            .into_iter()
+            .filter_map(|name| self.credentials(name))
+            .collect()
+    }
+
+    /// Those of the candidates that have been renamed.
+    pub fn former_holders(&self, typed: &str) -> Vec<Credentials> {
+        let Ok(typed) = typed.parse::<LoginName>() else {
+            return Vec::new();
         };
-        names.into_iter().filter_map(credentials).collect()
+        let folded = typed.folded();
+        let renamed = self.renamed_from(&folded);
+        renamed.filter_map(|name| self.credentials(name)).collect()
+    }
+
+    fn credentials(&self, name: &str) -> Option<Credentials> {
+        let (name, login) = self.logins.get_key_value(name)?;
+        Some((name.clone(), login.hash.clone()?))
     }
 
     /// The present names of the logins that have had this one.

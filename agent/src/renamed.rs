@@ -15,7 +15,7 @@ const FILE: &str = "renamed.toml";
 #[derive(Deserialize)]
 struct Renamed {
     name: Name,
-    /// Of the password, which tells the login that it is for.
+    /// Of the name and the password that were written down.
     login: Digest,
 }
 
@@ -26,19 +26,22 @@ pub fn apply(data: &Path, login: Profile) -> Result<Profile> {
         return Ok(login);
     }
     let renamed: Renamed = settings::load(Some(&path))?;
-    let is_its_own = renamed.login == Digest::of(&login.password);
-    Ok(if is_its_own {
-        Profile {
-            name: renamed.name,
-            ..login
-        }
-    } else {
-        login
+    if renamed.login != digest_of(&login) {
+        return Ok(login);
+    }
+    tracing::info!("`{}` has been renamed to `{}`", login.name, renamed.name);
+    Ok(Profile {
+        name: renamed.name,
+        ..login
     })
 }
 
+fn digest_of(login: &Profile) -> Digest {
+    Digest::of(&(&login.name, &login.password))
+}
+
 pub fn note(data: &Path, login: &Profile, name: &Name) -> Result<()> {
-    let Digest(digest) = Digest::of(&login.password);
+    let Digest(digest) = digest_of(login);
     files::write(
         &data.join(FILE),
         format!("name = \"{name}\"\nlogin = \"{digest}\"\n"),

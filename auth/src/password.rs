@@ -70,6 +70,16 @@ impl Verifier {
         None
     }
 
+    /// Whether a password that has been proved is that of this login too.
+    pub async fn also_proves(&self, login: &Credentials, password: &[u8]) -> bool {
+        let quick = SecretHash::of_generated(password);
+        let (_, hash) = login;
+        if !hash.is_chosen() {
+            return *hash == quick;
+        }
+        prove(&mut *self.proved.lock().await, login, &quick, password).await
+    }
+
     /// Takes the lock at a moment when the source has no pause to sit out.
     async fn turn_of(&self, source: &Source) -> MutexGuard<'_, Proofs> {
         loop {

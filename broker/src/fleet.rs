@@ -169,12 +169,14 @@ impl roost_fleet::Broker for OwnBroker {
         self.hub.call(move |hub| hub.lock_out(&name)).boxed()
     }
 
-    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<()>> {
+    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<usize>> {
         let set = async {
-            self.hub
+            let ended = self
+                .hub
                 .revise(move |hub| hub.set_role(&name, role))
                 .await?;
-            self.hub.settle().await
+            self.hub.settle().await?;
+            Ok(ended)
         };
         set.boxed()
     }

@@ -1,10 +1,11 @@
 //! `roost-broker import-mosquitto`.
 //!
-//! `conf`, `passwords`, `acl` and `retained` read Mosquitto. `logins`, `roles` and `settings` decide what that comes to
-//! here, without I/O. `undo` takes back the files if the writing fails.
+//! `conf`, `passwords`, `acl` and `fetch` read Mosquitto. `logins`, `roles`, `settings` and `retained` decide what that
+//! comes to here, without I/O. `undo` takes back the files if the writing fails.
 
 mod acl;
 mod conf;
+mod fetch;
 mod logins;
 mod passwords;
 mod report;
@@ -16,7 +17,7 @@ mod undo;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rmqtt_codec::types::Publish;
 use roost_acl::{Rules, SHIPPED};
 use roost_client::Url;
@@ -33,7 +34,7 @@ use self::{
 use crate::{
     config::Config,
     data_dir,
-    mqtt::{self, Import, ImportedLogin},
+    mqtt::{self, Import, Imported, ImportedLogin},
 };
 
 #[derive(Debug)]
@@ -42,7 +43,7 @@ pub struct MosquittoImport {
     pub retained_from: Option<Url>,
     pub is_dry_run: bool,
     pub config: Config,
-    /// Where the settings go. It need not exist.
+    /// Where the settings go.
     pub config_file: PathBuf,
 }
 
@@ -97,11 +98,14 @@ impl MosquittoImport {
                 .as_ref()
                 .filter(|file| !acls.contains_key(*file))
             {
-                acls.insert(file.clone(), Acl::read(file, report)?);
+                acls.insert(
+                    file.clone(),
+                    Acl::read(file, conf.client_id_is_name(), report)?,
+                );
             }
         }
         let retained = match &self.retained_from {
-            Some(url) => retained::fetch(url, report)
+            Some(url) => fetch::retained(url, report)
                 .await
                 .context("cannot copy the retained messages")?,
             None => {
@@ -133,9 +137,10 @@ impl MosquittoImport {
         let in_rules = || format!("cannot add roles to {}", self.config.rules_path().display());
         let mut roles = RoleBook::open(own_rules.as_deref().unwrap_or(SHIPPED), &acls)
             .with_context(in_rules)?;
+        let imported = Imported::read(data)?;
         let known = Known {
             logins: mqtt::stored_logins(data)?,
-            imported: mqtt::imported_hashes(data)?,
+            imported: &imported.hashes,
         };
         let logins = logins::plan(logins, &known, &mut roles, report);
 
@@ -156,13 +161,19 @@ impl MosquittoImport {
             anonymous.zip(role),
             report,
         )?;
+        ensure!(
+            rules.len() as u64 <= files::MAX_TEXT_BYTES,
+            "{}: it would outgrow its limit of {} bytes",
+            in_rules(),
+            files::MAX_TEXT_BYTES
+        );
         let parsed: Rules = rules.parse().with_context(in_rules)?;
         let config: Config = roost_host::settings::parse(&settings)?;
         config.check_settings()?;
         config.check_anonymous(&parsed)?;
 
-        let owned = mqtt::owned_retained_topics(data)?;
-        let retained = retained::select(retained, &owned, &self.config.limits, report)?;
+        let kept = mqtt::retained_topics(data)?;
+        let retained = retained::select(retained, &imported, &kept, &self.config.limits, report)?;
         Ok(Plan {
             rules,
             settings,
@@ -190,8 +201,7 @@ impl MosquittoImport {
                 files::rewrite(path, text)?;
             }
         }
-        // Fails if the file has outgrown what a start reads.
-        data_dir::read_rules(&self.config)?;
+
         Import {
             logins: &logins,
             retained: &retained,

@@ -32,19 +32,24 @@ impl Listen {
     pub fn bind(&self, option: &str) -> Result<Vec<TcpListener>> {
         let mut bound: Vec<TcpListener> = Vec::new();
         for mut address in self.0.iter().copied() {
+            let has_own_ipv4 = self
+                .0
+                .iter()
+                .any(|other| other.is_ipv4() && other.port() == address.port());
             if let Some(first) = bound.first().filter(|_| address.port() == 0) {
                 address.set_port(first.local_addr()?.port());
             }
-            let listener = match bind(address) {
-                Err(error) if lacks_ipv6(&error) && address.ip() == Ipv6Addr::UNSPECIFIED => {
-                    bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
-                }
+            let listener = match bind(address, has_own_ipv4) {
                 Err(error)
                     if lacks_ipv6(&error)
-                        && address.ip() == Ipv6Addr::LOCALHOST
-                        && !bound.is_empty() =>
+                        && address.is_ipv6()
+                        && has_own_ipv4
+                        && is_general(address) =>
                 {
                     continue;
+                }
+                Err(error) if lacks_ipv6(&error) && address.ip() == Ipv6Addr::UNSPECIFIED => {
+                    bind((Ipv4Addr::UNSPECIFIED, address.port()).into(), false)
                 }
                 outcome => outcome,
             };
@@ -92,10 +97,15 @@ impl TryFrom<String> for Listen {
     }
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+/// Whether it stands for whatever the machine has, and not for an address that the owner expects it to have.
+fn is_general(address: SocketAddr) -> bool {
+    address.ip().is_loopback() || address.ip().is_unspecified()
+}
+
+fn bind(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
-        socket.set_only_v6(false)?;
+        socket.set_only_v6(only_v6)?;
     }
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
@@ -144,14 +154,23 @@ pub struct Addresses {
     pub web: Option<SocketAddr>,
 }
 
+pub(crate) fn addresses_of(listeners: &[TcpListener]) -> io::Result<Vec<SocketAddr>> {
+    listeners.iter().map(TcpListener::local_addr).collect()
+}
+
 impl Listeners {
     /// Makes them fit for an event loop, and tells where they are.
     pub(crate) fn prepare(&self) -> Result<Addresses> {
         for listener in self.plain.iter().chain(&self.tls).chain(&self.web) {
             listener.set_nonblocking(true)?;
         }
-        let first =
-            |listeners: &[TcpListener]| listeners.first().map(TcpListener::local_addr).transpose();
+        let first = |listeners: &[TcpListener]| {
+            let addresses = addresses_of(listeners)?;
+            for other in addresses.iter().skip(1).filter(|it| !it.ip().is_loopback()) {
+                tracing::info!("also listening on {other}, as on {}", addresses[0]);
+            }
+            io::Result::Ok(addresses.first().copied())
+        };
         Ok(Addresses {
             plain: first(&self.plain)?.context("there is no plain listener")?,
             tls: first(&self.tls)?,

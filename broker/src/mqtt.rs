@@ -46,7 +46,7 @@ pub(crate) use self::{
     message::Message,
     policy::{Envelope, Loss, Policy, Routing, Treatment},
     publication::Publication,
-    store::{Import, ImportedLogin, RowId, imported_hashes, owned_retained_topics},
+    store::{Import, Imported, ImportedLogin, RowId, retained_topics},
     wire::{Code, Fault},
 };
 pub(crate) use self::{

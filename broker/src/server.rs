@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use crate::{
     config::Config,
     data_dir,
-    listeners::{Addresses, Listeners},
+    listeners::{self, Addresses, Listeners},
     machine,
     mqtt::{self, Door, Limits, Listener, Server, Setup},
     reload::Reloader,
@@ -57,11 +57,11 @@ impl Resources {
         tls::provide_ca(&config.data)?;
         let listeners = given.map_or_else(|| config.bind(), Ok)?;
         let addresses = listeners.prepare()?;
-        let load_tls = |bound: std::net::SocketAddr| {
+        let load_tls = |first: std::net::SocketAddr| {
             Tls::load(
                 config.data.clone(),
-                bound,
-                config.advertised(bound.port())?,
+                listeners::addresses_of(&listeners.tls)?,
+                config.advertised(first.port())?,
                 config.certificate.clone(),
             )
         };

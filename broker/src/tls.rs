@@ -128,7 +128,7 @@ pub(crate) struct Tls {
 impl Tls {
     pub(crate) fn load(
         data: PathBuf,
-        bound: SocketAddr,
+        bound: Vec<SocketAddr>,
         advertise: Vec<Address>,
         owners: Option<Certificate>,
     ) -> Result<Arc<Self>> {
@@ -171,16 +171,32 @@ impl Tls {
     fn issue_anew(&self) -> Result<()> {
         self.issue(ServerKey::Ecdsa)?;
         if ServerKey::Rsa.exists(&self.data) {
-            self.issue(ServerKey::Rsa)?;
+            self.issue_rsa();
         }
         Ok(())
     }
 
+    /// Few clients need it, so the others go on without.
+    fn issue_rsa(&self) {
+        if let Err(error) = self.issue(ServerKey::Rsa) {
+            tracing::error!("cannot make an RSA certificate: {}", report::line(&error));
+        }
+    }
+
     fn issue(&self, key: ServerKey) -> Result<()> {
         let _turn = self.issuing.lock().expect("not poisoned");
-        let (pin, certified) = authority::issue(&self.data, key, self.names.for_certificate())
-            .with_context(|| format!("cannot use the CA in {}", self.data.display()))
-            .hint("put back ca.pem and the .key files from a backup; or remove them, and enrol every box again")?;
+        let key_pair = key.provide(&self.data).hint(
+            "put that file back from a backup; or remove it, and correct the devices that pin its fingerprint",
+        )?;
+        let (pin, certified) = authority::issue(
+            &self.data,
+            &key_pair,
+            self.names.for_certificate(),
+        )
+        .with_context(|| format!("cannot use the CA in {}", self.data.display()))
+        .hint(
+            "put back ca.pem and ca.key from a backup; or remove them, and enrol every box again",
+        )?;
         let mut current = self.resolver.0.write().expect("not poisoned");
         current.pin = Some(pin);
         match key {
@@ -203,9 +219,7 @@ impl Tls {
             return;
         }
         let issue = move || {
-            if let Err(error) = self.issue(ServerKey::Rsa) {
-                tracing::error!("cannot make an RSA certificate: {}", report::line(&error));
-            }
+            self.issue_rsa();
             drop(turn);
         };
         _ = tokio::task::spawn_blocking(issue).await;

@@ -43,7 +43,7 @@ pub(crate) fn print(config: &Config, Addresses { plain, tls, web }: Addresses, f
     if plain.ip().is_loopback() {
         text += &format!(
             "\nOnly this machine can connect without TLS. To let in LAN devices that have none, start with\n\
-             --listen 0.0.0.0:{port}, or set `listen` in the config. They still need a login, which then travels in clear.\n"
+             --listen '[::]:{port}', or set `listen` in the config. They still need a login, which then travels in clear.\n"
         );
     }
     _ = writeln!(std::io::stdout(), "{text}");

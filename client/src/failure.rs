@@ -27,8 +27,8 @@ pub enum Failure {
         "the broker does not let this login in: its password is wrong, or its will is not allowed"
     )]
     NotAuthorized,
-    #[error("the name or the password is wrong")]
-    BadLogin,
+    #[error("{0}")]
+    BadLogin(String),
     #[error("it has been renamed to `{0}`")]
     Renamed(Name),
 }
@@ -40,18 +40,18 @@ impl Failure {
         if let Some(name) = renamed.and_then(|(_, name)| Name::exact(name)) {
             return Self::Renamed(name);
         }
+        let reason = ack
+            .properties
+            .and_then(|properties| properties.reason_string);
         match ack.code {
-            ConnectReturnCode::BadUserNamePassword => Self::BadLogin,
-            ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned => Self::NotAuthorized,
-            code => {
-                let reason = ack
-                    .properties
-                    .and_then(|properties| properties.reason_string);
-                Self::Lost(format!(
-                    "the broker turned the connection away ({})",
-                    reason.unwrap_or(format!("{code:?}"))
-                ))
+            ConnectReturnCode::BadUserNamePassword => {
+                Self::BadLogin(reason.unwrap_or("the name or the password is wrong".into()))
             }
+            ConnectReturnCode::NotAuthorized | ConnectReturnCode::Banned => Self::NotAuthorized,
+            code => Self::Lost(format!(
+                "the broker turned the connection away ({})",
+                reason.unwrap_or(format!("{code:?}"))
+            )),
         }
     }
 
@@ -86,7 +86,7 @@ impl Failure {
     pub fn is_refusal(&self) -> bool {
         matches!(
             self,
-            Self::BadLogin | Self::NotAuthorized | Self::Renamed(_)
+            Self::BadLogin(_) | Self::NotAuthorized | Self::Renamed(_)
         )
     }
 
@@ -107,7 +107,7 @@ impl Failure {
             }
             Self::Renamed(_) => "put the new name in the URL; roost-agent does so by itself",
             Self::TakenOver => "each box needs a login of its own; enrol a cloned card anew",
-            Self::NotAuthorized | Self::BadLogin => {
+            Self::NotAuthorized | Self::BadLogin(_) => {
                 "check the name and password in the URL; `ctl user list` shows the logins"
             }
         };

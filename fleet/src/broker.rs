@@ -24,7 +24,8 @@ pub trait Broker: Debug + Send + Sync {
 
     fn lock_out(&self, name: LoginName) -> BoxFuture<'_, Result<()>>;
 
-    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<()>>;
+    /// Gives how many subscriptions of its persistent sessions have ended.
+    fn set_role(&self, name: LoginName, role: Name) -> BoxFuture<'_, Result<usize>>;
 
     /// Fails while anything is queued for the login.
     fn rename(&self, old: Name, new: Name) -> BoxFuture<'_, Result<()>>;

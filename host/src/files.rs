@@ -14,7 +14,7 @@ use etcetera::{BaseStrategy, base_strategy::Xdg};
 use crate::report::Hinted;
 
 /// Room for 10,000 roles or logins. Parsing takes many times a file's size in memory.
-const MAX_TEXT_BYTES: u64 = 2 * 1024 * 1024;
+pub const MAX_TEXT_BYTES: u64 = 2 * 1024 * 1024;
 
 /// Where a service keeps its data if nobody says: `/var/lib/<name>` for root, else under the user's home.
 pub fn default_data_dir(name: &str) -> PathBuf {

@@ -31,6 +31,11 @@ impl LoginName {
         &*self.0 == "fleet"
     }
 
+    /// Reserved, or that of the login which a broker makes for its owner.
+    pub fn is_roosts_own(&self) -> bool {
+        self.check_unreserved().is_err() || &*self.0 == "admin"
+    }
+
     pub fn as_name(&self) -> Option<Name> {
         Name::exact(self)
     }

@@ -106,7 +106,10 @@ verbs! {
     /// Answers with the roles whose grants name the box as it was called.
     "rename" Rename { pub old: Name, pub new: Name } -> Vec<Name>;
 
-    "denials" Denials {} -> Vec<Denial>;
+    "denials" Denials {
+        #[serde(default)]
+        pub with_failed_logins: bool,
+    } -> Vec<Denial>;
 
     "users" Users { pub after: Option<LoginName> } -> Page<User, LoginName>;
 
@@ -115,7 +118,7 @@ verbs! {
     /// Disconnects the login's clients. Its sessions stay.
     "user-passwd" UserPasswd { pub name: LoginName, pub hash: SecretHash } -> User;
 
-    "user-role" UserRole { pub name: LoginName, pub role: Name } -> User;
+    "user-role" UserRole { pub name: LoginName, pub role: Name } -> NewRole;
 
     "user-remove" UserRemove { pub name: LoginName } -> ();
 
@@ -241,6 +244,14 @@ pub struct Denial {
 pub struct User {
     pub name: LoginName,
     pub role: Name,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewRole {
+    #[serde(flatten)]
+    pub user: User,
+    /// Of its persistent sessions. The role does not allow them, so what was queued for them has gone too.
+    pub ended_subscriptions: usize,
 }
 
 /// What a join token allows.

@@ -49,8 +49,14 @@ pub(super) struct Grant {
 }
 
 impl Acl {
-    pub(super) fn read(file: &Path, report: &mut Report) -> Result<Self> {
-        Self::parse(source::read(file)?, report)
+    pub(super) fn read(file: &Path, client_id_is_name: bool, report: &mut Report) -> Result<Self> {
+        let mut lines = source::read(file)?;
+        for line in &mut lines {
+            if client_id_is_name && line.split().0 == "pattern" {
+                line.text = line.text.replace(CLIENT_ID, USER_NAME);
+            }
+        }
+        Self::parse(lines, report)
     }
 
     /// What Mosquitto allows without an ACL file.

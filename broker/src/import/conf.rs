@@ -38,6 +38,8 @@ pub(super) struct Listener {
     pub(super) key: Option<PathBuf>,
     /// A setting of its own that Roost lacks, and without which it would let in more.
     is_left_out: bool,
+    /// The line that has it take a client's name for its id, and so refuse one without a name.
+    client_id_is_name: Option<Line>,
     security: Security,
 }
 
@@ -68,6 +70,8 @@ pub(super) struct Conf {
     dir: PathBuf,
     /// Those that carry over, each with the security that holds for it.
     pub(super) listeners: Vec<Listener>,
+    /// Of all listeners, also those that are left out.
+    pub(super) ports: Vec<u16>,
     /// Mosquitto 2 then serves its own machine only, and lets clients without a login in unless it is told not to.
     has_no_listener: bool,
     is_per_listener: bool,
@@ -99,6 +103,7 @@ impl Conf {
             }
         }
         conf.settle_listeners();
+        conf.report_mixed_client_ids(report);
         Ok(conf)
     }
 
@@ -124,9 +129,14 @@ impl Conf {
             return Ok(meant);
         }
         let levels: Vec<_> = path.iter().collect();
-        let mut tails =
-            (1..levels.len()).map(|from| self.dir.join(levels[from..].iter().collect::<PathBuf>()));
-        let Some(found) = tails.find(|tail| tail.exists()) else {
+        let tails = (1..levels.len()).map(|from| levels[from..].iter().collect::<PathBuf>());
+        let mut places = tails.flat_map(|tail| {
+            // As `data/passwd` is beside `config/`. A bare name up there could be /etc/passwd.
+            let above = self.dir.parent().filter(|_| tail.iter().count() > 1);
+            let dirs = [self.dir.as_path()].into_iter().chain(above);
+            dirs.map(move |dir| dir.join(&tail))
+        });
+        let Some(found) = places.find(|place| place.exists()) else {
             let error = anyhow!("there is no {}", meant.display());
             return Err(error.hint("put a copy of it beside mosquitto.conf"));
         };
@@ -202,6 +212,9 @@ impl Conf {
                     report.leave_out(line, "per_listener_settings: each login keeps its rights, but can use every port");
                 }
             }
+            "use_username_as_clientid" => {
+                self.listener().client_id_is_name = flag(word)?.then(|| line.clone())
+            }
             "allow_anonymous" => {
                 self.security().allows_anonymous = Some((flag(word)?, line.clone()))
             }
@@ -241,22 +254,61 @@ impl Conf {
                 false => _ = self.listeners.remove(0),
             }
         }
+        let ports = self
+            .listeners
+            .iter()
+            .map(|it| it.port.unwrap_or(DEFAULT_PORT));
+        self.ports = ports.collect();
         self.listeners.retain(|listener| !listener.is_left_out);
-        for Listener { security, .. } in &mut self.listeners {
+        for Listener {
+            security,
+            client_id_is_name,
+            ..
+        } in &mut self.listeners
+        {
+            let needs_name = client_id_is_name.clone().map(|line| (false, line));
             let own = std::mem::take(security);
             let shared = self.shared.clone();
             *security = Security {
                 password_file: own.password_file.or(shared.password_file),
                 acl_file: own.acl_file.or(shared.acl_file),
-                allows_anonymous: own.allows_anonymous.or(shared.allows_anonymous),
+                allows_anonymous: needs_name
+                    .or(own.allows_anonymous)
+                    .or(shared.allows_anonymous),
                 has_plugin: shared.has_plugin,
             };
         }
     }
 
-    /// Those that differ in their files.
+    /// Whether `%c` stands for the login's name. A client cannot choose that, so one listener is enough.
+    pub(super) fn client_id_is_name(&self) -> bool {
+        self.listeners
+            .iter()
+            .any(|it| it.client_id_is_name.is_some())
+    }
+
+    fn report_mixed_client_ids(&self, report: &mut Report) {
+        if self
+            .listeners
+            .iter()
+            .all(|it| it.client_id_is_name.is_some())
+        {
+            return;
+        }
+        for line in self
+            .listeners
+            .iter()
+            .filter_map(|it| it.client_id_is_name.as_ref())
+        {
+            report.leave_out(line, "use_username_as_clientid for this listener alone: %c is the login's name on every port");
+        }
+    }
+
+    /// Those that differ in their files. A login gets the rights of the first that has it, so the strict ones lead.
     pub(super) fn securities(&self) -> Vec<&Security> {
-        let own = self.listeners.iter().map(|listener| &listener.security);
+        let mut listeners: Vec<_> = self.listeners.iter().collect();
+        listeners.sort_by_key(|it| (it.security.acl_file.is_none(), it.is_local()));
+        let own = listeners.into_iter().map(|listener| &listener.security);
         let mut distinct: Vec<&Security> = Vec::new();
         for security in own.chain(
             [&self.shared]
@@ -289,15 +341,25 @@ impl Conf {
             let mut of_kind = remote().filter(|it| it.is_tls() == is_tls).peekable();
             of_kind.peek().is_some() && of_kind.all(is_alike)
         };
-        let on = if all_alike(true) && remote().all(is_alike) {
-            AnonymousOn::All
+        let on = if self
+            .listeners
+            .iter()
+            .any(|it| it.is_local() && !is_alike(it))
+        {
+            // Each of Roost's choices takes in this machine, and so whatever a proxy on it passes on.
+            None
+        } else if all_alike(true) && remote().all(is_alike) {
+            Some(AnonymousOn::All)
         } else if all_alike(false) {
-            AnonymousOn::Plain
+            Some(AnonymousOn::Plain)
         } else {
-            AnonymousOn::Localhost
+            Some(AnonymousOn::Localhost)
         };
-        let is_served = |it: &Listener| {
-            it.is_local() || on == AnonymousOn::All || (on == AnonymousOn::Plain && !it.is_tls())
+        let is_served = |it: &Listener| match on {
+            None => false,
+            Some(AnonymousOn::All) => true,
+            Some(AnonymousOn::Plain) => it.is_local() || !it.is_tls(),
+            Some(AnonymousOn::Localhost) => it.is_local(),
         };
         for listener in open.iter().filter(|it| !is_served(it) || !is_alike(it)) {
             if let Some((_, line)) = &listener.security.allows_anonymous {
@@ -307,11 +369,17 @@ impl Conf {
                 );
             }
         }
-        Some((security.clone(), on))
+        Some((security.clone(), on?))
     }
 }
 
 impl Security {
+    pub(super) fn describe_rights(&self) -> String {
+        match &self.acl_file {
+            Some(file) => format!("the rights of {}", file.display()),
+            None => "no acl_file".into(),
+        }
+    }
     fn has_same_files(&self, other: &Self) -> bool {
         self.password_file == other.password_file && self.acl_file == other.acl_file
     }
@@ -396,6 +464,16 @@ mod tests {
             (&[""][..], Some(AnonymousOn::Localhost)),
             (&["allow_anonymous false"], None),
             (&["listener 1883"], None),
+            (&["use_username_as_clientid true"], None),
+            (
+                &[
+                    per_listener,
+                    "listener 1883 ::1",
+                    "allow_anonymous true",
+                    "listener 9001 127.0.0.1",
+                ],
+                None,
+            ),
             (
                 &["listener 1883", "allow_anonymous true"],
                 Some(AnonymousOn::Plain),
@@ -453,6 +531,13 @@ mod tests {
                 "{lines:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_listener_with_an_acl_decides_before_one_without() {
+        let (conf, _) =
+            read("per_listener_settings true\nlistener 1883\nlistener 8883\nacl_file acl");
+        assert!(conf.securities()[0].acl_file.is_some());
     }
 
     #[test]

@@ -20,36 +20,44 @@ pub(super) struct Found {
 }
 
 /// What Roost has already.
-pub(super) struct Known {
+pub(super) struct Known<'a> {
     pub(super) logins: BTreeMap<LoginName, Login>,
     /// The hashes that earlier imports have found.
-    pub(super) imported: BTreeMap<LoginName, SecretHash>,
+    pub(super) imported: &'a BTreeMap<LoginName, SecretHash>,
 }
 
-impl Known {
+/// Where a login of Mosquitto's goes.
+enum Place {
+    Name(LoginName),
+    /// The owner has removed or renamed it here, and Mosquitto still has the same password for it.
+    Removed,
+    Taken,
+}
+
+impl Known<'_> {
     /// No login of Roost's own is ever changed, so one that has the name already gets a neighbour.
-    fn name_for(&self, name: &LoginName) -> Option<LoginName> {
-        let is_free = |name: &LoginName| {
-            let is_roosts = name.check_unreserved().is_err()
-                || &**name == "admin"
-                || self.logins.contains_key(name);
-            !is_roosts || self.imported.contains_key(name)
-        };
+    fn place_for(&self, name: &LoginName, hash: &SecretHash) -> Place {
         let suffixed = format!("{name}{}", Directory::IMPORT_SUFFIX).parse().ok();
-        let was_suffixed = suffixed
-            .as_ref()
-            .is_some_and(|it| self.imported.contains_key(it));
-        if is_free(name) && !was_suffixed {
-            Some(name.clone())
-        } else {
-            suffixed.filter(is_free)
+        let names = || [name].into_iter().chain(&suffixed);
+        if let Some(name) = names().find(|name| self.is_imported(name)) {
+            return Place::Name(name.clone());
         }
+        if names().any(|name| self.imported.get(name) == Some(hash)) {
+            return Place::Removed;
+        }
+        let free = names().find(|name| !name.is_roosts_own() && !self.logins.contains_key(*name));
+        free.cloned().map_or(Place::Taken, Place::Name)
+    }
+
+    fn is_imported(&self, name: &LoginName) -> bool {
+        let both = self.logins.get(name).zip(self.imported.get(name));
+        both.is_some_and(|(login, hash)| login.incarnation == Some(Incarnation::of(hash)))
     }
 }
 
 pub(super) fn plan(
     found: Vec<Found>,
-    known: &Known,
+    known: &Known<'_>,
     roles: &mut RoleBook<'_>,
     report: &mut Report,
 ) -> Vec<ImportedLogin> {
@@ -64,18 +72,29 @@ pub(super) fn plan(
         security,
     } in found
     {
-        let Some(name) = known.name_for(&typed) else {
-            report.leave_out(
-                &line,
-                format_args!("the login `{typed}`: Roost has one of that name"),
-            );
-            continue;
+        let name = match known.place_for(&typed, &hash) {
+            Place::Name(name) => name,
+            Place::Removed => {
+                report.leave_out(
+                    &line,
+                    format_args!("the login `{typed}`: it has been removed here"),
+                );
+                continue;
+            }
+            Place::Taken => {
+                report.leave_out(
+                    &line,
+                    format_args!("the login `{typed}`: Roost has one of that name"),
+                );
+                continue;
+            }
         };
-        if let Some(first) = first_lines.get(&name) {
-            report.leave_out(&line, format_args!("the login `{typed}` a second time: it has the password of {first}, and the rights of its first listener"));
+        if let Some((first_line, first_rights)) = first_lines.get(&name) {
+            let rights = security.describe_rights();
+            report.leave_out(&line, format_args!("the login `{typed}` a second time, with {rights}: on every port it has the password of {first_line}, and {first_rights}"));
             continue;
         }
-        first_lines.insert(name.clone(), line);
+        first_lines.insert(name.clone(), (line, security.describe_rights()));
         if name != typed {
             report.did(format_args!("`{typed}` as `{name}`, since Roost uses that name itself. Its clients still log in as `{typed}`"));
         }
@@ -90,7 +109,7 @@ pub(super) fn plan(
             if is_same_there {
                 login.hash.clone_from(&old.hash);
             }
-            if !roles::is_imported(&old.role) {
+            if !roles::is_imported(&old.role, &typed) {
                 login.role = old.role.clone();
             }
             if is_same_there && login.role == old.role {

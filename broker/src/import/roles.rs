@@ -20,8 +20,9 @@ use super::{
 /// The role of all logins where there is no ACL file, and the start of every other's name.
 const STEM: &str = "mosquitto";
 
-pub(super) fn is_imported(role: &str) -> bool {
-    role.starts_with(STEM)
+/// Whether it is one that an import gives this login.
+pub(super) fn is_imported(role: &Name, user: &str) -> bool {
+    &**role == STEM || *role == name_for(Some(user))
 }
 
 pub(super) struct RoleBook<'a> {

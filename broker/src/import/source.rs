@@ -2,7 +2,7 @@
 
 use std::{fmt, path::Path, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use roost_host::{files, report::Hinted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,16 @@ pub(super) fn lines(file: &Path, text: &str) -> Vec<Line> {
 }
 
 pub(super) fn read(file: &Path) -> Result<Vec<Line>> {
-    let text =
-        files::read_text(file).hint("Mosquitto's files are often for root alone; try sudo")?;
-    Ok(lines(file, &text))
+    let bytes = files::read(file, files::MAX_TEXT_BYTES)
+        .hint("Mosquitto's files are often for root alone; try sudo")?;
+    // As for Mosquitto, a comment may be in any encoding.
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let lines = lines(file, &text);
+    match lines
+        .iter()
+        .find(|line| line.text.contains(char::REPLACEMENT_CHARACTER))
+    {
+        Some(line) => Err(anyhow!("{line} is not UTF-8").hint("save the file as UTF-8")),
+        None => Ok(lines),
+    }
 }

@@ -136,13 +136,24 @@ impl Gate {
     ) {
         let directory = self.directory.borrow();
         let login = match typed {
-            Some(typed) => directory.candidates(typed).pop().map(|(login, _)| login),
+            Some(typed) => directory
+                .candidates(typed)
+                .into_iter()
+                .next()
+                .map(|(login, _)| login),
             None => Some(LoginName::anonymous()),
         };
         let role = login.as_ref().and_then(|login| directory.login(login));
         let role = role.map(|login| login.role.to_string());
         self.denials
             .note_failed_login(login, role, address, client_id, now);
+    }
+
+    /// Its earlier failures have been cured.
+    pub(super) fn note_login(&mut self, login: &LoginName, address: IpAddr, client_id: &str) {
+        for login in [None, Some(LoginName::anonymous()), Some(login.clone())] {
+            self.denials.forget_failed_login(login, address, client_id);
+        }
     }
 
     /// Changes the logins or the rules. A change that fails must leave them as they were.

@@ -56,12 +56,12 @@ impl Handle {
     }
 
     /// Changes the logins or the rules, and waits until the stored queues obey them. It may not be on disk yet.
-    pub(crate) async fn revise(
+    pub(crate) async fn revise<T: Send + 'static>(
         &self,
-        step: impl FnOnce(&mut Orders<'_>) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let reviewed = self
-            .call(|hub| step(hub).map(|()| hub.when_reviewed()))
+        step: impl FnOnce(&mut Orders<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (outcome, reviewed) = self
+            .call(|hub| step(hub).map(|outcome| (outcome, hub.when_reviewed())))
             .await??;
         if let Some(reviewed) = reviewed {
             reviewed
@@ -69,7 +69,7 @@ impl Handle {
                 .context(STOPPED)?
                 .map_err(anyhow::Error::msg)?;
         }
-        Ok(())
+        Ok(outcome)
     }
 
     /// Returns once all changes so far are on disk, with the notices of all that they have removed.

@@ -89,6 +89,10 @@ impl Hub {
         self.parts.gate.directory().candidates(typed)
     }
 
+    pub(super) fn former_holders(&self, typed: &str) -> Vec<Credentials> {
+        self.parts.gate.directory().former_holders(typed)
+    }
+
     pub(super) fn note_failed_login(
         &mut self,
         typed: Option<&str>,

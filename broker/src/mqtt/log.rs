@@ -44,12 +44,23 @@ impl Pace {
     }
 
     pub(crate) fn admit(&mut self, now: &Now) -> Option<Skipped> {
-        let full_at = self.full_at.max(now.uptime()) + self.interval_ms;
-        if full_at - now.uptime() > self.burst * self.interval_ms {
+        self.admit_many(1, now)
+    }
+
+    pub(super) fn has_room(&self, count: i64, now: &Now) -> bool {
+        self.full_after(count, now) - now.uptime() <= self.burst * self.interval_ms
+    }
+
+    fn full_after(&self, count: i64, now: &Now) -> i64 {
+        self.full_at.max(now.uptime()) + count * self.interval_ms
+    }
+
+    pub(super) fn admit_many(&mut self, count: i64, now: &Now) -> Option<Skipped> {
+        if !self.has_room(count, now) {
             self.skipped += 1;
             return None;
         }
-        self.full_at = full_at;
+        self.full_at = self.full_after(count, now);
         Some(Skipped(std::mem::take(&mut self.skipped)))
     }
 }

@@ -25,7 +25,7 @@ pub(super) use self::{
 };
 pub(crate) use self::{
     ids::{Commit, RowId, SessionKey},
-    import::{Import, ImportedLogin, imported_hashes, owned_retained_topics},
+    import::{Import, Imported, ImportedLogin, retained_topics},
     reader::{FILE, stored_logins},
 };
 

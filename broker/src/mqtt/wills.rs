@@ -3,6 +3,7 @@
 //! A will is *armed* while somebody holds its record: a connection, a session that delays it, or this part, for one
 //! that the last run has left. The same will is the same record however often its client reconnects.
 
+mod budget;
 mod timing;
 
 use std::rc::{Rc, Weak};
@@ -12,9 +13,11 @@ use foldhash::HashMap;
 use roost_proto::{Digest, LoginName};
 use roost_store::clock::Now;
 
-use self::timing::Timing;
+use self::{
+    budget::{Budgets, Occasion},
+    timing::Timing,
+};
 use super::{
-    log::Pace,
     retained::Retained,
     store::{Change, Store, WillRecord},
 };
@@ -24,6 +27,7 @@ const REMEMBERED_MS: i64 = 3_600_000;
 const MAX_REMEMBERED: usize = 10_000;
 
 struct Entry {
+    login: LoginName,
     record: Weak<WillRecord>,
     timing: Timing,
     is_stored: bool,
@@ -41,14 +45,13 @@ struct Orphan {
 pub(super) struct Wills {
     entries: HashMap<Digest, Entry>,
     orphans: HashMap<LoginName, Vec<Orphan>>,
-    /// Budgets of writes, for a client whose will is new each time: together some 25 MB a day.
-    at_connect: Pace,
-    at_tick: Pace,
+    budgets: Budgets,
 }
 
 impl Entry {
     fn new(record: &Rc<WillRecord>, now: &Now) -> Self {
         Self {
+            login: record.login.clone(),
             record: Rc::downgrade(record),
             timing: Timing::armed(now.uptime()),
             is_stored: false,
@@ -60,8 +63,16 @@ impl Entry {
         self.record.strong_count() > 0
     }
 
-    fn is_due(&self, now: &Now) -> bool {
-        self.is_stored != self.is_armed() && self.timing.is_settled(now.uptime())
+    /// Whether a change has settled, and its login has paid for writing it.
+    fn claim_write(&self, budgets: &mut Budgets, occasion: Occasion, now: &Now) -> bool {
+        if self.is_stored == self.is_armed() || !self.timing.is_settled(now.uptime()) {
+            return false;
+        }
+        let bytes = self
+            .record
+            .upgrade()
+            .map_or(0, |record| record.message.size());
+        budgets.pay(&self.login, occasion, bytes, now)
     }
 
     fn note_stored(&mut self, record: &WillRecord) {
@@ -95,8 +106,7 @@ impl Wills {
         Self {
             entries: HashMap::default(),
             orphans: HashMap::default(),
-            at_connect: Pace::every(64, 120_000),
-            at_tick: Pace::every(64, 60_000),
+            budgets: Budgets::default(),
         }
     }
 
@@ -127,7 +137,7 @@ impl Wills {
         let entry = entry.or_insert_with(|| Entry::new(&record, now));
         entry.record = Rc::downgrade(&record);
         entry.timing.observe(true, now.uptime());
-        if entry.is_due(now) && self.at_connect.admit(now).is_some() {
+        if entry.claim_write(&mut self.budgets, Occasion::Connect, now) {
             entry.save(&record.key, store, retained);
         }
         record
@@ -153,6 +163,7 @@ impl Wills {
 
     pub(super) fn forget_login(&mut self, login: &LoginName) {
         self.orphans.remove(login);
+        self.budgets.forget(login);
     }
 
     /// Those of the last run whose clients have had their time.
@@ -169,10 +180,11 @@ impl Wills {
     /// Saves what has settled. Each will that has been given up must have been published by now.
     pub(super) fn tend(&mut self, store: &mut Store, retained: &mut Retained, now: &Now) {
         let mut remembered = 0;
-        let mut is_any_due = false;
-        self.entries.retain(|_, entry| {
+        self.entries.retain(|key, entry| {
             entry.timing.observe(entry.is_armed(), now.uptime());
-            is_any_due |= entry.is_due(now);
+            if entry.claim_write(&mut self.budgets, Occasion::Tick, now) {
+                entry.save(key, store, retained);
+            }
             if entry.is_stored || entry.is_armed() {
                 return true;
             }
@@ -181,15 +193,6 @@ impl Wills {
             remembered <= MAX_REMEMBERED && entry.timing.age_ms(now.uptime()) < REMEMBERED_MS
         });
         self.entries.shrink_to(4 * self.entries.len());
-        if is_any_due && self.at_tick.admit(now).is_some() {
-            for (key, entry) in self
-                .entries
-                .iter_mut()
-                .filter(|(_, entry)| entry.is_due(now))
-            {
-                entry.save(key, store, retained);
-            }
-        }
     }
 
     pub(super) fn save_all(&mut self, store: &mut Store, retained: &mut Retained) {

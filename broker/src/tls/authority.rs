@@ -52,7 +52,7 @@ impl ServerKey {
     }
 
     /// Makes it if there is none.
-    fn provide(self, data: &Path) -> Result<KeyPair> {
+    pub(super) fn provide(self, data: &Path) -> Result<KeyPair> {
         let path = data.join(self.file());
         if !path.try_exists()? {
             let pem = match self {
@@ -105,7 +105,7 @@ pub(crate) fn provide_ca(data: &Path) -> Result<()> {
 /// A certificate for these names, and the CA's pin.
 pub(super) fn issue(
     data: &Path,
-    key: ServerKey,
+    key: &KeyPair,
     names: Vec<String>,
 ) -> Result<(Pin, Arc<CertifiedKey>)> {
     let ca = CertificateDer::from_pem_file(data.join(CA_FILE))?;
@@ -115,9 +115,8 @@ pub(super) fn issue(
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     // By default it comes from the key, and a browser refuses two certificates with one serial number.
     params.serial_number = Some(roost_proto::random_bytes::<16>().to_vec().into());
-    let key = key.provide(data)?;
     let pin = Pin::of(&ca);
-    let leaf = params.signed_by(&key, &issuer)?.der().clone();
+    let leaf = params.signed_by(key, &issuer)?.der().clone();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     Ok((
         pin,

@@ -40,7 +40,12 @@ pub(crate) async fn run(session: &Session, task: AclTask) -> Result<Exit> {
             return explain(session, &who, operation, &topic, role, rules.as_deref()).await;
         }
         AclTask::Reload => reload(session).await?,
-        AclTask::Denials => denials(session, &session.ask(&verbs::Denials {}).await?),
+        AclTask::Denials => {
+            let request = verbs::Denials {
+                with_failed_logins: true,
+            };
+            denials(session, &session.ask(&request).await?)
+        }
         AclTask::Shipped => terminal::verbatim(SHIPPED),
         AclTask::Export {
             format,

@@ -193,17 +193,23 @@ async fn set_role(session: &Session, name: LoginName, role: Name) -> Result<()> 
         name: name.clone(),
         role,
     };
-    let user = session
+    let changed = session
         .ask(&request)
         .await
         .with_context(|| format!("cannot change the role of `{name}`"))?;
+    let user = &changed.user;
+    if let count @ 1.. = changed.ended_subscriptions {
+        terminal::note(format!(
+            "{count} of its subscriptions have ended, since the role does not allow them; messages that it may not read have left its queues"
+        ));
+    }
     if user.name.as_name().is_none() && &*user.role == "homeassistant" {
         terminal::note(
             "Home Assistant gets buttons only under a login whose name is made of a-z, 0-9, _ and -",
         );
     }
     session.confirm(
-        json!(user),
+        json!(changed),
         format!("the login `{}` has the role `{}`", user.name, user.role),
     );
     Ok(())

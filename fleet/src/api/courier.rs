@@ -61,6 +61,7 @@ pub(super) async fn pack(
             incarnation: marked.incarnation,
             ..command
         };
+        let agent = name_on_drive(parts, agent);
         let file = key.seal(
             Slot {
                 agent: &agent,
@@ -93,11 +94,12 @@ pub(super) async fn unpack(
         queue: Queue::Results,
         job,
     };
+    let (agent, result) = open_result(parts, slot, &file.0)?;
     let PackedResult {
         sender,
         reply,
         incarnation,
-    } = key_of(parts, &agent)?.open(slot, &file.0)?;
+    } = result;
     parts
         .jobs
         .record_carried(Report {
@@ -110,6 +112,35 @@ pub(super) async fn unpack(
     Ok(Reply {
         agent: Some(agent),
         ..reply
+    })
+}
+
+/// A box that has no network cannot learn that it has been renamed.
+fn name_on_drive(parts: &Parts, agent: Name) -> Name {
+    let roster = parts.boxes.roster();
+    let known_as = roster
+        .get(&agent)
+        .and_then(|member| member.record().known_as.clone());
+    known_as.unwrap_or(agent)
+}
+
+/// With the present name of the box that has sealed it.
+fn open_result(parts: &Parts, slot: Slot<'_>, file: &[u8]) -> Result<(Name, PackedResult)> {
+    let open = |agent: Name| {
+        let result = key_of(parts, &agent)?.open(slot, file)?;
+        Ok((agent, result))
+    };
+    let renamed: Vec<Name> = parts
+        .link
+        .directory()
+        .renamed_from(&slot.agent.clone().into())
+        .filter_map(|login| login.as_name())
+        .collect();
+    open(slot.agent.clone()).or_else(|error| {
+        renamed
+            .into_iter()
+            .find_map(|agent| open(agent).ok())
+            .ok_or(error)
     })
 }
 

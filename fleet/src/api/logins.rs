@@ -8,7 +8,7 @@ use roost_acl::NewLogin;
 use roost_host::report::Hinted;
 use roost_proto::{
     LoginName, Name,
-    verbs::{self, Denial, Joined, Page, RulesInForce, TokenInfo, User, Whereabouts},
+    verbs::{self, Denial, Joined, NewRole, Page, RulesInForce, TokenInfo, User, Whereabouts},
 };
 
 use super::paging::page;
@@ -80,13 +80,16 @@ pub(super) async fn set_role(
     parts: &Parts,
     sender: &Name,
     verbs::UserRole { name, role }: verbs::UserRole,
-) -> Result<User> {
+) -> Result<NewRole> {
     let User { name, .. } = find(parts, &name)?;
     if name == *sender {
         return Err(anyhow!("a login cannot change its own role").hint(OTHER_ADMIN_HINT));
     }
-    parts.enrolment.set_role(name.clone(), role.clone()).await?;
-    Ok(User { name, role })
+    let ended_subscriptions = parts.enrolment.set_role(name.clone(), role.clone()).await?;
+    Ok(NewRole {
+        user: User { name, role },
+        ended_subscriptions,
+    })
 }
 
 pub(super) async fn rename(
@@ -103,13 +106,12 @@ pub(super) async fn rename(
 pub(super) async fn denials(
     parts: &Parts,
     _sender: &Name,
-    _: verbs::Denials,
+    asked: verbs::Denials,
 ) -> Result<Vec<Denial>> {
-    parts
-        .link
-        .own_broker_for("the list of denials")?
-        .denials()
-        .await
+    let broker = parts.link.own_broker_for("the list of denials")?;
+    let mut denials = broker.denials().await?;
+    denials.retain(|denial| asked.with_failed_logins || denial.address.is_none());
+    Ok(denials)
 }
 
 pub(super) async fn users(

@@ -240,6 +240,7 @@ impl Member {
         let record = &mut self.record;
         record.seen = true;
         record.was_up = true;
+        record.known_as = None;
         record.last_heard = None;
         record.patience_s = Some(beat.patience().as_secs_f64().ceil() as u64);
         record.measures.extend(

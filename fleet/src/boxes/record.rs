@@ -38,6 +38,8 @@ pub(crate) struct Record {
     pub(crate) cannot_be_renamed: bool,
     /// What Home Assistant knows it by, if that is not its name.
     pub(super) device_id: Option<Name>,
+    /// What the box still calls itself, if it has not been heard since it was renamed.
+    pub(crate) known_as: Option<Name>,
     /// Of its login, once it is to be renamed. The record follows that login, whichever store was written first.
     pub(crate) incarnation: Option<Incarnation>,
 }

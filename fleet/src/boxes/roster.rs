@@ -216,6 +216,7 @@ impl Roster {
         let id = member.record().device_id(&old).clone();
         self.lent_ids.insert(id.clone());
         member.record_mut().device_id = Some(id);
+        member.record_mut().known_as.get_or_insert(old.clone());
         self.removed.remove(&new);
         self.insert(new.clone(), member);
         self.note_new_record(&new);

@@ -59,7 +59,7 @@ impl Enrolment {
         broker.set_password(name, hash).await
     }
 
-    pub(crate) async fn set_role(&self, name: LoginName, role: Name) -> Result<()> {
+    pub(crate) async fn set_role(&self, name: LoginName, role: Name) -> Result<usize> {
         let broker = self.link.own_broker_for("changing a role")?;
         let _turn = self.turn.lock().await;
         self.check_is_user(&name)?;

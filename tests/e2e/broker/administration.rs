@@ -1,6 +1,7 @@
 //! Changing a password, a role, a box's name or the rules.
 
-use roost_rig::{Signal, eventually, run};
+use roost_proto::{Name, Secret};
+use roost_rig::{Agent, Process, Signal, eventually, run};
 use serde_json::Value;
 
 use super::{import::log_in, *};
@@ -66,6 +67,9 @@ fn a_new_role_holds_at_once_and_a_boxs_commands_outlast_a_wrong_one() {
     lab.ctl("acl explain lamp subscribe roost/status/#").ok();
     pi1.start();
     assert_eq!(lab.ctl("job kept --wait").ok().stdout, "hi\n");
+    lab.ctl("user role lamp dashboard")
+        .ok()
+        .says("1 of its subscriptions have ended");
     lab.ctl("user role lamp nonsense")
         .exits(3)
         .says("no role `nonsense`");
@@ -198,4 +202,50 @@ fn a_box_whose_agent_could_not_follow_is_not_renamed() {
     lab.ctl("rename pi1 garage")
         .exits(3)
         .says("lacks the feature `rename`");
+}
+fn add_with_password(lab: &Lab, name: &str, password: &str) -> Profile {
+    let arguments = format!("user add {name} --role agent --password-stdin");
+    let typed = std::fs::File::open(lab.write("password", password)).unwrap();
+    let mut add = lab.ctl_command(&lab.admin(), &arguments);
+    Process::spawn_with_input(&mut add, typed.into())
+        .wait()
+        .ok();
+    Profile {
+        name: name.parse::<Name>().unwrap(),
+        password: Secret(password.into()),
+        ..lab.admin()
+    }
+}
+
+#[test]
+fn a_box_is_never_taken_for_another_with_its_former_name_and_its_password() {
+    let lab = Lab::start();
+    let first = add_with_password(&lab, "pi1", "shared");
+    lab.ctl("rename pi1 garage").ok();
+    add_with_password(&lab, "pi1", "shared");
+    lab.ctl_as(&first, "agents")
+        .exits(3)
+        .says("`pi1`, or `garage`");
+    lab.ctl("user passwd pi1").ok();
+    lab.ctl_as(&first, "agents")
+        .exits(3)
+        .says("renamed to `garage`");
+
+    assert!(log_in(&first, Some(("pi1", "wrong")), "new").is_none());
+    lab.ctl("acl denials").ok().says("pi1 (agent): connect");
+}
+
+#[test]
+fn a_name_that_is_written_into_a_boxs_url_outranks_an_earlier_rename() {
+    let lab = Lab::start();
+    let login = add_with_password(&lab, "pi1", "shared");
+    let mut agent = Agent::new(lab.path("box"), Some(login), HELLO);
+    agent.start();
+    lab.ctl("rename pi1 garage").ok();
+    lab.ctl("send garage hello --wait 60s").ok();
+    agent.stop();
+    lab.ctl("user remove garage").ok();
+    agent.login = Some(add_with_password(&lab, "loft", "shared"));
+    agent.start();
+    lab.ctl("send loft hello").ok();
 }

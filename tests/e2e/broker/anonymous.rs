@@ -91,4 +91,19 @@ fn a_failed_login_is_among_the_denials_with_its_address_but_never_with_a_name_th
         .says("lamp (device): connect from 127.")
         .says("shelly-1");
     assert!(!listed.stdout.contains("hunter2"));
+
+    // A program that does not ask for them gets only entries with a login and a role.
+    let mut admin = subscriber(&lab.admin(), "roost/reply/admin/fleet/#");
+    let properties = PublishProperties {
+        response_topic: Some("roost/reply/admin/fleet/1".into()),
+        ..Default::default()
+    };
+    Mqtt::connect(&lab.admin()).publish(Publish {
+        properties: Some(properties),
+        ..message("roost/fleet/denials/admin", "{}")
+    });
+    assert_eq!(admin.take().payload, r#"{"ok":[]}"#);
+
+    log_in(&lamp, Some(("lamp", &lamp.password.0)), "shelly-1").unwrap();
+    assert_eq!(lab.ctl("--json acl denials").ok().json().len(), 0);
 }

@@ -293,6 +293,9 @@ fn a_house_without_logins_keeps_thousands_of_retained_messages_with_their_qos_an
         "DVES_AB12CD",
     )
     .unwrap();
+    let mut camera = log_in(&somebody(lab.plain), Some(("admin", "admin")), "camera").unwrap();
+    let ack = camera.publish(message("roost/fleet/users/admin", "{}"));
+    assert_eq!(ack.reason, PubAckReason::NotAuthorized);
     tasmota.subscribe("lamp");
     let lamp = tasmota.take();
     let properties = lamp.properties.unwrap();
@@ -315,6 +318,7 @@ fn a_second_import_brings_what_has_changed_in_mosquitto_and_keeps_what_has_chang
         ("ha", &[]),
         ("lamp", &[]),
         ("nas", &[]),
+        ("gone", &[]),
     ] {
         add_user(&lab, name, "first", options);
     }
@@ -328,6 +332,7 @@ fn a_second_import_brings_what_has_changed_in_mosquitto_and_keeps_what_has_chang
     import(&lab, "").ok().says("`nas` as `nas@mosquitto`");
     lab.start_broker();
     lab.ctl("user role ha homeassistant").ok();
+    lab.ctl("user remove gone").ok();
     let chosen = lab.ctl("--json user passwd ha").ok().json().remove(0);
     lab.edit_rules(|rules| {
         rules.replace(r#"publish = ["lamp/#"]"#, r#"publish = ["lamp/#", "mine"]"#)
@@ -338,10 +343,12 @@ fn a_second_import_brings_what_has_changed_in_mosquitto_and_keeps_what_has_chang
     lab.write("acl", "pattern %u/#\npattern write new");
     import(&lab, "")
         .ok()
-        .says("role `mosquitto-lamp`: it has been edited here");
+        .says("role `mosquitto-lamp`: it has been edited here")
+        .says("`gone`: it has been removed here");
     lab.start_broker();
     let connects = |name, password| log_in(&own, Some((name, password)), "a").is_some();
     assert!(connects("plug", "second") && connects("ha", chosen["password"].as_str().unwrap()));
+    assert!(!connects("gone", "first"));
     assert!(connects("nas", "first") && connects("nas", &own.password.0));
     for allowed in [
         "plug publish new",
@@ -351,6 +358,121 @@ fn a_second_import_brings_what_has_changed_in_mosquitto_and_keeps_what_has_chang
     ] {
         lab.ctl(&format!("acl explain {allowed}")).ok();
     }
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn a_second_import_brings_only_the_retained_messages_that_have_changed_in_mosquitto() {
+    let mut lab = empty_lab();
+    let address = mosquitto::vacant();
+    let _old = mosquitto::start(&lab, "old", address, "allow_anonymous true");
+    let mut there = Mqtt::connect(&somebody(address));
+    for topic in ["house/1", "house/2", "house/3"] {
+        there.put(retained(topic, "first"));
+    }
+    let from = format!("--retained-from mqtt://{address}");
+    import(&lab, &from).ok();
+    lab.start_broker();
+    let lamp = lab.login("lamp", "device");
+    let mut here = Mqtt::connect(&lamp);
+    for (topic, state) in [("house/1", "trial"), ("house/2", "trial"), ("house/3", "")] {
+        here.put(retained(topic, state));
+    }
+    lab.broker.end(Signal::TERM);
+    there.put(retained("house/2", "second"));
+    import(&lab, &from)
+        .ok()
+        .says("nothing new for 2 retained messages");
+    lab.start_broker();
+    assert_eq!(
+        rest(&mut subscriber(&lamp, "house/#"), &lamp),
+        ["trial", "second"]
+    );
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn more_retained_messages_than_mosquitto_will_queue_are_all_copied_or_none() {
+    let lab = empty_lab();
+    let mut old = mosquitto::start(
+        &lab,
+        "old",
+        lab.plain,
+        "allow_anonymous true\nsys_interval 1",
+    );
+    let mut writer = Mqtt::connect(&somebody(lab.plain));
+    for n in 0..10_000 {
+        writer.send(&unanswered(retained(
+            &format!("house/{n}"),
+            vec![b'x'; 3_000],
+        )));
+    }
+    writer.ping();
+    let ran = import(
+        &lab,
+        &format!("--retained-from mqtt://{} --dry-run", lab.plain),
+    );
+    let is_whole = ran.stdout.contains("  10000 retained messages\n");
+    assert!(
+        is_whole || ran.stderr.contains("max_queued_messages 0"),
+        "{ran:?}"
+    );
+    old.end(Signal::TERM);
+}
+
+#[test]
+fn what_mosquitto_closes_is_closed_by_the_next_import() {
+    let lab = empty_lab();
+    let settings = |conf: &str| {
+        lab.write("old.conf", conf);
+        import(&lab, "").ok();
+        let text = fs::read_to_string(lab.path("broker/broker.toml")).unwrap();
+        let lines = text.lines().filter_map(|line| line.split('#').next());
+        lines
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+            .collect::<Vec<_>>()
+            .join("; ")
+    };
+    let open = settings("listener 1883\nallow_anonymous true\nmax_keepalive 60");
+    assert!(
+        open.contains("anonymous_any_name = true") && open.contains("[limits]"),
+        "{open}"
+    );
+    assert_eq!(
+        settings("listener 1884\nlistener 8883\nrequire_certificate true"),
+        r#"listen = "[::]:1884"; listen_tls = "[::]:8884""#
+    );
+    let file = lab.path("broker/broker.toml");
+    fs::write(
+        &file,
+        fs::read_to_string(&file).unwrap().replace("1884", "1999"),
+    )
+    .unwrap();
+    assert_eq!(settings("listener 1885"), r#"listen = "[::]:1999""#);
+}
+
+#[test]
+fn where_the_client_id_is_the_name_no_client_gets_anothers_topics_by_its_id() {
+    let mut lab = empty_lab();
+    lab.write("data/passwd", format!("eve:{ARGON2}"));
+    lab.write("config/acl", b"# K\xfcche\npattern dev/%c/#");
+    lab.write(
+        "config/mosquitto.conf",
+        "listener 1883\nuse_username_as_clientid true\npassword_file /mosquitto/data/passwd\nacl_file acl",
+    );
+    run(&mut lab.command(
+        "roost-broker",
+        "--data broker import-mosquitto config/mosquitto.conf",
+    ))
+    .ok();
+    lab.start_broker();
+    let mut eve = log_in(&lab.admin(), Some(("eve", "password")), "bob").unwrap();
+    eve.put(message("dev/eve/x", "mine"));
+    assert_eq!(
+        eve.publish(message("dev/bob/x", "")).reason,
+        PubAckReason::NotAuthorized
+    );
 }
 
 /// Of `password`, from the test vectors of argon2's reference implementation.

@@ -52,6 +52,11 @@ fn each_key_stays_across_reloads_restarts_and_a_backup_and_an_old_device_gets_rs
     std::fs::rename(lab.path("copy"), lab.path("broker")).unwrap();
     lab.start_broker();
     assert_eq!(keys(&lab), first);
+
+    lab.write("broker/server-rsa.key", "");
+    lab.restart_broker(Signal::TERM);
+    lab.broker.wait_for("server-rsa.key holds no key");
+    assert_eq!(public_key(&lab, ""), first[0]);
 }
 
 #[test]

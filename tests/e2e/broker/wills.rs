@@ -111,3 +111,28 @@ fn a_client_that_reconnects_in_a_loop_writes_next_to_nothing_and_its_will_still_
     lab.restart_broker(Signal::KILL);
     assert_eq!(subscriber(&lamp, "house/#").take().payload, "house/door");
 }
+#[test]
+fn a_login_whose_wills_keep_changing_neither_wears_the_disk_nor_holds_up_anothers() {
+    let (mut lab, lamp) = house();
+    let noisy = lab.login("noisy", "device");
+    let before = lab.broker.written_bytes();
+    let mut connected = Vec::new();
+    for turn in 0..1_000 {
+        let payload = format!("{turn:60000}");
+        let will = LastWill::new("noise", payload, QoS::AtMostOnce, false, None);
+        connected.push(Mqtt::try_connect(
+            &noisy,
+            hello(&format!("{}", turn % 100)),
+            Some(will),
+        ));
+        connected.drain(..connected.len().saturating_sub(100));
+    }
+    lab.broker
+        .wait_for("login noisy changes its wills so often");
+    let _victim = plug(&lamp, "victim", "house/victim");
+    let_pass(1);
+    assert!(lab.broker.written_bytes() - before < 20_000_000);
+    lab.restart_broker(Signal::KILL);
+    let mut watcher = subscriber(&lamp, "house/victim");
+    while watcher.take().payload != "Offline" {}
+}

@@ -313,3 +313,23 @@ fn a_drive_that_fills_up_in_mid_write_is_an_error_and_keeps_no_half_file() {
         "small large"
     );
 }
+#[test]
+fn a_box_that_is_renamed_while_away_is_still_reached_by_the_courier() {
+    let lab = Lab::start();
+    let mut wall = joined(&lab, "wall");
+    lab.ctl("rename wall firewall").ok();
+    lab.ctl("enroll wall").ok();
+    let carry = |wall: &Agent, note: &str| {
+        queue(&lab, "firewall", &[note]);
+        lab.ctl("courier pack stick").ok();
+        plug_in(&lab, wall).ok();
+        let results = lab.ctl("--json courier unpack stick").ok().json();
+        assert_eq!(column(&results, "agent"), "firewall");
+        assert_eq!(column(&results, "stdout").trim(), note);
+    };
+    carry(&wall, "under-the-old-name");
+    wall.start();
+    wall.stop();
+    lab.wait_until("firewall", "down");
+    carry(&wall, "under-the-new-name");
+}

@@ -65,6 +65,10 @@ impl Denial {
     }
 }
 
+fn as_listed(client_id: &str) -> String {
+    roost_text::clipped(client_id, 100).into()
+}
+
 #[derive(Debug)]
 pub(super) struct Denials {
     kinds: HashMap<Attempt, Denial>,
@@ -145,9 +149,22 @@ impl Denials {
         };
         self.count(&Attempt::Connect { login, address }, now, |denial| {
             denial.role = role;
-            denial.client_id = Some(roost_text::clipped(client_id, 100).into());
+            denial.client_id = Some(as_listed(client_id));
             denial.fix = fix.into();
         });
+    }
+
+    pub(super) fn forget_failed_login(
+        &mut self,
+        login: Option<LoginName>,
+        address: IpAddr,
+        client_id: &str,
+    ) {
+        let attempt = Attempt::Connect { login, address };
+        let denial = self.kinds.get(&attempt);
+        if denial.is_some_and(|denial| denial.client_id == Some(as_listed(client_id))) {
+            self.kinds.remove(&attempt);
+        }
     }
 
     fn count(&mut self, attempt: &Attempt, now: &Now, describe: impl FnOnce(&mut Denial)) {

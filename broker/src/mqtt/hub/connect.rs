@@ -46,6 +46,7 @@ pub(super) fn connect(parts: &mut Parts, applicant: Applicant) -> Result<Connect
     check_name_is_present(parts, &login, connect.username.as_deref())?;
     let account = parts.account_of(&login, &role);
     gate::check_client_id(&connect.client_id)?;
+    parts.gate.note_login(&login, peer.ip(), &connect.client_id);
     let capped_keep_alive = parts
         .limits
         .capped_keep_alive(connect.keep_alive)

@@ -54,7 +54,7 @@ impl Orders<'_> {
         revoke::lock_out(self.0, name);
     }
 
-    pub(crate) fn set_role(&mut self, name: &LoginName, role: Name) -> Result<()> {
+    pub(crate) fn set_role(&mut self, name: &LoginName, role: Name) -> Result<usize> {
         revoke::set_role(self.0, name, role)
     }
 

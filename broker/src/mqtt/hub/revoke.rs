@@ -41,7 +41,9 @@ pub(super) fn lock_out(parts: &mut Parts, name: &LoginName) {
     }
 }
 
-pub(super) fn set_role(parts: &mut Parts, name: &LoginName, role: Name) -> Result<()> {
+/// Gives how many subscriptions of its persistent sessions have ended.
+pub(super) fn set_role(parts: &mut Parts, name: &LoginName, role: Name) -> Result<usize> {
+    let before = count_stored_subscriptions(parts, name);
     parts
         .gate
         .edit(|directory| logins::set_role(directory, name, role))?;
@@ -50,8 +52,17 @@ pub(super) fn set_role(parts: &mut Parts, name: &LoginName, role: Name) -> Resul
     review::begin(parts, |session| {
         session.login() == name || session.is_guarded()
     });
+    let ended = before - count_stored_subscriptions(parts, name);
     save_login(parts, name);
-    Ok(())
+    Ok(ended)
+}
+
+fn count_stored_subscriptions(parts: &Parts, name: &LoginName) -> usize {
+    let ids = parts.sessions.ids_of(name).into_iter();
+    let stored = ids.filter(|&id| parts.sessions[id].is_stored());
+    stored
+        .map(|id| parts.subscriptions.filters_of(id).count())
+        .sum()
 }
 
 /// Its sessions end, so nothing may wait in them.

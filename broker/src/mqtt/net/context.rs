@@ -86,6 +86,12 @@ impl Net {
                 self.hub
                     .step(|hub| hub.note_failed_login(name, way.from, &connect.client_id));
             })?;
+        if let Some(name) = name {
+            let former_holders = self.hub.peek(|hub| hub.former_holders(name));
+            self.door
+                .check_is_unambiguous(&identity, former_holders, password)
+                .await?;
+        }
         // A witness would miss what others publish before it has subscribed.
         if !*self.is_open.borrow() && !self.hub.peek(|hub| hub.is_witness(&identity.login())) {
             _ = self.is_open.clone().wait_for(|is_open| *is_open).await;

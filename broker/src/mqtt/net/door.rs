@@ -51,20 +51,44 @@ impl Door {
             AnonymousOn::Plain => !way.is_tls,
             AnonymousOn::Localhost => way.from.is_loopback(),
         });
+        let takes_any_name = takes_anonymous && self.ignores_unknown_names;
         match candidates {
             None if takes_anonymous => Ok(Identity::Anonymous),
             None => {
                 let fault = Fault::new(Code::NotAuthorized, "nobody connects without a login");
                 Err(fault.hint("make one with `ctl user add`"))
             }
-            Some(none) if none.is_empty() && takes_anonymous && self.ignores_unknown_names => {
-                Ok(Identity::Anonymous)
-            }
+            Some(none) if none.is_empty() && takes_any_name => Ok(Identity::Anonymous),
             Some(candidates) => {
+                // A device that has always sent `admin` does not mean Roost's.
+                let is_unknown = candidates.iter().all(|(name, _)| name.is_roosts_own());
                 let proved = self.verifier.verify(way.from, candidates, password).await;
+                if proved.is_none() && is_unknown && takes_any_name {
+                    return Ok(Identity::Anonymous);
+                }
                 let wrong = Fault::new(Code::BadLogin, "the name or the password is wrong");
                 proved.map(Identity::Proved).ok_or(wrong)
             }
         }
+    }
+
+    /// Only its password tells a renamed box from another that has, or has had, its former name.
+    pub(super) async fn check_is_unambiguous(
+        &self,
+        identity: &Identity,
+        former_holders: Vec<Credentials>,
+        password: &[u8],
+    ) -> Result<(), Fault> {
+        let login = identity.login();
+        for rival in former_holders.iter().filter(|(name, _)| *name != login) {
+            if self.verifier.also_proves(rival, password).await {
+                let (renamed, _) = rival;
+                let reason = format!(
+                    "it may be `{login}`, or `{renamed}`, which had this name and has the same password; give one of them another with `ctl user passwd`"
+                );
+                return Err(Fault::new(Code::BadLogin, reason));
+            }
+        }
+        Ok(())
     }
 }

@@ -169,10 +169,10 @@ fn describe(net: &Net, typed: Option<&str>) -> String {
     let Some(typed) = typed else {
         return "a client".into();
     };
-    match net.hub().peek(|hub| hub.candidates(typed).pop()) {
-        Some((name, _)) => format!("login {}", quoted(&name)),
-        None => "an unknown login".into(),
+    if net.hub().peek(|hub| hub.candidates(typed).is_empty()) {
+        return "an unknown login".into();
     }
+    format!("login {}", quoted(typed))
 }
 
 async fn log_in(

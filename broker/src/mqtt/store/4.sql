@@ -1,6 +1,7 @@
 -- A login's name may now be any printable text.
--- For one that has come from Mosquitto: the hash that the last import found there.
-ALTER TABLE login ADD COLUMN imported TEXT;
+-- What the last import has found in Mosquitto, whatever has become of it here. The next brings only what differs.
+CREATE TABLE imported_login (name TEXT PRIMARY KEY, hash TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE imported_retained (topic TEXT PRIMARY KEY, digest TEXT NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE former_name (name TEXT NOT NULL, login TEXT NOT NULL, PRIMARY KEY (name, login)) WITHOUT ROWID;
 

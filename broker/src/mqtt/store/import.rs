@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use foldhash::HashMap;
 use rmqtt_codec::types::Publish;
 use roost_acl::Login;
-use roost_proto::{LoginName, SecretHash};
+use roost_proto::{Blob, Digest, LoginName, SecretHash};
 use roost_store::{
     clock::Now,
     db::{self, Cached, Columns},
@@ -50,7 +50,7 @@ impl Import<'_> {
             .map(|publish| as_write(publish, now))
             .collect::<Result<_>>()?;
         let written =
-            write_retained(&retained, &new).and_then(|()| self.write_logins(&queues, now));
+            write_retained(&retained, &new).and_then(|()| self.write_records(&queues, now));
         if written.is_err() {
             let undo: Vec<_> = new
                 .into_iter()
@@ -62,7 +62,7 @@ impl Import<'_> {
         written.with_context(|| format!("cannot write the stores in {}", data.display()))
     }
 
-    fn write_logins(&self, db: &Connection, now: &Now) -> Result<()> {
+    fn write_records(&self, db: &Connection, now: &Now) -> Result<()> {
         db::transact(db, |db| {
             // The expiries refer to it.
             db::save_boot(db, now.boot())?;
@@ -74,8 +74,15 @@ impl Import<'_> {
             {
                 Change::Login(name.clone(), Some(login.clone())).write(db)?;
                 db.run(
-                    "UPDATE login SET imported = ?2 WHERE name = ?1",
+                    "INSERT OR REPLACE INTO imported_login VALUES (?1, ?2)",
                     [&**name, &**found_hash],
+                )?;
+            }
+            for publish in self.retained {
+                let Digest(digest) = Imported::digest_of(publish);
+                db.run(
+                    "INSERT OR REPLACE INTO imported_retained VALUES (?1, ?2)",
+                    [&*publish.topic, &*digest],
                 )?;
             }
             Ok(())
@@ -117,35 +124,48 @@ fn write_retained(db: &Connection, writes: &[retained::Write]) -> Result<()> {
     })
 }
 
-/// What earlier imports have found, by login.
-pub(crate) fn imported_hashes(data: &Path) -> Result<BTreeMap<LoginName, SecretHash>> {
-    let sql = "SELECT name, imported FROM login WHERE imported IS NOT NULL";
-    let hashes = rows_if_there(
-        &data.join(reader::FILE),
-        ["login", "imported"],
-        sql,
-        |row| Ok((row.parsed(0)?, row.parsed(1)?)),
-    )?;
-    Ok(hashes.into_iter().collect())
+/// What earlier imports have found.
+pub(crate) struct Imported {
+    pub(crate) hashes: BTreeMap<LoginName, SecretHash>,
+    retained: BTreeMap<String, Digest>,
 }
 
-/// Those on which a client of this broker has retained something.
-pub(crate) fn owned_retained_topics(data: &Path) -> Result<BTreeSet<String>> {
-    let sql = "SELECT topic FROM retained WHERE login IS NOT NULL";
-    let topics = rows_if_there(
-        &data.join(retained::FILE),
-        ["retained", "login"],
-        sql,
-        |row| row.get(0),
-    )?;
+impl Imported {
+    pub(crate) fn read(data: &Path) -> Result<Self> {
+        let path = data.join(reader::FILE);
+        let hashes = rows_if_there(&path, "imported_login", "name, hash", |row| {
+            Ok((row.parsed(0)?, row.parsed(1)?))
+        })?;
+        let retained = rows_if_there(&path, "imported_retained", "topic, digest", |row| {
+            Ok((row.get(0)?, Digest(row.get(1)?)))
+        })?;
+        Ok(Self {
+            hashes: hashes.into_iter().collect(),
+            retained: retained.into_iter().collect(),
+        })
+    }
+
+    pub(crate) fn has_retained(&self, publish: &Publish) -> bool {
+        self.retained.get(&*publish.topic) == Some(&Self::digest_of(publish))
+    }
+
+    fn digest_of(publish: &Publish) -> Digest {
+        Digest::of(&Blob(publish.payload.to_vec()))
+    }
+}
+
+pub(crate) fn retained_topics(data: &Path) -> Result<BTreeSet<String>> {
+    let topics = rows_if_there(&data.join(retained::FILE), "retained", "topic", |row| {
+        row.get(0)
+    })?;
     Ok(topics.into_iter().collect())
 }
 
-/// Neither makes nor migrates the store, so the file or the table's column may be missing.
+/// Neither makes nor migrates the store, so the file or the table may be missing.
 fn rows_if_there<T>(
     path: &Path,
-    column: [&str; 2],
-    sql: &str,
+    table: &str,
+    columns: &str,
     read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
 ) -> Result<Vec<T>> {
     if !path.try_exists()? {
@@ -153,13 +173,8 @@ fn rows_if_there<T>(
     }
     let rows = || {
         let db = db::connect(path)?;
-        let found = db.first(
-            "SELECT 1 FROM pragma_table_info(?1) WHERE name = ?2",
-            column,
-            |_| Ok(()),
-        )?;
-        anyhow::Ok(if found.is_some() {
-            db.rows(sql, [], read)?
+        anyhow::Ok(if db.table_exists(None, table)? {
+            db.rows(&format!("SELECT {columns} FROM {table}"), [], read)?
         } else {
             Vec::new()
         })

@@ -121,7 +121,7 @@ impl Agent {
         self.dispatcher.is_finished()
     }
 
-    /// Gives running actions ten seconds, then says `stopped` and disconnects.
+    /// Waits up to ten seconds for running actions, then says `stopped` and disconnects. The next agent takes them over.
     pub async fn stop(mut self) -> Result<()> {
         drop(self.stop);
         let link = self.dispatcher.await.context("the agent has hit a bug")?;

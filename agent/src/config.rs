@@ -17,7 +17,7 @@ use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
 use roost_text::time::Span;
 use serde::Deserialize;
 
-use crate::run::action::Action;
+use crate::run::{action::Action, launch::Runners};
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
@@ -39,6 +39,8 @@ pub struct Config {
     /// What else the box's owner should hear about the file. It goes into the heartbeat.
     #[serde(skip)]
     pub notices: Vec<String>,
+    #[serde(skip)]
+    pub runners: Runners,
 }
 
 impl Default for Config {
@@ -51,6 +53,7 @@ impl Default for Config {
             actions: BTreeMap::new(),
             mistake: None,
             notices: Vec::new(),
+            runners: Runners::default(),
         }
     }
 }
@@ -150,7 +153,7 @@ impl Config {
         }
         let described = roost_proto::Encoding::Json.encode(&self.describe()).len();
         ensure!(
-            described <= crate::run::output::HEAD_BYTES,
+            described <= crate::runner::output::HEAD_BYTES,
             "the actions' descriptions and arguments are too long for `info` to list"
         );
         Ok(())

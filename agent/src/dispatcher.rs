@@ -1,6 +1,5 @@
 //! The agent's main loop. It gathers what has happened, commits one step of the journal, and only then acts.
 
-use crate::run::running::{News, Running, RunningActions};
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Result;
@@ -14,17 +13,17 @@ use tokio::{
 };
 
 use crate::{
-    Config,
+    Config, Runners,
     heartbeat::heart::Health,
     intake::{arrival::Arrival, deadline::Clock},
-    journal::{Admission, Effects, Journal, Login, Seq, Start, Step},
+    journal::{Admission, Effects, Journal, Login, Seq, Step},
     reply::{address::ReplyTo, outbox::Outbox, uplink::Uplink},
-    run::runner::{Order, Sign},
+    run::running::{News, Running, RunningActions, Sign},
 };
 
 /// How often a failed step is tried again, and commands from a drive are looked for.
 const TICK: Duration = Duration::from_millis(500);
-/// How long running actions have to finish when the agent is told to stop.
+/// How long an agent that is told to stop waits for running actions. Its container or its service may take them along.
 const WIND_DOWN: Duration = Duration::from_secs(10);
 /// Receive Maximum bounds commands at QoS 1. This bounds those that another broker passes on at QoS 0.
 const MAX_UNJOURNALED: usize = 1_024;
@@ -90,6 +89,7 @@ impl Dispatcher {
                 ..Step::new(agent, first, clock.now())
             },
             is_subscribed: false,
+            running: RunningActions::new(journal.runs.clone()),
             journal,
             config,
             health,
@@ -99,7 +99,7 @@ impl Dispatcher {
             journaled: Vec::new(),
             step_due: true,
             waiting: false,
-            running: RunningActions::new(),
+
             failures: VecDeque::new(),
         }
     }
@@ -116,9 +116,13 @@ impl Dispatcher {
             self.act().await;
             let stopping = !self.next.may_start;
             let overdue = abandon_at.is_some_and(|at| at <= Instant::now());
-            if stopping
-                && self.running.count() == 0
-                && (overdue || self.outbox.as_ref().is_none_or(Outbox::is_idle))
+            let is_done = match abandon_at {
+                Some(_) => {
+                    self.next.config.runners == Runners::Systemd || self.running.are_all_rebooting()
+                }
+                None => self.running.count() == 0,
+            };
+            if stopping && (overdue || is_done && self.outbox.as_ref().is_none_or(Outbox::is_idle))
             {
                 if let Some(outbox) = &mut self.outbox {
                     _ = outbox.note_taken().await;
@@ -138,11 +142,9 @@ impl Dispatcher {
                 patience = &mut stop, if !stopping => {
                     self.next.may_start = false;
                     abandon_at = patience.map(|patience| Instant::now() + patience.min(WIND_DOWN));
-                    if patience.is_some() {
-                        self.running.order_all(Order::WindDown);
-                    }
+
                 }
-                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }, if !overdue => self.running.order_all(Order::Abandon),
+                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }=> {}
             }
         }
     }
@@ -154,7 +156,7 @@ impl Dispatcher {
                 self.failures.clear();
                 self.is_subscribed = true;
                 self.step_due = true;
-                for running in self.running.all() {
+                for running in self.running.all().filter(|running| running.has_started) {
                     self.tell_history(running);
                 }
                 connected.log();
@@ -256,6 +258,11 @@ impl Dispatcher {
 
     fn on_news(&mut self, news: News) {
         match news {
+            News::Sign(seq, Sign::Started) => {
+                if let Some(running) = self.running.get(seq) {
+                    self.tell(&running.watchers, &running.notice);
+                }
+            }
             News::Sign(seq, Sign::Running) => {
                 if let Some(running) = self
                     .running
@@ -266,12 +273,9 @@ impl Dispatcher {
                 }
             }
             News::Sign(seq, Sign::Output(piece, done)) => self.pass_on_output(seq, *piece, done),
-            News::Sign(seq, Sign::Rebooting) => {
-                self.next.rebooting.push(seq);
-                self.step_due = true;
-            }
-            News::Ended(seq, reply) => {
-                self.next.results.extend(reply.map(|reply| (seq, reply)));
+            News::Sign(_, Sign::Rebooting) => {}
+            News::Ended(seq, outcome) => {
+                self.next.results.push((seq, *outcome));
                 self.step_due = true;
             }
         }
@@ -399,17 +403,24 @@ impl Dispatcher {
             outbox.may_owe_more = true;
         }
         self.waiting = waiting;
-        self.next.recover = false;
+        let has_recovered = std::mem::take(&mut self.next.recover);
         self.next.anchor = false;
         self.next.results.clear();
-        self.next.rebooting.clear();
+
         if !full {
             self.next.arrivals.clear();
             self.journaled.append(&mut self.receipts);
             self.acknowledge();
         }
+        for start in starts {
+            self.running.start(start, self.next.config.runners);
+        }
+        self.running.release_ended();
+        if has_recovered {
+            self.running.clear_leftovers();
+        }
         for (seq, watcher) in watchers {
-            if let Some(running) = self.running.get(seq) {
+            if let Some(running) = self.running.get(seq).filter(|running| running.has_started) {
                 self.tell(std::slice::from_ref(&watcher), &running.notice);
             }
             self.running.add_watcher(seq, watcher);
@@ -417,24 +428,11 @@ impl Dispatcher {
         for seq in kills {
             self.running.cancel(seq);
         }
-        for start in starts {
-            self.start(start);
-        }
+
         anyhow::ensure!(
             !full,
             "the journal is at its size limit; commands wait in the broker until old ones age out"
         );
         Ok(())
-    }
-
-    fn start(&mut self, start: Start) {
-        let seq = start.seq;
-        if self.running.start(start, self.journal.clone())
-            && let Some(Running {
-                notice, watchers, ..
-            }) = self.running.get(seq)
-        {
-            self.tell(watchers, notice);
-        }
     }
 }

@@ -7,6 +7,7 @@ mod admission;
 mod builtin;
 mod drive;
 mod login;
+mod recovery;
 mod rows;
 mod share;
 mod step;
@@ -21,18 +22,21 @@ use roost_courier::PackedCommand;
 use roost_proto::{Digest, Reply};
 use roost_store::db::{self, Cached, Columns, Db, Format};
 
-use self::rows::Entry;
-use crate::{reply::address::ReplyTo, system};
+use crate::{reply::address::ReplyTo, run::runs::Runs};
 
 pub(crate) use self::{
     admission::{Admission, Login},
     rows::Seq,
-    step::{Effects, Start, Step},
+    step::{Effects, Start, Step, Work},
 };
 
 const FORMAT: Format = Format {
     application: *b"RstA",
-    migrations: &[include_str!("journal/1.sql"), include_str!("journal/2.sql")],
+    migrations: &[
+        include_str!("journal/1.sql"),
+        include_str!("journal/2.sql"),
+        include_str!("journal/3.sql"),
+    ],
     page_bytes: 1_024,
     recovery: "move journal.db away and start again; the fleet service then reports its open commands as `interrupted`. \
                Never put back an older copy: it could run commands again",
@@ -42,6 +46,7 @@ const FORMAT: Format = Format {
 pub(crate) struct Journal {
     db: Db,
     pub(crate) id: String,
+    pub(crate) runs: Runs,
     /// The journal's age when this process started.
     age: i64,
 }
@@ -53,27 +58,25 @@ impl Journal {
             db.execute_batch("PRAGMA cache_size = -256")?;
             Ok(db.query_row("SELECT id, age FROM journal", [], |row| row.try_into())?)
         };
-        let (id, age) = db.call(read).await?;
-        Ok(Self { db, id, age })
+        let (id, age): (String, i64) = db.call(read).await?;
+        let runs = Runs::open(data, &id)?;
+        Ok(Self { db, id, runs, age })
     }
 
     pub(crate) async fn step(&self, step: Step) -> Result<Effects> {
         let id = self.id.clone();
         let age = self.age + step.now.running;
-        self.db.commit(move |db| step.run(db, &id, age)).await
-    }
-
-    /// Notes the process of a started action, so that the next agent can end it if this one dies.
-    pub(crate) async fn note_process(&self, seq: Seq, pid: i32) -> Result<()> {
-        let process = system::process_start(pid).map(|started| (pid, started));
-        let note = move |db: &rusqlite::Connection| {
-            let Some(mut entry) = Entry::open_by_seq(db, seq)? else {
-                return Ok(());
-            };
-            entry.pending.process = process;
-            entry.save(db)
+        let runs = self.runs.clone();
+        let run = move |db: &rusqlite::Connection| {
+            let effects = step.run(db, &id, age)?;
+            for start in &effects.starts {
+                if let Work::Launch(_) = start.work {
+                    runs.reserve(start.seq)?;
+                }
+            }
+            Ok(effects)
         };
-        self.db.commit_unsynced(note).await
+        self.db.commit(run).await
     }
 
     /// The replies after a key that the broker has still to take, oldest first.

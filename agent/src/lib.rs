@@ -1,7 +1,7 @@
 //! Roost's agent. It dials out, sends heartbeats, and runs the actions that the box's own config lists, each command once.
 //!
 //! A command goes from `intake/` into the `journal`, which decides what may start. The `dispatcher` hands that to `run/`,
-//! and the result goes back through the journal to `reply/`. `service/` is the program around this library.
+//! which starts and follows a `runner`. The result goes back through the journal to `reply/`. `service/` is the program around this library.
 //!
 //! ```no_run
 //! use roost_agent::{Agent, Config};
@@ -25,8 +25,14 @@ mod journal;
 pub mod renamed;
 mod reply;
 mod run;
+mod runner;
 mod system;
 
 pub use agent::Agent;
 pub use config::Config;
 pub use intake::courier::courier_pass;
+pub use run::launch::Runners;
+pub use runner::{
+    authority::{Authority, SYSTEM_CONFIG, keep_system_config},
+    run_as_program,
+};

@@ -6,7 +6,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use roost_agent::{join, renamed};
+use roost_agent::{Authority, join, renamed};
 use roost_host::report::{self, Hinted};
 use roost_program::{
     manual::Page,
@@ -40,6 +40,15 @@ struct Cli {
     /// Print completions for a shell, or this help as `man` or `markdown`
     #[arg(long, value_name = "WHAT")]
     generate: Option<Page>,
+    /// The agent starts itself so for each action
+    #[arg(long, hide = true, exclusive = true)]
+    runner: bool,
+    /// systemd starts it so for each action, as root
+    #[arg(long, hide = true, exclusive = true)]
+    system_runner: bool,
+    /// Check the system's config as root, and keep a copy for runners
+    #[arg(long, hide = true, exclusive = true)]
+    keep_config: bool,
 }
 
 fn main() -> ExitCode {
@@ -49,6 +58,15 @@ fn main() -> ExitCode {
 async fn run(cli: Cli) -> Result<()> {
     if let Some(page) = cli.generate {
         return page.print(Cli::command());
+    }
+    if cli.runner {
+        return roost_agent::run_as_program(Authority::Agent).await;
+    }
+    if cli.system_runner {
+        return roost_agent::run_as_program(Authority::SystemConfig).await;
+    }
+    if cli.keep_config {
+        return roost_agent::keep_system_config();
     }
     init_logging()?;
     let home = Home::find(cli.data, cli.config, cli.join.is_some())?;

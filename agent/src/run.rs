@@ -1,6 +1,9 @@
-//! Actions: what the config allows, and running one as a process.
+//! Actions: what the config allows, and the agent's side of running one under a [runner](crate::runner).
 
 pub(crate) mod action;
-pub(crate) mod output;
-pub(crate) mod runner;
+mod follow;
+pub(crate) mod launch;
+pub(crate) mod orphan;
+pub(crate) mod outcome;
 pub(crate) mod running;
+pub(crate) mod runs;

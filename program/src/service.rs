@@ -107,14 +107,18 @@ pub fn act_as_owner_of(dir: &Path) -> Result<Option<String>> {
     let Some(user) = service.and_then(uzers::get_user_by_uid) else {
         return Ok(None);
     };
+    act_as(&user)?;
+    Ok(Some(user.name().to_string_lossy().into()))
+}
+
+/// The calling thread, which must be root's, has this user's rights and groups from here on.
+pub fn act_as(user: &uzers::User) -> std::io::Result<()> {
     let groups = user.groups().unwrap_or_default();
     let groups: Vec<_> = groups
         .iter()
         .map(|group| Gid::from_raw(group.gid()))
-        .filter(|gid| !gid.is_root())
         .collect();
     set_thread_groups(&groups)?;
     set_thread_gid(Gid::from_raw(user.primary_group_id()))?;
-    set_thread_uid(Uid::from_raw(user.uid()))?;
-    Ok(Some(user.name().to_string_lossy().into()))
+    Ok(set_thread_uid(Uid::from_raw(user.uid()))?)
 }

@@ -1,11 +1,15 @@
 //! An agent in a directory of its own.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use roost_client::Profile;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Process, lab::program};
+use crate::{Process, eventually, lab::program};
 
 #[derive(Debug)]
 pub struct Agent {
@@ -70,6 +74,51 @@ impl Agent {
 
     pub fn kill(&mut self) {
         self.process().end(Signal::KILL);
+    }
+
+    /// The processes of its running actions' runners, each of which holds its record open.
+    pub fn runners(&self) -> Vec<Pid> {
+        let runs = self.dir.canonicalize().unwrap().join("runs");
+        let is_runner = |process: &Path| {
+            let arguments = fs::read(process.join("cmdline")).unwrap_or_default();
+            let mut files = process
+                .join("fd")
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten();
+            arguments.ends_with(b"--runner\0")
+                && files.any(|file| {
+                    file.path()
+                        .read_link()
+                        .is_ok_and(|it| it.starts_with(&runs))
+                })
+        };
+        let processes = fs::read_dir("/proc").unwrap().flatten();
+        let runners = processes.filter(|process| is_runner(&process.path()));
+        runners
+            .filter_map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?))
+            .collect()
+    }
+
+    /// Waits until they have gone, and gives how many there were.
+    pub fn end_runners(&self, signal: Signal) -> usize {
+        let runners = self.runners();
+        for &runner in &runners {
+            _ = kill_process(runner, signal);
+        }
+        eventually("the runners have gone", || {
+            self.runners()
+                .iter()
+                .all(|it| !runners.contains(it))
+                .then_some(())
+        });
+        runners.len()
+    }
+
+    pub fn kill_with_runners(&mut self) {
+        self.kill();
+        self.end_runners(Signal::KILL);
     }
 
     /// The lines of a file in its directory. None if there is no such file.

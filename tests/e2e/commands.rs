@@ -11,6 +11,7 @@ mod journal;
 mod output;
 mod plans;
 mod protocol;
+mod runners;
 mod send;
 mod stories;
 

@@ -9,7 +9,7 @@ use roost_store::db::{Cached, Columns};
 use roost_text::quoted;
 
 use super::{
-    rows::{self, AfterCrash, Entry},
+    rows::{self, Entry},
     share::Standing,
     step::Turn,
 };
@@ -191,9 +191,7 @@ impl Turn<'_> {
                 Ok(printed("its result is to come"))
             }
             Some(mut running) if running.started => {
-                if running.pending.after_crash == AfterCrash::Repeat {
-                    running.pending.after_crash = AfterCrash::Interrupted;
-                }
+                running.pending.is_cancelled = true;
                 self.effects.kills.push(running.seq);
                 running
                     .save(self.db)

@@ -25,7 +25,7 @@ pub(crate) type Seq = i64;
 pub(super) enum AfterCrash {
     Interrupted,
     Repeat,
-    /// It has asked for a reboot, so a new boot means that it has succeeded.
+    /// Only without a runner: it has asked for a reboot, so a new boot means that it has succeeded.
     Rebooted,
 }
 
@@ -37,9 +37,15 @@ pub(super) struct Pending {
     pub(super) callers: Vec<ReplyTo>,
     pub(super) starts: u32,
     pub(super) after_crash: AfterCrash,
-    /// The boot in which it last started, and its process's id and start time.
+    /// The boot in which it last started.
     pub(super) boot: Option<String>,
+    /// False if it was started before format 3. It then has its process's id and start time instead.
+    #[serde(default)]
+    pub(super) has_runner: bool,
     pub(super) process: Option<(i32, i64)>,
+    /// It was cancelled after it had started.
+    #[serde(default)]
+    pub(super) is_cancelled: bool,
     /// A courier has brought it, so it does not wait for the broker to let the box in.
     #[serde(default)]
     pub(super) by_drive: bool,

@@ -23,7 +23,11 @@ use crate::{
         deadline::{Deadline, Moment, Timing},
     },
     reply::address::ReplyTo,
-    run::{action::Invocation, runner},
+    run::{
+        action::Invocation,
+        outcome::{Origin, Outcome},
+    },
+    runner::wire::Launch,
 };
 
 /// Past this, commands stay in the broker's queue. One sender meets its share long before.
@@ -31,8 +35,6 @@ const MAX_JOURNAL_BYTES: u64 = 256 << 20;
 /// Past this, nothing starts until the broker has taken results.
 const MAX_WITH_RESULTS_BYTES: u64 = 320 << 20;
 const MAX_PARALLEL: usize = 16;
-/// A repeatable action that takes the agent down each time is not tried more often.
-const MAX_STARTS: u32 = 5;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Step {
@@ -46,22 +48,47 @@ pub(crate) struct Step {
     pub(crate) may_start: bool,
     /// `None` for a courier's pass, which has no broker.
     pub(crate) login: Option<Login>,
-    /// Commands that have asked for their reboot.
-    pub(crate) rebooting: Vec<Seq>,
+
     /// The keys of replies that the broker has taken.
     pub(crate) delivered: Vec<i64>,
-    pub(crate) results: Vec<(Seq, Reply)>,
+    pub(crate) results: Vec<(Seq, Outcome)>,
     pub(crate) arrivals: Vec<Arrival>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Work {
+    Launch(Box<Launch>),
+    /// An earlier agent has started it.
+    Adopt {
+        origin: Origin,
+        is_cancelled: bool,
+    },
 }
 
 #[derive(Debug)]
 pub(crate) struct Start {
     pub(crate) seq: Seq,
-    pub(crate) invocation: Invocation,
+    pub(crate) work: Work,
     /// `running`, about this command.
     pub(crate) running: Reply,
     pub(crate) sender: (Name, Option<Incarnation>),
     pub(crate) watchers: Vec<ReplyTo>,
+}
+
+impl Start {
+    pub(super) fn new(entry: Entry, work: Work, agent: &Name) -> Self {
+        let callers = entry.pending.callers.iter();
+        Self {
+            seq: entry.seq,
+            work,
+            running: entry.sign(Reply::new(Status::Running)),
+            watchers: callers
+                .filter(|caller| caller.progress && !caller.is_for_another_box_than(agent))
+                .cloned()
+                .collect(),
+            sender: (entry.sender, entry.incarnation),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -105,7 +132,7 @@ impl Step {
             anchor: false,
             may_start: true,
             login: None,
-            rebooting: Vec::new(),
+
             delivered: Vec::new(),
             results: Vec::new(),
             arrivals: Vec::new(),
@@ -129,18 +156,12 @@ impl Step {
         if self.anchor {
             turn.anchor_deadlines()?;
         }
-        let is_welcome = turn.check_login()?;
-        for &seq in &self.rebooting {
-            if let Some(mut entry) = Entry::open_by_seq(db, seq)? {
-                entry.pending.after_crash = AfterCrash::Rebooted;
-                entry.save(db)?;
+        for (seq, outcome) in &self.results {
+            if let Some(entry) = Entry::open_by_seq(db, *seq)? {
+                turn.settle(entry, outcome.clone())?;
             }
         }
-        for (seq, reply) in &self.results {
-            Entry::open_by_seq(db, *seq)?
-                .into_iter()
-                .try_for_each(|entry| turn.finish(&entry, reply.clone()))?;
-        }
+        let is_welcome = turn.check_login()?;
         rows::delivered(db, &self.delivered)?;
         let mut used = db::used_bytes(db)?;
         if used > MAX_JOURNAL_BYTES {
@@ -182,7 +203,7 @@ impl Turn<'_> {
                     let why = reply.reason.unwrap_or_default();
                     reply = Reply::because(
                         Status::Interrupted,
-                        format!("the agent died while it ran, and it was not repeated: {why}"),
+                        format!("it was cut short, and was not repeated: {why}"),
                     );
                 }
                 _ => reply.started = reply.started.and(Some(true)),
@@ -201,30 +222,6 @@ impl Turn<'_> {
             );
         }
         entry.finish(self.db, reply, self.age, self.step.now.date())
-    }
-
-    fn recover(&self, mut entry: Entry) -> Result<()> {
-        let same_boot = entry.pending.boot.as_ref() == Some(&BOOT_ID);
-        if let Some((pid, started)) = entry.pending.process.take().filter(|_| same_boot) {
-            runner::end_orphan(pid, started);
-        }
-        match entry.pending.after_crash {
-            AfterCrash::Rebooted if !same_boot => {
-                self.finish(&entry, Reply::because(Status::Ok, "the box has rebooted"))
-            }
-            AfterCrash::Repeat if entry.pending.starts < MAX_STARTS => Entry {
-                started: false,
-                ..entry
-            }
-            .save(self.db),
-            _ => self.finish(
-                &entry,
-                Reply::because(
-                    Status::Interrupted,
-                    "the agent stopped while it ran, so its outcome is unknown",
-                ),
-            ),
-        }
     }
 
     /// In pages, since a backlog's arguments may not fit in memory.
@@ -268,7 +265,9 @@ impl Turn<'_> {
             starts: 0,
             after_crash: AfterCrash::Interrupted,
             boot: None,
+            has_runner: false,
             process: None,
+            is_cancelled: false,
         };
         let sender = route.sender.clone();
         let action = route.action.clone();
@@ -421,6 +420,7 @@ impl Turn<'_> {
                     entry.started = true;
                     let pending = &mut entry.pending;
                     pending.starts += 1;
+                    pending.has_runner = true;
                     pending.boot = Some(BOOT_ID.clone());
                     pending.caveat = caveat(timing).map(Into::into);
                     pending.after_crash = if invocation.action.repeatable {
@@ -429,20 +429,13 @@ impl Turn<'_> {
                         AfterCrash::Interrupted
                     };
                     entry.save(self.db)?;
-                    let watchers = entry
-                        .pending
-                        .callers
-                        .iter()
-                        .filter(|caller| caller.progress)
-                        .cloned()
-                        .collect();
-                    self.effects.starts.push(Start {
-                        seq: entry.seq,
-                        invocation,
-                        running: entry.sign(Reply::new(Status::Running)),
-                        sender: (entry.sender, entry.incarnation),
-                        watchers,
-                    });
+                    let launch = Launch {
+                        action: entry.action.clone(),
+                        args: entry.pending.args.clone(),
+                        program: invocation.into_program(),
+                    };
+                    let start = Start::new(entry, Work::Launch(launch.into()), &self.step.agent);
+                    self.effects.starts.push(start);
                     running += 1;
                 }
             }

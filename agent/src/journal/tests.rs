@@ -12,6 +12,7 @@ use super::{FORMAT, Step, rows};
 use crate::{
     Config,
     intake::{arrival::Arrival, deadline::Clock},
+    run::outcome::Outcome,
 };
 
 const DAY: i64 = 86_400_000;
@@ -61,7 +62,7 @@ fn run(db: &Connection, idle: &Step, id: &str, age: i64, output: usize) -> Optio
         ..Reply::new(Status::Ok)
     };
     Step {
-        results: vec![(seq, reply)],
+        results: vec![(seq, Outcome::Ended(reply))],
         ..idle.clone()
     }
     .run(db, "", age)
@@ -145,7 +146,7 @@ fn a_drive_older_than_the_memory_of_ids_runs_nothing_even_with_the_clock_at_1970
             .collect();
         idle.results = started
             .iter()
-            .map(|&seq| (seq, Reply::new(Status::Ok)))
+            .map(|&seq| (seq, Outcome::Ended(Reply::new(Status::Ok))))
             .collect();
         started.len()
     };

@@ -32,6 +32,11 @@ impl ReplyTo {
         }
     }
 
+    /// As it is after the box has joined under another name.
+    pub(crate) fn is_for_another_box_than(&self, name: &Name) -> bool {
+        matches!(Topic::parse(&self.topic), Some(Topic::Reply { agent, .. }) if agent != *name)
+    }
+
     pub(crate) fn message(&self, reply: &Reply) -> Message {
         let encoding = if self.cbor {
             Encoding::Cbor

@@ -137,8 +137,7 @@ impl Outbox {
             self.may_owe_more = due.len() == room;
             for (key, caller, reply) in due {
                 self.tried = key;
-                if matches!(Topic::parse(&caller.topic), Some(Topic::Reply { agent, .. }) if agent != self.agent)
-                {
+                if caller.is_for_another_box_than(&self.agent) {
                     tracing::warn!(
                         "dropped a reply for {}: this box has joined under another name",
                         caller.topic

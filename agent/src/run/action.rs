@@ -7,6 +7,8 @@ use roost_proto::{ActionInfo, Args, Argument, MAX_TTL, Name, Scalar};
 use roost_text::{quoted, time::Span};
 use serde::Deserialize;
 
+use crate::runner::wire::Program;
+
 /// Long enough for a package upgrade on a small box.
 const DEFAULT_TIMEOUT: Span = Span(Duration::from_secs(600));
 const SHELLS: [&str; 9] = [
@@ -54,6 +56,20 @@ pub(crate) struct Invocation {
     pub(crate) action: Action,
     pub(crate) argv: Vec<String>,
     pub(crate) env: Vec<(String, String)>,
+}
+
+impl Invocation {
+    pub(crate) fn into_program(self) -> Program {
+        let Self { action, argv, env } = self;
+        Program {
+            argv,
+            env,
+            dir: action.dir.unwrap_or("/".into()),
+            user: action.user,
+            limit_ms: action.timeout.0.as_millis().try_into().unwrap_or(u64::MAX),
+            reboots: action.reboots,
+        }
+    }
 }
 
 fn placeholder(name: &str) -> String {

@@ -2,14 +2,23 @@
 
 use std::collections::HashMap;
 
-use roost_host::report;
-use roost_proto::{Incarnation, Name, Reply, Status};
-use tokio::sync::{mpsc, watch};
+use roost_proto::{Incarnation, Name, Reply};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 
-use super::runner::{self, Order, Sign};
+pub(crate) use super::follow::Sign;
+use super::{
+    follow::{Ending, Follower},
+    launch::Runners,
+    outcome::Outcome,
+    runs::Runs,
+};
 use crate::{
-    journal::{Journal, Seq, Start},
+    journal::{Seq, Start, Work},
     reply::address::ReplyTo,
+    runner::wire::Channel,
 };
 
 /// Further senders of the same command get only its final reply.
@@ -17,12 +26,13 @@ const MAX_WATCHERS: usize = 16;
 
 pub(crate) enum News {
     Sign(Seq, Sign),
-    /// Without a reply, the outcome is left to the journal's next start.
-    Ended(Seq, Option<Reply>),
+    Ended(Seq, Box<Outcome>),
 }
 
 pub(crate) struct Running {
-    orders: watch::Sender<Order>,
+    cancel: watch::Sender<bool>,
+    pub(crate) has_started: bool,
+    is_rebooting: bool,
     /// The reply that says that it is running.
     pub(crate) notice: Reply,
     pub(crate) sender: (Name, Option<Incarnation>),
@@ -31,20 +41,32 @@ pub(crate) struct Running {
 }
 
 pub(crate) struct RunningActions {
+    runs: Runs,
     by_seq: HashMap<Seq, Running>,
-    /// Bounded by the actions' output limits.
-    tell: mpsc::UnboundedSender<News>,
-    news: mpsc::UnboundedReceiver<News>,
+    followers: JoinSet<(Seq, Ending)>,
+    /// Those whose outcome the journal has yet to store, with their runners.
+    ended: Vec<(Seq, Option<Channel>)>,
+    /// Each follower has at most one piece of output in it.
+    tell: mpsc::UnboundedSender<(Seq, Sign)>,
+    signs: mpsc::UnboundedReceiver<(Seq, Sign)>,
 }
 
 impl RunningActions {
-    pub(crate) fn new() -> Self {
-        let (tell, news) = mpsc::unbounded_channel();
+    pub(crate) fn new(runs: Runs) -> Self {
+        let (tell, signs) = mpsc::unbounded_channel();
         Self {
+            runs,
             by_seq: HashMap::new(),
+            followers: JoinSet::new(),
+            ended: Vec::new(),
             tell,
-            news,
+            signs,
         }
+    }
+
+    /// Whether each only waits for the box to go down.
+    pub(crate) fn are_all_rebooting(&self) -> bool {
+        self.all().all(|running| running.is_rebooting)
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -59,56 +81,87 @@ impl RunningActions {
         self.by_seq.values()
     }
 
-    /// False if it cannot be spawned. Its end is news in either case.
-    pub(crate) fn start(&mut self, start: Start, journal: Journal) -> bool {
+    pub(crate) fn start(&mut self, start: Start, runners: Runners) {
         let Start {
             seq,
-            invocation,
+            work,
             running: notice,
             sender,
             watchers,
         } = start;
-        let spawned = runner::spawn(&invocation);
-        let is_spawned = spawned.is_ok();
         let action = notice.action.as_deref().unwrap_or_default();
-        tracing::info!(
-            "running `{action}`, id {}",
-            notice.id.as_deref().unwrap_or("none")
-        );
-        let (orders, ordered) = watch::channel(Order::Run);
-        self.by_seq.insert(
-            seq,
-            Running {
-                orders,
-                notice,
-                sender,
-                watchers,
-            },
-        );
+        let id = notice.id.as_deref().unwrap_or("none");
+        let (cancel, cancelled) = watch::channel(false);
         let tell = self.tell.clone();
-        tokio::spawn(async move {
-            let reply = match spawned {
-                Err(error) => Some(Reply::because(Status::Refused, report::line(&error))),
-                Ok(child) => {
-                    let noted = journal.note_process(seq, child.id().unwrap_or(0) as i32);
-                    let followed = runner::follow(child, invocation, ordered, |sign| {
-                        _ = tell.send(News::Sign(seq, sign))
-                    });
-                    let (reply, _) = tokio::join!(followed, noted);
-                    reply
-                }
-            };
-            _ = tell.send(News::Ended(seq, reply));
-        });
-        is_spawned
+        let follower = Follower {
+            runs: self.runs.clone(),
+            seq,
+            cancel: cancelled,
+            tell: move |sign| _ = tell.send((seq, sign)),
+        };
+        match work {
+            Work::Launch(launch) => {
+                tracing::info!("running `{action}`, id {id}");
+
+                self.followers
+                    .spawn(async move { (seq, follower.launch(runners, *launch).await) });
+            }
+            Work::Adopt {
+                origin,
+                is_cancelled,
+            } => {
+                tracing::info!("taking over `{action}`, id {id}");
+                cancel.send_replace(is_cancelled);
+                self.followers
+                    .spawn(async move { (seq, follower.follow(None, origin).await) });
+            }
+        }
+        let running = Running {
+            cancel,
+            has_started: false,
+            is_rebooting: false,
+            notice,
+            sender,
+            watchers,
+        };
+        self.by_seq.insert(seq, running);
     }
 
     pub(crate) async fn next_news(&mut self) -> Option<News> {
-        let news = self.news.recv().await?;
-        if let News::Ended(seq, _) = &news {
-            self.by_seq.remove(seq);
+        tokio::select! {
+                    biased;
+                    Some((seq, sign)) = self.signs.recv() => {
+                        if let Some(running) = self.by_seq.get_mut(&seq) {
+                            // The wait for a reboot begins with this sign again.
+                            if matches!(sign, Sign::Started) && std::mem::replace(&mut running.has_started, true) {
+                                return Some(News::Sign(seq, Sign::Running));
+                            }
+        running.is_rebooting |= matches!(sign, Sign::Rebooting);
+                        }
+                        Some(News::Sign(seq, sign))
+                    }
+                    Some(joined) = self.followers.join_next() => {
+                        let (seq, (outcome, channel)) = joined.expect("a follower does not panic");
+                        self.by_seq.remove(&seq);
+                        self.ended.push((seq, channel));
+                        Some(News::Ended(seq, outcome.into()))
+                    }
+                }
+    }
+
+    /// The journal has all outcomes so far. One that it has started again has a new record, which stays.
+    pub(crate) fn release_ended(&mut self) {
+        for (seq, _channel) in self.ended.drain(..) {
+            if !self.by_seq.contains_key(&seq) {
+                self.runs.remove(seq);
+            }
         }
-        Some(news)
+    }
+
+    /// What an earlier agent has left of commands that are not open.
+    pub(crate) fn clear_leftovers(&self) {
+        let open: Vec<_> = self.by_seq.keys().copied().collect();
+        self.runs.remove_all_but(&open);
     }
 
     pub(crate) fn add_watcher(&mut self, seq: Seq, watcher: ReplyTo) {
@@ -122,17 +175,7 @@ impl RunningActions {
 
     pub(crate) fn cancel(&self, seq: Seq) {
         if let Some(running) = self.get(seq) {
-            running.orders.send_replace(Order::Cancel);
-        }
-    }
-
-    /// A cancel stays in force.
-    pub(crate) fn order_all(&self, order: Order) {
-        for running in self
-            .all()
-            .filter(|running| *running.orders.borrow() != Order::Cancel)
-        {
-            running.orders.send_replace(order);
+            running.cancel.send_replace(true);
         }
     }
 }

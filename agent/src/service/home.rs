@@ -8,12 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use roost_agent::Config;
+use roost_agent::{Config, Runners, SYSTEM_CONFIG};
 use roost_host::{files, report::Hinted};
 
 pub(crate) const JOIN_HINT: &str = "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
 const NAME: &str = "roost-agent";
-const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
 
 pub(crate) struct Home {
     pub(crate) data: PathBuf,
@@ -61,7 +60,23 @@ impl Home {
     }
 
     pub(crate) fn load_config(&self) -> Result<Config> {
-        Config::load(self.config_file().as_deref())
+        let mut config = Config::load(self.config_file().as_deref())?;
+        config.runners = self.runners();
+        Ok(config)
+    }
+
+    fn runners(&self) -> Runners {
+        let user = rustix::process::geteuid().as_raw();
+        let socket = Path::new(Runners::SOCKET).metadata();
+        let is_packaged = socket.is_ok_and(|socket| socket.uid() == user)
+            && self
+                .config_file()
+                .is_some_and(|file| file == Path::new(SYSTEM_CONFIG));
+        if is_packaged {
+            Runners::Systemd
+        } else {
+            Runners::Processes
+        }
     }
 
     /// For a config that has failed to load with this error.

@@ -98,7 +98,7 @@ fn commands_wait_their_turn_unless_they_are_parallel_or_built_in() {
 #[test]
 fn the_time_limit_ends_the_whole_group_even_a_child_that_holds_the_pipes_and_ignores_sigterm() {
     let lab = Lab::start();
-    let config = "[actions.leak]\nrun = ['sh', '-c', \"trap '' TERM; sh ../hold.sh a & exit 0\"]\ndir = '$DIR'\ntimeout = '3s'";
+    let config = "[actions.leak]\nrun = ['sh', '-c', \"trap '' TERM; sh ../hold.sh a & trap - TERM; wait\"]\ndir = '$DIR'\ntimeout = '3s'";
     let pi1 = box_with(&lab, "pi1", config);
     let reply = lab.ctl("--json send pi1 leak").exits(1).json().remove(0);
     assert_eq!(

@@ -127,7 +127,7 @@ fn after_a_crash_a_repeatable_action_runs_again_and_its_first_run_is_ended() {
     lab.ctl("send pi1 again n=a --id safe --detach").ok();
     wait_for_effects(&pi1, "a");
     lab.ctl("send pi1 ping").ok();
-    pi1.kill();
+    pi1.kill_with_runners();
     fs::rename(pi1.dir.join("pid-a"), pi1.dir.join("pid-first")).unwrap();
     pi1.start();
     wait_for_effects(&pi1, "a a");
@@ -164,7 +164,7 @@ fn a_reboot_is_ok_only_from_the_new_boot_and_what_waited_behind_it_runs_then() {
 fn a_reboot_that_does_not_happen_is_never_ok() {
     let lab = Lab::start();
     let hollow = "[actions.hollow]\nrun = ['true']\nreboots = true\ntimeout = '300ms'";
-    let mut pi1 = box_with(&lab, "pi1", &format!("{REBOOT}\n{hollow}"));
+    let mut pi1 = box_with(&lab, "pi1", &format!("{REBOOT}\ntimeout = '3s'\n{hollow}"));
     assert_eq!(
         lab.ctl("--json send pi1 hollow").exits(1).json()[0]["status"],
         "timeout"
@@ -173,7 +173,7 @@ fn a_reboot_that_does_not_happen_is_never_ok() {
     wait_for_effects(&pi1, "down");
     pi1.kill();
     pi1.start();
-    lab.ctl("job boot --wait").exits(5);
+    lab.ctl("job boot --wait").exits(1).says("did not reboot");
 }
 
 #[test]
@@ -182,18 +182,18 @@ fn a_power_cut_half_way_through_an_action_that_reboots_is_not_its_reboot() {
     let mut pi1 = box_with(&lab, "pi1", &hold_as("upgrade", "reboots = true"));
     lab.ctl("send pi1 upgrade n=a --id cut --detach").ok();
     wait_for_effects(&pi1, "a");
-    pi1.kill();
+    pi1.kill_with_runners();
     reboot(&pi1);
     pi1.start();
     lab.ctl("job cut --wait").exits(5);
 }
 
-#[test]
-fn stopping_the_agent_on_a_machine_that_stays_up_is_not_the_reboot_of_a_running_action() {
+/// The exit code of an action that reboots, whose runner gets SIGTERM while systemd is in this state.
+fn stop_runner_and_reboot(state: &str, exit: i32) {
     let lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", &hold_as("upgrade", "reboots = true"));
     pi1.stop();
-    let systemctl = lab.write("bin/systemctl", "#!/bin/sh\necho running");
+    let systemctl = lab.write("bin/systemctl", format!("#!/bin/sh\necho {state}"));
     fs::set_permissions(
         systemctl,
         std::os::unix::fs::PermissionsExt::from_mode(0o755),
@@ -207,10 +207,17 @@ fn stopping_the_agent_on_a_machine_that_stays_up_is_not_the_reboot_of_a_running_
     pi1.spawn(command).wait_for("up as");
     lab.ctl("send pi1 upgrade n=a --id stopped --detach").ok();
     wait_for_effects(&pi1, "a");
-    pi1.stop();
+    pi1.kill();
+    assert_eq!(pi1.end_runners(Signal::TERM), 1);
     reboot(&pi1);
     pi1.start();
-    lab.ctl("job stopped --wait").exits(5);
+    lab.ctl("job stopped --wait").exits(exit).says("holding a");
+}
+
+#[test]
+fn a_runner_that_is_stopped_has_had_its_reboot_only_if_the_machine_is_going_down() {
+    stop_runner_and_reboot("running", 5);
+    stop_runner_and_reboot("stopping", 0);
 }
 
 #[test]
@@ -266,6 +273,7 @@ fn a_lost_journal_interrupts_what_it_had_taken_even_if_that_is_cancelled_or_retr
         .exits(5)
         .says("lost its journal");
     lab.ctl("job quiet --wait").exits(5);
+    wait_for_death(&pi1, "pid-a");
     lab.ctl("job queued --wait").ok();
     lab.ctl("send pi1 hold n=a --id taken").exits(5);
     lab.ctl("send pi1 note n=last").ok();
@@ -278,7 +286,7 @@ fn a_box_under_a_new_name_gives_up_the_replies_that_it_owed_under_the_old_one() 
     let mut agent = box_with(&lab, "pi1", "");
     lab.ctl("send pi1 hold n=a --detach").ok();
     wait_for_effects(&agent, "a");
-    agent.kill();
+    agent.kill_with_runners();
     agent.login = Some(lab.login("pi2", "agent"));
     agent.start();
     agent

@@ -145,7 +145,7 @@ fn an_interrupted_step_waits_for_a_persons_verdict() {
         );
         let mut run = lab.spawn_ctl(&format!("{RUN} --wait 60s"));
         wait_for_effects(&a, "1 2");
-        a.kill();
+        a.kill_with_runners();
         a.start();
         run.wait().exits(5).says("--interrupted done|failed|retry");
         release(&a, "2");

@@ -180,7 +180,7 @@ fn the_outputs_of_two_runs_of_a_repeatable_action_are_not_spliced() {
     lab.write("pi1/word", "first\n");
     let mut send = lab.spawn_ctl("send pi1 show --wait 60s");
     send.wait_for("first");
-    pi1.kill();
+    pi1.kill_with_runners();
     lab.write("pi1/word", "the second\n");
     release(&pi1, "a");
     pi1.start();

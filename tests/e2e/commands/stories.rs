@@ -71,7 +71,7 @@ fn a_box_that_dies_in_the_middle_reports_interrupted_and_never_runs_it_again() {
     let mut pi1 = box_with(&lab, "pi1", "");
     let mut send = lab.spawn_ctl("send pi1 hold n=a --id dies");
     send.wait_for("holding a");
-    pi1.kill();
+    pi1.kill_with_runners();
     send.wait()
         .exits(4)
         .says("is running on pi1: the box has gone down");

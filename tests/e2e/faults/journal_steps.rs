@@ -1,4 +1,4 @@
-//! The agent, killed at each step of its journal.
+//! The agent, killed at each step of its journal, and a runner at each of its record.
 //!
 //! strace sends SIGKILL at the first, second, third… call of one kind, until a command gets through unharmed.
 
@@ -9,14 +9,16 @@ use roost_rig::{Lab, Signal, eventually};
 use super::{ACTIONS, traced};
 
 /// Each kind of call, and the stride from one kill to the next.
-const STEPS: [(&str, usize); 4] = [
+const STEPS: [(&str, usize); 6] = [
     // Before and during each commit. One that changes a command takes at least this many writes.
     ("pwrite64", 6),
     // After each commit.
     ("fdatasync", 1),
     // Before and after the PUBACK and the reply.
     ("sendto", 1),
-    // Before the spawn.
+    // Before the runner's socket is there, before it is handed over, and before the runner's spawn.
+    ("bind", 1),
+    ("sendmsg", 1),
     ("/^clone", 1),
 ];
 
@@ -88,20 +90,46 @@ fn kill_at_each_step(action: &str) -> BTreeSet<(String, usize)> {
 
 #[test]
 #[ignore = "needs strace"]
-fn wherever_the_agent_is_killed_an_action_runs_at_most_once_and_is_ok_only_if_it_ran() {
-    let expected = [
-        ("interrupted".into(), 0),
-        ("interrupted".into(), 1),
-        ("ok".into(), 1),
-    ];
-    assert_eq!(kill_at_each_step("once"), expected.into());
+fn wherever_the_agent_is_killed_an_action_runs_once_and_ends_ok() {
+    assert_eq!(kill_at_each_step("once"), [("ok".into(), 1)].into());
 }
 
 #[test]
 #[ignore = "needs strace"]
-fn wherever_the_agent_is_killed_a_repeatable_action_ends_ok_after_at_most_one_repeat() {
-    assert_eq!(
-        kill_at_each_step("again"),
-        [("ok".into(), 1), ("ok".into(), 2)].into()
-    );
+fn wherever_the_agent_is_killed_a_repeatable_action_is_not_repeated() {
+    assert_eq!(kill_at_each_step("again"), [("ok".into(), 1)].into());
+}
+
+/// A runner writes its record before the spawn, after it, and at the end.
+#[test]
+#[ignore = "needs strace"]
+fn wherever_a_runner_is_killed_its_action_runs_at_most_once_and_is_refused_only_if_it_never_ran() {
+    let lab = Lab::start();
+    let mut pi1 = lab.agent("pi1", ACTIONS);
+    let journal = lab.ctl("send pi1 info").ok().stdout;
+    let journal: serde_json::Value = serde_json::from_str(&journal).unwrap();
+    let runs = pi1.dir.canonicalize().unwrap().join("runs");
+    let record = |seq| {
+        format!(
+            "{}/{}-{seq}.record",
+            runs.display(),
+            journal["journal"].as_str().unwrap()
+        )
+    };
+    let records: Vec<_> = (1..50).map(record).collect();
+    for (nth, exit) in [(1, 3), (2, 5), (3, 5), (4, 0)] {
+        pi1.stop();
+        let kill = format!("inject=pwrite64:signal=KILL:when={nth}");
+        let mut options = vec!["-e", "trace=pwrite64", "-e", &kill];
+        options.extend(records.iter().flat_map(|record| ["-P", record]));
+        pi1.spawn(traced(&options, &pi1.command()))
+            .wait_for("up as");
+        for _retry in 0..2 {
+            lab.ctl(&format!("send pi1 once n={nth} --id job{nth} --wait 60s"))
+                .exits(exit);
+        }
+    }
+    let mut effects = pi1.lines("effects");
+    effects.sort();
+    assert_eq!(effects, ["2", "3", "4"]);
 }

@@ -206,7 +206,10 @@ fn promises_of_the_agent(preload: fn(&Lab) -> String) -> Vec<(String, bool)> {
         ),
         (
             "the reply",
-            trace.is_durable("did-71\n", trace.find(0, SEND, &[b"did-71"])),
+            trace.is_durable(
+                "did-71\n",
+                trace.find(0, SEND, &[b"roost/reply", b"did-71"]),
+            ),
         ),
         // It is marked as started in the commit that has the result before it.
         (

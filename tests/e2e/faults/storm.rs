@@ -185,12 +185,15 @@ impl Storm {
                 self.kill_and_start_broker();
                 "broker kills"
             }
+            3 if self.boxes[index].end_runners(Signal::KILL) > 0 => {
+                self.model.kill(&format!("pi{index}"));
+                "runner kills"
+            }
             1..=3 => {
                 let agent = &mut self.boxes[index];
                 assert!(!agent.process().has_ended(), "an agent has died by itself");
                 agent.kill();
                 self.start_box(index);
-                self.model.kill(&format!("pi{index}"));
                 "agent kills"
             }
             4 | 5 => {

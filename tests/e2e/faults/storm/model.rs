@@ -85,7 +85,7 @@ impl Model {
                 );
                 harmed += runs
                     .saturating_sub(1)
-                    .max(usize::from(status == "interrupted"));
+                    .max(usize::from(["interrupted", "refused"].contains(&status)));
                 completed
                     .extend((status == "ok").then(|| (effects.iter().position(|it| *it == n), n)));
                 *outcomes.entry(status.to_owned()).or_default() += 1;
@@ -116,6 +116,8 @@ impl Command {
             && match job["status"].as_str().unwrap() {
                 "ok" => runs >= 1,
                 "interrupted" => true,
+                // Its runner was killed before the spawn.
+                "refused" => runs == 0,
                 "expired" => self.short_lived && runs == 0,
                 "cancelled" => self.cancelled && (runs == 0 || job["started"] == true),
                 _ => false,

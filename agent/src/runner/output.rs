@@ -11,8 +11,6 @@ pub(crate) struct Output {
     head: Vec<u8>,
     tail: VecDeque<u8>,
     left_out: u64,
-    /// How much of the head has gone out as progress.
-    streamed: usize,
 }
 
 impl Output {
@@ -25,23 +23,21 @@ impl Output {
         self.left_out += excess as u64;
     }
 
-    /// The next piece of the head and its offset. It ends at a whole character, so that it reads well as text.
-    pub(crate) fn take_news(&mut self) -> (usize, Vec<u8>) {
-        let news = &self.head[self.streamed..];
+    /// It ends at a whole character, so that it reads well as text.
+    pub(crate) fn head_from(&self, offset: usize) -> &[u8] {
+        let news = self.head.get(offset..).unwrap_or_default();
         let unfinished = news
             .utf8_chunks()
             .last()
             .map(|chunk| chunk.invalid())
             .filter(|end| str::from_utf8(end).is_err_and(|error| error.error_len().is_none()));
-        let news = news[..news.len() - unfinished.map_or(0, <[u8]>::len)].to_vec();
-        self.streamed += news.len();
-        (self.streamed - news.len(), news)
+        &news[..news.len() - unfinished.map_or(0, <[u8]>::len)]
     }
 
-    /// What is kept, and how many bytes are missing from its middle.
-    pub(crate) fn finish(mut self) -> (Vec<u8>, u64) {
-        self.head.extend(self.tail);
-        (self.head, self.left_out)
+    /// With how many bytes are missing from its middle.
+    pub(crate) fn kept(&self) -> (Vec<u8>, u64) {
+        let (older, newer) = self.tail.as_slices();
+        ([&self.head, older, newer].concat(), self.left_out)
     }
 }
 
@@ -69,15 +65,13 @@ mod tests {
                 .filter(|piece| !piece.is_empty())
             {
                 output.push(piece);
-                let (offset, news) = output.take_news();
-                assert_eq!(offset, streamed.len());
-                streamed.extend(news);
+                streamed.extend(output.head_from(streamed.len()));
             }
             let missing = total.saturating_sub(HEAD_BYTES + TAIL_BYTES);
             let cut = total.min(HEAD_BYTES);
             assert!(bytes.starts_with(&streamed) && streamed.len() + 3 >= cut);
             assert_eq!(
-                output.finish(),
+                output.kept(),
                 (
                     [&bytes[..cut], &bytes[cut + missing..]].concat(),
                     missing as u64

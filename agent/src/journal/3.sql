@@ -1,0 +1,1 @@
+-- No table changes. A started command now has a runner, which an earlier release would take for a dead action.

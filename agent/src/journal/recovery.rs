@@ -1,0 +1,69 @@
+//! What becomes of a started command: when its runner has gone, and when an earlier agent has left it.
+
+use anyhow::Result;
+use roost_proto::{Reply, Status};
+use roost_store::clock::BOOT_ID;
+
+use super::{
+    rows::{AfterCrash, Entry},
+    step::{Start, Turn, Work},
+};
+use crate::run::{
+    orphan,
+    outcome::{Origin, Outcome},
+};
+
+/// A repeatable action that takes the box down each time is not tried more often.
+const MAX_STARTS: u32 = 5;
+
+impl Turn<'_> {
+    pub(super) fn settle(&self, mut entry: Entry, outcome: Outcome) -> Result<()> {
+        let pending = &entry.pending;
+        let may_repeat = pending.after_crash == AfterCrash::Repeat
+            && pending.starts < MAX_STARTS
+            && !pending.is_cancelled;
+        match outcome {
+            Outcome::Lost(_) if may_repeat => {}
+            Outcome::Ended(reply) | Outcome::Lost(reply) => return self.finish(&entry, reply),
+            Outcome::NeverStarted if pending.is_cancelled => {
+                return self.finish(
+                    &entry,
+                    Reply::withdrawn("it was cancelled on the box before it started"),
+                );
+            }
+            // A repeatable one keeps the count: its blank record may have replaced that of a real start.
+            Outcome::NeverStarted if pending.after_crash == AfterCrash::Repeat => {}
+            Outcome::NeverStarted => entry.pending.starts -= 1,
+        }
+        entry.started = false;
+        entry.save(self.db)
+    }
+
+    pub(super) fn recover(&mut self, mut entry: Entry) -> Result<()> {
+        let is_same_boot = entry.pending.boot.as_ref() == Some(&BOOT_ID);
+        if entry.pending.has_runner {
+            let work = Work::Adopt {
+                origin: if is_same_boot {
+                    Origin::EarlierAgent
+                } else {
+                    Origin::EarlierBoot
+                },
+                is_cancelled: entry.pending.is_cancelled,
+            };
+            self.effects
+                .starts
+                .push(Start::new(entry, work, &self.step.agent));
+            return Ok(());
+        }
+        if let Some(process) = entry.pending.process.take().filter(|_| is_same_boot) {
+            orphan::end(process);
+        }
+        let outcome = if entry.pending.after_crash == AfterCrash::Rebooted && !is_same_boot {
+            Outcome::Ended(Reply::because(Status::Ok, "the box has rebooted"))
+        } else {
+            let reason = "the agent stopped while it ran, so its outcome is unknown";
+            Outcome::Lost(Reply::because(Status::Interrupted, reason))
+        };
+        self.settle(entry, outcome)
+    }
+}

@@ -1,0 +1,165 @@
+//! Following one runner to its command's outcome, and passing its output on meanwhile.
+
+use std::time::Duration;
+
+use roost_host::report;
+use roost_proto::{Blob, Reply, Status};
+use roost_store::clock::uptime_ms;
+use tokio::{
+    sync::{oneshot, watch},
+    time::sleep,
+};
+
+use super::{
+    launch::Runners,
+    orphan,
+    outcome::{self, Origin, Outcome},
+    runs::Runs,
+};
+use crate::{
+    journal::Seq,
+    runner::{
+        record::{Found, Record},
+        wire::{Channel, Launch, Order, Report},
+    },
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+
+/// What a running action has to tell before its end.
+pub(crate) enum Sign {
+    /// It has a process. Until then it may yet be refused, so nobody may hear that it runs.
+    Started,
+    /// It has outlasted a moment.
+    Running,
+    /// A piece of output, as a `running` reply. The next piece waits until the sender has been dropped.
+    Output(Box<Reply>, oneshot::Sender<()>),
+    /// It has ended, and only the box's reboot is still to come.
+    Rebooting,
+}
+
+pub(super) struct Follower<T> {
+    pub(super) runs: Runs,
+    pub(super) seq: Seq,
+    pub(super) cancel: watch::Receiver<bool>,
+    pub(super) tell: T,
+}
+
+/// The runner stays until the channel is dropped, and then makes its record durable unless that has been removed.
+pub(super) type Ending = (Outcome, Option<Channel>);
+
+impl<T: Fn(Sign)> Follower<T> {
+    pub(super) async fn launch(self, runners: Runners, launch: Launch) -> Ending {
+        let start_runner = || runners.launch(self.runs.prepare(self.seq)?);
+        match start_runner() {
+            Ok(mut channel) => {
+                channel.send(&launch).await;
+                self.follow(Some(channel), Origin::ThisAgent).await
+            }
+            Err(error) => {
+                let reason = report::line(&error.context("cannot start its runner"));
+                (
+                    Outcome::Ended(Reply::because(Status::Refused, reason)),
+                    None,
+                )
+            }
+        }
+    }
+
+    pub(super) async fn follow(mut self, mut channel: Option<Channel>, origin: Origin) -> Ending {
+        let found = loop {
+            if let Some(open) = &mut channel {
+                if let Some(record) = self.talk(open).await {
+                    break Found::Record(record);
+                }
+                channel = None;
+                sleep(RECONNECT_PAUSE).await;
+            }
+            match self.runs.connect(self.seq).await {
+                Ok(Some(socket)) => channel = Some(Channel::new(socket)),
+                Ok(None) => break self.runs.read(self.seq),
+                Err(_) => sleep(PROGRESS_INTERVAL).await,
+            }
+        };
+        if let Found::Record(record) = &found {
+            let is_orphan = record.end.is_none() && origin != Origin::EarlierBoot;
+            if let Some(process) = record.process.filter(|_| is_orphan) {
+                orphan::end_or_await(process).await;
+            }
+            if let Some(left) = outcome::wait_for_reboot(record, origin, uptime_ms()) {
+                [Sign::Started, Sign::Running, Sign::Rebooting]
+                    .into_iter()
+                    .for_each(&self.tell);
+                tokio::select! {
+                    () = sleep(left) => {}
+                    true = cancelled(&mut self.cancel) => return (outcome::of_cancelled_wait(Record::clone(record)), channel),
+                }
+            }
+        }
+        (outcome::of(found, origin), channel)
+    }
+
+    /// `None` if the runner hangs up before it has told the ending.
+    async fn talk(&mut self, channel: &mut Channel) -> Option<Box<Record>> {
+        let mut offsets = [0; 2];
+        let mut has_sent_cancel = false;
+        let mut has_outlasted_a_moment = false;
+        // The last piece has gone out once its sender is dropped. `None` while the runner owes a report.
+        let mut under_way: Option<oneshot::Receiver<()>> = None;
+        loop {
+            let is_time_to_read = async {
+                sleep(PROGRESS_INTERVAL).await;
+                _ = under_way.as_mut()?.await;
+                Some(())
+            };
+            tokio::select! {
+                            report = channel.receive() => match report? {
+                                Report::Started => {
+                                    (self.tell)(Sign::Started);
+                                    under_way = Some(oneshot::channel().1);
+                                }
+            Report::Ended(record) => return Some(record),
+                                Report::Output(pieces) => under_way = Some(self.pass_on(pieces, &mut offsets)),
+                            },
+                            true = cancelled(&mut self.cancel), if !has_sent_cancel => {
+                                has_sent_cancel = true;
+                                channel.send(&Order::Cancel).await;
+
+                            }
+                            Some(()) = is_time_to_read => {
+                                if !std::mem::replace(&mut has_outlasted_a_moment, true) {
+                                    (self.tell)(Sign::Running);
+                                }
+                                under_way = None;
+                                channel.send(&Order::Read(offsets)).await;
+                            }
+                        }
+        }
+    }
+
+    fn pass_on(
+        &self,
+        [stdout, stderr]: [Blob; 2],
+        offsets: &mut [usize; 2],
+    ) -> oneshot::Receiver<()> {
+        let (done, under_way) = oneshot::channel();
+        let at = *offsets;
+        *offsets = [at[0] + stdout.0.len(), at[1] + stderr.0.len()];
+        if *offsets != at {
+            let piece = Reply {
+                stdout,
+                stderr,
+                offsets: Some(at),
+                ..Reply::new(Status::Running)
+            };
+            (self.tell)(Sign::Output(piece.into(), done));
+        }
+        under_way
+    }
+}
+
+/// False if the agent has stopped.
+async fn cancelled(cancel: &mut watch::Receiver<bool>) -> bool {
+    cancel.wait_for(|&is_cancelled| is_cancelled).await.is_ok()
+}

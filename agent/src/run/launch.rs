@@ -1,0 +1,75 @@
+//! Starting a runner.
+
+use std::{
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result};
+use tokio::process::Command;
+
+use crate::runner::{
+    self, INHERITED,
+    authority::Authority,
+    wire::{Channel, Handover},
+};
+
+/// Where the runners of an agent live.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Runners {
+    /// On the agent's own runtime. An action then ends with the program.
+    #[default]
+    Tasks,
+    /// Each is this program again, with the argument `--runner`, for which it must call [`run_as_program`](crate::run_as_program).
+    Processes,
+    /// systemd starts each as root, outside the agent's service, when [`Runners::SOCKET`] is opened.
+    Systemd,
+}
+
+impl Runners {
+    pub const SOCKET: &str = "/run/roost-runner.socket";
+
+    pub(super) fn launch(self, handover: Handover) -> Result<Channel> {
+        if self == Self::Systemd {
+            let socket =
+                UnixStream::connect(Self::SOCKET).context("roost-runner.socket is not active")?;
+            return Channel::offer(socket, handover);
+        }
+        let (ours, theirs) = UnixStream::pair()?;
+        let channel = Channel::offer(ours, handover)?;
+        if self == Self::Processes {
+            match spawn_process(theirs.try_clone()?) {
+                Ok(()) => return Ok(channel),
+                // As under an emulator, which cannot start its own guest.
+                Err(error) => tracing::warn!(
+                    "this action will not outlive the agent, which cannot start a runner: {error}"
+                ),
+            }
+        }
+        tokio::spawn(runner::run(
+            theirs,
+            Authority::Agent,
+            std::future::pending(),
+        ));
+        Ok(channel)
+    }
+}
+
+fn spawn_process(socket: UnixStream) -> std::io::Result<()> {
+    // It is still this release after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("roost-agent").arg("--runner").current_dir("/");
+    command.env_clear();
+    command.envs(
+        INHERITED
+            .into_iter()
+            .filter_map(|key| Some((key, std::env::var_os(key)?))),
+    );
+    command
+        .stdin(OwnedFd::from(socket))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let mut child = command.spawn()?;
+    tokio::spawn(async move { child.wait().await });
+    Ok(())
+}

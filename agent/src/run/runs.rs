@@ -1,0 +1,127 @@
+//! The directory `runs/`, with a record and a socket for each started command.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::OpenOptionsExt, net::UnixListener},
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use roost_host::files;
+use tokio::net::UnixStream;
+
+use crate::{
+    journal::Seq,
+    runner::{
+        record::{self, Found},
+        wire::Handover,
+    },
+};
+
+const RECORD: &str = "record";
+const SOCKET: &str = "socket";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Runs {
+    path: PathBuf,
+    dir: Arc<File>,
+    /// Another journal counts its commands from 1 again.
+    journal_id: String,
+}
+
+impl Runs {
+    pub(crate) fn open(data: &Path, journal_id: &str) -> Result<Self> {
+        let path = data.join("runs");
+        if !path.try_exists()? {
+            files::create_dir(&path)?;
+            files::give_to_owner_of_dir(&path)?;
+        }
+        let dir = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self {
+            path,
+            dir: dir.into(),
+            journal_id: journal_id.into(),
+        })
+    }
+
+    fn name(&self, seq: Seq, kind: &str) -> String {
+        format!("{}-{seq}.{kind}", self.journal_id)
+    }
+
+    fn record(&self, seq: Seq) -> PathBuf {
+        self.path.join(self.name(seq, RECORD))
+    }
+
+    /// A socket's path has at most 107 bytes, and the data directory's may be longer.
+    fn socket(&self, seq: Seq) -> PathBuf {
+        format!(
+            "/proc/self/fd/{}/{}",
+            self.dir.as_raw_fd(),
+            self.name(seq, SOCKET)
+        )
+        .into()
+    }
+
+    /// Makes a blank record. It must be there before the journal says that the command has started.
+    pub(crate) fn reserve(&self, seq: Seq) -> Result<()> {
+        self.remove(seq);
+        let made = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.record(seq));
+        made.map(drop)
+            .with_context(|| format!("cannot write to {}", self.path.display()))
+    }
+
+    pub(super) fn prepare(&self, seq: Seq) -> io::Result<Handover> {
+        Ok(Handover {
+            record: File::options().write(true).open(self.record(seq))?,
+            listener: UnixListener::bind(self.socket(seq))?,
+        })
+    }
+
+    /// `None` if its runner has gone, or never was.
+    pub(super) async fn connect(&self, seq: Seq) -> io::Result<Option<UnixStream>> {
+        match UnixStream::connect(self.socket(seq)).await {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused
+                ) =>
+            {
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    pub(super) fn read(&self, seq: Seq) -> Found {
+        record::read(File::open(self.record(seq)))
+    }
+
+    /// What this fails to remove goes at the next start.
+    pub(super) fn remove(&self, seq: Seq) {
+        for kind in [RECORD, SOCKET] {
+            _ = fs::remove_file(self.path.join(self.name(seq, kind)));
+        }
+    }
+
+    /// A runner whose record goes ends its action.
+    pub(super) fn remove_all_but(&self, kept: &[Seq]) {
+        let names = kept
+            .iter()
+            .flat_map(|&seq| [RECORD, SOCKET].map(|kind| self.name(seq, kind)));
+        let names: Vec<_> = names.collect();
+        for entry in self.path.read_dir().into_iter().flatten().flatten() {
+            if !names.iter().any(|name| entry.file_name() == **name) {
+                _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}

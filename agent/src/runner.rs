@@ -1,0 +1,154 @@
+//! A runner holds one action's process, pipes and time limit, so that the agent can stop, crash or be replaced meanwhile.
+//!
+//! The agent hands it two things. Its listening socket accepts for exactly as long as the runner lives, so it is both the
+//! lock and the way back for the next agent. Its record is the file that has the output and the ending once it has gone.
+
+pub(crate) mod authority;
+pub(crate) mod output;
+mod process;
+pub(crate) mod record;
+mod supervise;
+pub(crate) mod wire;
+
+use std::{
+    fs::File,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use roost_program::service::{Asked, Signals};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::watch,
+    time::sleep,
+};
+
+pub(crate) use self::process::INHERITED;
+use self::{
+    authority::Authority,
+    record::Writer,
+    supervise::{Progress, supervise},
+    wire::{Channel, Handover, Order, Report},
+};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The life of `roost-agent --runner`, whose standard input is a socket from the agent.
+pub async fn run_as_program(authority: Authority) -> Result<()> {
+    // A signal to the agent's group, as from its terminal, is not for its actions.
+    _ = rustix::process::setsid();
+    let mut signals = Signals::listen()?;
+    let stop = async { while signals.next().await != Asked::Stop {} };
+    let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
+    run(socket.into(), authority, stop).await
+}
+
+/// `stop` ends the action early.
+pub(crate) async fn run(
+    socket: std::os::unix::net::UnixStream,
+    authority: Authority,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let (mut channel, Handover { listener, record }) = Channel::accept(socket).await?;
+    let launch = channel.receive().await.context("the agent has gone")?;
+    let program = authority.program_for(launch, channel.peers_uid()?);
+    let progress = watch::Sender::new(Progress::default());
+    let cancel = watch::Sender::new(false);
+    let mut stop = std::pin::pin!(stop);
+    let mut is_stopped = false;
+    let mut writer = Writer::new(record.try_clone()?);
+
+    let leftovers = {
+        let stopped = async {
+            tokio::select! {
+                () = &mut stop => is_stopped = true,
+                () = until_removed(&record) => {}
+            }
+        };
+        let supervised = supervise(program, &mut writer, &progress, cancel.subscribe(), stopped);
+        let served = serve(channel, listener.try_into()?, &progress, &cancel, &record);
+        tokio::join!(supervised, served).0
+    };
+    if !is_removed(&record) {
+        writer.sync().await;
+    }
+    if let Some(mut process) = leftovers.filter(|_| !is_stopped) {
+        // A daemon that it has left behind would die of a closed pipe.
+        tokio::select! {
+            () = process.discard_output() => {}
+            () = stop => {}
+        }
+    }
+    Ok(())
+}
+
+/// The agent removes a record once its journal has the result, or has no such command.
+fn is_removed(record: &File) -> bool {
+    record.metadata().is_ok_and(|file| file.nlink() == 0)
+}
+
+async fn until_removed(record: &File) {
+    while !is_removed(record) {
+        sleep(LOOK_INTERVAL).await;
+    }
+}
+
+/// Answers one agent after another, until the ending is safe without this process.
+async fn serve(
+    mut channel: Channel,
+    listener: UnixListener,
+    progress: &watch::Sender<Progress>,
+    cancel: &watch::Sender<bool>,
+    record: &File,
+) {
+    loop {
+        talk(channel, progress, cancel).await;
+        let mut watched = progress.subscribe();
+        let stored = async { watched.wait_for(|it| it.is_ending_stored).await.is_ok() };
+        channel = tokio::select! {
+            biased;
+            _ = stored => return,
+            () = until_removed(record) => return,
+            socket = next_agent(&listener) => Channel::new(socket),
+        };
+    }
+}
+
+async fn next_agent(listener: &UnixListener) -> UnixStream {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => return socket,
+            Err(_) => sleep(LOOK_INTERVAL).await,
+        }
+    }
+}
+
+/// Until the agent hangs up.
+async fn talk(
+    mut channel: Channel,
+    progress: &watch::Sender<Progress>,
+    cancel: &watch::Sender<bool>,
+) {
+    let mut watched = progress.subscribe();
+    let mut has_told_start = false;
+    let mut has_told_ending = false;
+    loop {
+        let has_news = |it: &Progress| it.ending.is_some() || (it.has_started && !has_told_start);
+        let news = async { Some(watched.wait_for(has_news).await.ok()?.ending.clone()) };
+        let report = tokio::select! {
+            order = channel.receive() => match order {
+                None => return,
+                Some(Order::Cancel) => {
+                    cancel.send_replace(true);
+                    continue;
+                }
+                Some(Order::Read(offsets)) => Report::Output(progress.borrow().heads_from(offsets)),
+            },
+            Some(ending) = news, if !has_told_ending => ending.map_or(Report::Started, |record| Report::Ended(record.into())),
+        };
+        has_told_start |= matches!(report, Report::Started);
+        has_told_ending |= matches!(report, Report::Ended(_));
+        channel.send(&report).await;
+    }
+}

@@ -1,0 +1,198 @@
+//! One action's process group and its pipes.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, geteuid, kill_process_group};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::{Child, ChildStderr, ChildStdout, Command},
+    time::timeout,
+};
+use uzers::{User, os::unix::UserExt};
+
+use super::wire::Program;
+
+/// How long a group has between SIGTERM and SIGKILL, and again to be gone.
+pub(super) const GRACE: Duration = Duration::from_secs(1);
+/// All that an action inherits. The agent's own environment may hold its password.
+pub(crate) const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ"];
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const READ_BYTES: usize = 64 * 1024;
+
+/// Takes the number of a stream, 0 for stdout, and what has come from it.
+pub(super) trait Sink: Fn(usize, &[u8]) {}
+
+impl<T: Fn(usize, &[u8])> Sink for T {}
+
+struct Pipe<R> {
+    stream: usize,
+    /// `None` once it is closed.
+    reader: Option<R>,
+    buffer: Vec<u8>,
+}
+
+impl<R: AsyncRead + AsFd + Unpin> Pipe<R> {
+    fn new(stream: usize, reader: Option<R>) -> Self {
+        let buffer = Vec::with_capacity(READ_BYTES);
+        Self {
+            stream,
+            reader,
+            buffer,
+        }
+    }
+
+    /// Until it is closed, or at least so many bytes have come. Safe to cancel.
+    async fn read(&mut self, mut wanted: u64, sink: &impl Sink) {
+        while let Some(reader) = self.reader.as_mut().filter(|_| wanted > 0) {
+            self.buffer.clear();
+            match reader.read_buf(&mut self.buffer).await {
+                Ok(0) | Err(_) => self.reader = None,
+                Ok(length) => {
+                    sink(self.stream, &self.buffer);
+                    wanted = wanted.saturating_sub(length as u64);
+                }
+            }
+        }
+    }
+
+    async fn read_what_is_there(&mut self, sink: &impl Sink) {
+        let waiting = self.reader.as_ref().map(rustix::io::ioctl_fionread);
+        self.read(waiting.and_then(Result::ok).unwrap_or(0), sink)
+            .await;
+    }
+}
+
+pub(super) struct Process {
+    child: Child,
+    group: Pid,
+    stdout: Pipe<ChildStdout>,
+    stderr: Pipe<ChildStderr>,
+}
+
+impl Process {
+    pub(super) fn spawn(program: &Program) -> Result<Self> {
+        let Program {
+            argv,
+            env,
+            dir,
+            user,
+            ..
+        } = program;
+        let (path, arguments) = argv.split_first().context("it names no program")?;
+        let mut command = Command::new(path);
+        command.args(arguments).process_group(0);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command.env_clear().env("PATH", DEFAULT_PATH);
+        command.envs(
+            INHERITED
+                .into_iter()
+                .filter_map(|key| Some((key, std::env::var_os(key)?))),
+        );
+        let mut other_user = None;
+        if let Some(name) = user {
+            let user = uzers::get_user_by_name(name)
+                .with_context(|| format!("the box has no user `{name}`"))?;
+            command.env("HOME", user.home_dir()).env("USER", name);
+            other_user = Some(user).filter(|user| user.uid() != geteuid().as_raw());
+            ensure!(
+                other_user.is_none() || geteuid().is_root(),
+                "only an agent that runs as root can run it as `{name}`; use sudo in `run` instead"
+            );
+        }
+        ensure!(
+            dir.is_dir(),
+            "its directory {} does not exist",
+            dir.display()
+        );
+        command.current_dir(dir).envs(env.iter().cloned());
+        let spawned = match &other_user {
+            Some(user) => spawn_as(user, &mut command),
+            None => command.spawn(),
+        };
+        let mut child = spawned.with_context(|| format!("cannot start `{path}`"))?;
+        let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+        Ok(Self {
+            group: group.context("it has no process id")?,
+            stdout: Pipe::new(0, child.stdout.take()),
+            stderr: Pipe::new(1, child.stderr.take()),
+            child,
+        })
+    }
+
+    pub(super) fn id(&self) -> i32 {
+        self.group.as_raw_pid()
+    }
+
+    /// Reads until its own process exits, whatever that leaves behind. Safe to cancel.
+    pub(super) async fn finish(&mut self, sink: &impl Sink) -> io::Result<ExitStatus> {
+        let Self {
+            child,
+            stdout,
+            stderr,
+            ..
+        } = self;
+        let closed =
+            async { tokio::join!(stdout.read(u64::MAX, sink), stderr.read(u64::MAX, sink)) };
+        tokio::select! {
+            _ = child.wait() => {}
+            _ = closed => {}
+        }
+        stdout.read_what_is_there(sink).await;
+        stderr.read_what_is_there(sink).await;
+        child.wait().await
+    }
+
+    async fn read_until_closed(&mut self, sink: &impl Sink) {
+        tokio::join!(
+            self.stdout.read(u64::MAX, sink),
+            self.stderr.read(u64::MAX, sink)
+        );
+    }
+
+    pub(super) async fn discard_output(&mut self) {
+        self.read_until_closed(&|_, _: &[u8]| {}).await;
+    }
+
+    /// False if something outlived it: a process that left the group, or that belongs to root.
+    pub(super) async fn kill(&mut self, sink: &impl Sink) -> bool {
+        let mut is_gone = false;
+        for signal in [Signal::TERM, Signal::KILL] {
+            _ = kill_process_group(self.group, signal);
+            let gone = async {
+                self.read_until_closed(sink).await;
+                self.child.wait().await
+            };
+            is_gone = timeout(GRACE, gone).await.is_ok();
+        }
+        is_gone
+    }
+}
+
+/// For a runner inside a program that ends: nobody would keep the time limit.
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.child.id().is_some() {
+            _ = kill_process_group(self.group, Signal::KILL);
+        }
+    }
+}
+
+/// A child has the user and the groups of the thread that starts it. `Command` has no stable way to give it groups.
+fn spawn_as(user: &User, command: &mut Command) -> io::Result<Child> {
+    let runtime = tokio::runtime::Handle::current();
+    let spawn = || {
+        let _runtime = runtime.enter();
+        roost_program::service::act_as(user)?;
+        command.spawn()
+    };
+    std::thread::scope(|scope| scope.spawn(spawn).join().expect("it does not panic"))
+}

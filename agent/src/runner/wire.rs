@@ -1,0 +1,138 @@
+//! What an agent and a runner say to each other. After an upgrade they are of different releases, so it only grows.
+
+use std::{
+    fs::File,
+    io::{IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{fd::AsFd, unix::net},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{SinkExt, StreamExt};
+use roost_proto::{Args, Blob, Encoding, Name};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{io::Interest, net::UnixStream};
+use tokio_util::codec::{Framed, LengthDelimitedCodec};
+
+use super::record::Record;
+
+/// The first byte, which carries the handover.
+const FORMAT: u8 = 1;
+const HANDOVER_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
+
+pub(crate) struct Handover {
+    pub(crate) listener: net::UnixListener,
+    pub(crate) record: File,
+}
+
+/// The first message.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(crate) action: Name,
+    pub(crate) args: Args,
+    /// What the agent's config makes of those.
+    pub(crate) program: Program,
+}
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub(crate) argv: Vec<String>,
+    pub(crate) env: Vec<(String, String)>,
+    pub(crate) dir: PathBuf,
+    pub(crate) user: Option<String>,
+    pub(crate) limit_ms: u64,
+    pub(crate) reboots: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Cancel,
+    /// The heads of stdout and stderr, from these offsets.
+    Read([usize; 2]),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// The action has a process. Each agent is told once.
+    Started,
+    Output([Blob; 2]),
+    Ended(Box<Record>),
+}
+
+pub(crate) struct Channel(Framed<UnixStream, LengthDelimitedCodec>);
+
+impl Channel {
+    pub(crate) fn new(socket: UnixStream) -> Self {
+        Self(Framed::new(socket, LengthDelimitedCodec::new()))
+    }
+
+    /// The agent's side of a new socket, which has room for the first byte.
+    pub(crate) fn offer(socket: net::UnixStream, handover: Handover) -> Result<Self> {
+        let fds = [handover.listener.as_fd(), handover.record.as_fd()];
+        let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        sendmsg(
+            &socket,
+            &[IoSlice::new(&[FORMAT])],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
+        socket.set_nonblocking(true)?;
+        Ok(Self::new(socket.try_into()?))
+    }
+
+    /// The runner's side.
+    pub(super) async fn accept(socket: net::UnixStream) -> Result<(Self, Handover)> {
+        socket.set_nonblocking(true)?;
+        let socket = UnixStream::try_from(socket)?;
+        let mut format = [0];
+        let mut fds = Vec::new();
+        let receive = || {
+            let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let bytes = &mut [IoSliceMut::new(&mut format)];
+            recvmsg(&socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(rights) = message {
+                    fds.extend(rights);
+                }
+            }
+            Ok(())
+        };
+        socket.async_io(Interest::READABLE, receive).await?;
+        ensure!(format == [FORMAT], "the agent speaks another format");
+        let [listener, record] = fds
+            .try_into()
+            .ok()
+            .context("the agent has handed nothing over")?;
+        let listener = net::UnixListener::from(listener);
+        listener.set_nonblocking(true)?;
+        let record = record.into();
+        Ok((Self::new(socket), Handover { listener, record }))
+    }
+
+    pub(super) fn peers_uid(&self) -> Result<u32> {
+        Ok(self.0.get_ref().peer_cred()?.uid())
+    }
+
+    /// If the other side has gone, the next [`Channel::receive`] says so.
+    pub(crate) async fn send(&mut self, message: &impl Serialize) {
+        _ = self.0.send(&*Encoding::Cbor.encode(message)).await;
+    }
+
+    /// `None` once the other side has gone. Safe to cancel.
+    pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            let frame = self.0.next().await?.ok()?;
+            // One that does not decode is of a later release.
+            if let Ok(message) = Encoding::Cbor.decode(&frame) {
+                return Some(message);
+            }
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! The box's own config, which is the only list of what may run on it.
 
+pub(crate) mod sources;
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -17,10 +19,12 @@ use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
 use roost_text::time::Span;
 use serde::Deserialize;
 
+use self::sources::Sources;
 use crate::run::{action::Action, launch::Runners};
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
+const CHECK_HINT: &str = "correct it; `roost-agent --check` tries a config without starting";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -43,6 +47,13 @@ pub struct Config {
     pub runners: Runners,
 }
 
+/// A file in `agent.d`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct DropIn {
+    actions: BTreeMap<Name, Action>,
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -59,16 +70,32 @@ impl Default for Config {
 }
 
 impl Config {
-    /// With no file, the box has the built-in actions only.
+    /// With `agent.d/*.toml` beside it. With no file, the box has the built-in actions only.
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let config: Self = settings::load(path)?;
-        (config.check().with_context(|| {
-            format!(
-                "cannot use the config file {}",
-                path.unwrap_or(Path::new("")).display()
-            )
-        }))
-        .hint("correct it; `roost-agent --check` tries a config without starting")?;
+        let Some(path) = path else {
+            return Ok(Self::default());
+        };
+        let sources = Sources::read(path, |_| Ok(()))?;
+        Self::of(&sources).with_context(|| format!("cannot use the config file {}", path.display()))
+    }
+
+    pub(crate) fn of(sources: &Sources) -> Result<Self> {
+        let mut config: Self = settings::parse(&sources.main).hint(settings::HINT)?;
+        for (file, text) in &sources.drop_ins {
+            let drop_in = settings::parse::<DropIn>(text).with_context(|| format!("in {file}"));
+            for (name, action) in drop_in.hint(settings::HINT)?.actions {
+                action
+                    .check()
+                    .with_context(|| format!("in {file}, actions.{name}"))
+                    .hint(CHECK_HINT)?;
+                let earlier = config.actions.insert(name.clone(), action);
+                ensure!(
+                    earlier.is_none(),
+                    "{file} has the action `{name}` a second time"
+                );
+            }
+        }
+        config.check().hint(CHECK_HINT)?;
         Ok(config)
     }
 

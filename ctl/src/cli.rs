@@ -43,8 +43,11 @@ pub(crate) enum Task {
     },
     /// Follow the boxes as they come and go
     Watch,
-    /// List what a box can do, even while it is away
-    Actions { agent: Name },
+    /// List what boxes can do, even while they are away
+    Actions {
+        /// Names, globs and @tags, with commas between
+        target: String,
+    },
     /// Give a box another name. It keeps its tags, its history and its entities in Home Assistant
     Rename { old: Name, new: Name },
     /// Add or remove tags
@@ -100,7 +103,7 @@ pub(crate) enum Task {
 
 #[derive(Args)]
 pub(crate) struct Send {
-    /// Names, globs and @tags, with commas between: pi1,'web-*',@garage
+    /// Names, globs and @tags, with commas between: pi1,'web-*',@garage. A ! leaves out: '*,!nas'
     pub(crate) target: String,
     pub(crate) action: Name,
     #[arg(value_name = "KEY=VALUE")]

@@ -1,6 +1,7 @@
 //! One file for each group of `ctl`'s commands.
 
 pub(crate) mod acl;
+pub(crate) mod actions;
 pub(crate) mod boxes;
 pub(crate) mod clients;
 pub(crate) mod courier;

@@ -18,7 +18,7 @@ use roost_program::service;
 
 use crate::{
     cli::{Cli, Task},
-    commands::{acl, boxes, clients, courier, jobs, run, send, tokens, users, watch},
+    commands::{acl, actions, boxes, clients, courier, jobs, run, send, tokens, users, watch},
     exit::Exit,
     output::terminal,
     session::Session,
@@ -45,7 +45,7 @@ async fn run(
         Task::Send(send) => send::send(&session, send).await,
         Task::Agents { target } => done(boxes::agents(&session, target).await),
         Task::Watch => done(watch::watch(&session).await),
-        Task::Actions { agent } => done(boxes::actions(&session, agent).await),
+        Task::Actions { target } => done(actions::list(&session, target).await),
         Task::Rename { old, new } => done(boxes::rename(&session, old, new).await),
         Task::Tag(task) => done(boxes::tag(&session, task).await),
         Task::Jobs(filter) => done(jobs::list(&session, filter).await),

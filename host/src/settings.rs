@@ -8,6 +8,9 @@ use serde::de::DeserializeOwned;
 
 use crate::{files, report::Hinted};
 
+/// For an error of [`parse`].
+pub const HINT: &str = "correct that key or line; a key below a [heading] belongs to that heading";
+
 /// Reads a config file. With no file, every key has its default.
 pub fn load<T: DeserializeOwned>(path: Option<&Path>) -> Result<T> {
     let text = path.map(files::read_text).transpose()?.unwrap_or_default();
@@ -18,7 +21,7 @@ pub fn load<T: DeserializeOwned>(path: Option<&Path>) -> Result<T> {
                 path.unwrap_or(Path::new("")).display()
             )
         })
-        .hint("correct that key or line; a key below a [heading] belongs to that heading")
+        .hint(HINT)
 }
 
 /// Reads a config's text.

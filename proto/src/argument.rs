@@ -31,6 +31,9 @@ pub struct Argument {
     max: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     default: Option<Scalar>,
+    /// Text may start with `-`, which a program could take for an option.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    dash: bool,
 }
 
 /// It is compiled alone first, since `a)|(b` would break out of the anchors.
@@ -50,6 +53,8 @@ impl Argument {
             "use only one of `one_of`, `pattern` and `type`".into()
         } else if self.kind != Kind::Integer && self.min.or(self.max).is_some() {
             "`min` and `max` need type = \"integer\"".into()
+        } else if self.dash && (self.kind != Kind::Text || self.one_of.is_some()) {
+            "`dash` is for text, with or without a `pattern`".into()
         } else if self.one_of.as_ref().is_some_and(Vec::is_empty) || self.range().is_empty() {
             "no value would do".into()
         } else if let Some(pattern) = &self.pattern
@@ -88,7 +93,7 @@ impl Argument {
             }),
             (_, Kind::Boolean) => matches!(value, "true" | "false"),
             (_, Kind::Text) => {
-                !value.starts_with('-')
+                (self.dash || !value.starts_with('-'))
                     && !value.contains('\0')
                     && self.pattern.as_ref().is_none_or(matches)
             }
@@ -99,6 +104,8 @@ impl Argument {
     pub fn takes(&self) -> String {
         let words = match (&self.one_of, &self.pattern, self.kind, self.max) {
             (Some(values), ..) => format!("one of {}", listed(values.iter().map(|value| &value.0))),
+            (_, Some(pattern), ..) if self.dash => format!("text that matches {pattern}"),
+            (.., Kind::Text, _) if self.dash => "any text".into(),
             (_, Some(pattern), ..) => {
                 format!("text that matches {pattern} and does not start with -")
             }

@@ -187,6 +187,9 @@ pub struct Addressee {
     pub patience_ms: u64,
     /// The action's own `ttl` on this box.
     pub ttl_s: Option<u32>,
+    /// The action's time limit, if it reboots the box.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reboot_s: Option<u64>,
     /// Why the command would be refused, if arguments were given to check.
     pub objection: Option<String>,
 }

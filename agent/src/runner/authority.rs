@@ -6,12 +6,12 @@ use anyhow::{Context, Result, anyhow};
 use roost_host::{files, report::Hinted};
 
 use super::wire::{Launch, Program};
-use crate::Config;
+use crate::{Config, config::sources::Sources};
 
 /// The only config that the package's runners read.
 pub const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
 /// As it was at the agent's last start or reload. It stays in force while the config has a mistake.
-const KEPT_CONFIG: &str = "/run/roost-runner.toml";
+const KEPT_CONFIG: &str = "/run/roost-runner.json";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Authority {
@@ -25,13 +25,10 @@ impl Authority {
         if let Self::Agent = self {
             return Ok(launch.program);
         }
-        let config = match Config::load(Some(roots_own(SYSTEM_CONFIG)?)) {
-            Ok(config) => config,
-            // The error may quote the file, which the sender must not see.
-            Err(_) => Config::load(Some(roots_own(KEPT_CONFIG)?))
-                .ok()
-                .context("the box's config has a mistake")?,
-        };
+        let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
+        // The error may quote the file, which the sender must not see.
+        let config = Config::of(&sources).or_else(|_| kept_config()).ok();
+        let config = config.context("the box's config has a mistake")?;
         let action = roost_proto::find_action(&config.actions, &launch.action)
             .map_err(anyhow::Error::msg)?;
         let mut program = action
@@ -49,17 +46,21 @@ impl Authority {
 
 /// Fails if runners could not use the system's config.
 pub fn keep_system_config() -> Result<()> {
-    let path = roots_own(SYSTEM_CONFIG)?;
-    Config::load(Some(path))?;
-    files::write(KEPT_CONFIG.as_ref(), files::read_text(path)?)
+    let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
+    Config::of(&sources).with_context(|| format!("cannot use the config file {SYSTEM_CONFIG}"))?;
+    files::write(KEPT_CONFIG.as_ref(), serde_json::to_vec(&sources)?)
+}
+
+/// Only root can write to its directory.
+fn kept_config() -> Result<Config> {
+    Config::of(&serde_json::from_slice(&std::fs::read(KEPT_CONFIG)?)?)
 }
 
 /// Fails if anybody but root could change the file, or put another in its place.
-fn roots_own(file: &str) -> Result<&Path> {
-    let path = Path::new(file);
+fn check_is_roots(path: &Path) -> Result<()> {
     let target = path
         .canonicalize()
-        .with_context(|| format!("cannot read {file}"))?;
+        .with_context(|| format!("cannot read {}", path.display()))?;
     for part in path.ancestors().chain(target.ancestors()) {
         let found = part.metadata()?;
         let others_write = if found.gid() == 0 { 0o002 } else { 0o022 };
@@ -70,5 +71,5 @@ fn roots_own(file: &str) -> Result<&Path> {
             return Err(error.hint(format!("run `chown root {part}` and `chmod go-w {part}`")));
         }
     }
-    Ok(path)
+    Ok(())
 }

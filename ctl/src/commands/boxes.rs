@@ -1,14 +1,13 @@
-//! `ctl agents`, `ctl actions`, `ctl tag` and `ctl rename`.
+//! `ctl agents`, `ctl tag` and `ctl rename`.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use roost_proto::{
-    ActionInfo, Name,
+    Name,
     verbs::{self, Agent, State},
 };
-use roost_text::{listed, printable, time::Span};
-use serde::Serialize;
+use roost_text::time::Span;
 
 use crate::{
     cli::TagTask,
@@ -19,8 +18,8 @@ use crate::{
     session::{Session, all_pages},
 };
 
-pub(crate) const HEADS: [&str; 10] = [
-    "NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "RUNNING", "QUEUED", "TAGS", "NOTE",
+pub(crate) const HEADS: [&str; 11] = [
+    "NAME", "STATE", "HEARD", "LOAD", "MEM", "DISK", "RUNNING", "QUEUED", "VERSION", "TAGS", "NOTE",
 ];
 /// Less is the network's delay, and the heartbeat's rounding.
 const NOTABLE_SKEW_S: u64 = 5;
@@ -34,7 +33,7 @@ pub(crate) fn state_cell(state: State) -> Cell {
     Cell::styled(state.as_str(), style)
 }
 
-pub(crate) fn row(agent: &Agent) -> [Cell; 10] {
+pub(crate) fn row(agent: &Agent) -> [Cell; 11] {
     let beat = agent.heartbeat.clone().unwrap_or_default();
     let percent = |value: Option<f64>| Cell::or_empty(value.map(|value| format!("{value:.0}%")));
     let count = |jobs: u64| Cell::or_empty((jobs > 0).then_some(jobs));
@@ -58,6 +57,7 @@ pub(crate) fn row(agent: &Agent) -> [Cell; 10] {
         percent(beat.disk_used_pct),
         count(agent.running),
         count(agent.queued.saturating_sub(agent.running)),
+        Cell::or_empty(beat.version),
         agent
             .tags
             .iter()
@@ -82,69 +82,6 @@ pub(crate) async fn agents(session: &Session, target: Option<String>) -> Result<
         HEADS,
         row,
     );
-    Ok(())
-}
-
-pub(crate) async fn actions(session: &Session, agent: Name) -> Result<()> {
-    #[derive(Serialize)]
-    struct Named {
-        name: Name,
-        #[serde(flatten)]
-        action: ActionInfo,
-    }
-    let info = session
-        .ask(&verbs::Actions {
-            agent: agent.clone(),
-        })
-        .await?;
-    if session.json {
-        terminal::json_lines(
-            info.actions
-                .into_iter()
-                .map(|(name, action)| Named { name, action }),
-        );
-        return Ok(());
-    }
-    let duration = |seconds: u64| Span(Duration::from_secs(seconds));
-    for (name, action) in &info.actions {
-        let flags = [
-            (action.repeatable, "repeatable"),
-            (action.parallel, "parallel"),
-            (action.reboots, "reboots"),
-        ];
-        let mut traits = vec![format!("timeout {}", duration(action.timeout_s))];
-        traits.extend(
-            action
-                .ttl_s
-                .map(|ttl| format!("ttl {}", duration(ttl.into()))),
-        );
-        traits.extend(
-            flags
-                .into_iter()
-                .filter(|(set, _)| *set)
-                .map(|(_, word)| word.into()),
-        );
-        let description = action
-            .description
-            .as_deref()
-            .map(|text| format!(": {}", printable(text)))
-            .unwrap_or_default();
-        terminal::say(format!(
-            "{name}{description} {DIM}({}){DIM:#}",
-            listed(traits)
-        ));
-        for (key, argument) in &action.args {
-            let default = argument
-                .default()
-                .map(|default| format!("; by default {default}"))
-                .unwrap_or_default();
-            terminal::say(format!(
-                "    {}",
-                printable(&format!("{key}: {}{default}", argument.takes()))
-            ));
-        }
-    }
-    terminal::say(format!("{DIM}ping, info and cancel are built in{DIM:#}"));
     Ok(())
 }
 

@@ -96,6 +96,7 @@ async fn resolve(
         name,
         patience_ms,
         ttl_s: None,
+        reboot_s: None,
         objection: None,
     };
     Ok((names.into_iter().map(unresolved).collect(), recall))

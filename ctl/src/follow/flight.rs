@@ -63,6 +63,8 @@ struct Track {
     outcome: Outcome,
     id: CommandId,
     ttl: Ttl,
+    /// How long the box is waited for, if the action is meant to take it down.
+    reboot_patience: Duration,
     /// How many copies may have left.
     copies: u32,
     /// The deadline counts from the first copy, so that no repeat extends it.
@@ -107,6 +109,7 @@ impl<'a> Flight<'a> {
                 outcome: Outcome::new(addressee.name.clone(), Reach::Unsent, reply),
                 id: id.clone(),
                 ttl: Ttl::asked(order.ttl).under(own_ttl),
+                reboot_patience: Duration::from_secs(addressee.reboot_s.unwrap_or(0)),
                 copies: 0,
                 first_sent: None,
                 is_sending: false,
@@ -409,7 +412,10 @@ impl<'a> Flight<'a> {
             _ if !situation.can_hear_replies => true,
             Wait::UntilStored => true,
             Wait::WhileUp => {
+                let is_rebooting = track.outcome.reply.status == Status::Running
+                    && situation.now - self.started < track.reboot_patience;
                 situation.is_connected
+                    && !is_rebooting
                     && !situation
                         .presences
                         .may_be_up(&track.outcome.agent, situation.now)

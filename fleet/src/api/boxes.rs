@@ -93,12 +93,14 @@ pub(super) async fn resolve(
             action: action.clone(),
             sender: sender.clone(),
         };
+        let known = member.info().and_then(|info| info.actions.get(&action));
         Ok(Addressee {
             name,
             patience_ms: member.presence().patience(now).as_millis() as u64,
-            ttl_s: member
-                .info()
-                .and_then(|info| info.actions.get(&action)?.ttl_s),
+            ttl_s: known.and_then(|action| action.ttl_s),
+            reboot_s: known
+                .filter(|action| action.reboots)
+                .map(|action| action.timeout_s),
             objection: check
                 .as_ref()
                 .and_then(|args| judge(parts, route, args, member.info()).err()),

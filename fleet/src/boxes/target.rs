@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use roost_host::report::Hinted;
 use roost_proto::{Name, Term};
 use roost_text::closest;
@@ -36,19 +36,29 @@ pub(crate) fn resolve<'a>(
     among: Among,
 ) -> Result<BTreeMap<Name, &'a Member>> {
     let mut chosen = BTreeMap::new();
+    let mut left_out = BTreeMap::new();
     for term in Term::list(target)? {
         let found = find(roster, &term, among);
         if found.is_empty() {
             return Err(explain_miss(roster, &term, among));
         }
-        chosen.extend(found);
+        match term {
+            Term::Not(_) => left_out.extend(found),
+            _ => chosen.extend(found),
+        }
     }
+    chosen.retain(|name, _| !left_out.contains_key(name));
+    ensure!(
+        !chosen.is_empty(),
+        "the target leaves out every box that it names"
+    );
     Ok(chosen)
 }
 
 fn find<'a>(roster: &'a Roster, term: &Term, among: Among) -> Vec<(Name, &'a Member)> {
     let owned = |(name, member): (&Name, &'a Member)| (name.clone(), member);
     match term {
+        Term::Not(term) => find(roster, term, Among::AllBoxes),
         Term::Name(name) => {
             let member = roster.get(name).filter(|member| among.includes(member));
             Vec::from_iter(member.map(|member| (name.clone(), member)))
@@ -71,6 +81,7 @@ fn find<'a>(roster: &'a Roster, term: &Term, among: Among) -> Vec<(Name, &'a Mem
 
 fn explain_miss(roster: &Roster, term: &Term, among: Among) -> anyhow::Error {
     let (error, suggestion) = match term {
+        Term::Not(term) => return explain_miss(roster, term, Among::AllBoxes),
         Term::Name(name) => {
             let error = match roster.get(name) {
                 Some(_) => anyhow!(

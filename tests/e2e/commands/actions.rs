@@ -206,3 +206,29 @@ fn the_example_config_changes_nothing_as_shipped_and_loads_with_all_of_it_switch
         .ok()
         .says("disk, reboot, restart, shell, upgrade, uptime");
 }
+#[test]
+fn the_files_in_agent_d_add_actions_and_a_mistake_in_one_names_it() {
+    let lab = Lab::start();
+    lab.write(
+        "pi1/agent.d/echo.toml",
+        "[actions.echo]\nrun = ['printf', '%s', '{text}']\nargs.text.dash = true",
+    );
+    lab.write("pi1/agent.d/echo.toml.dpkg-old", "nonsense");
+    lab.write("pi1/agent.d/.#echo.toml", "nonsense");
+    let pi1 = box_with(&lab, "pi1", "");
+    assert_eq!(
+        lab.ctl("send pi1 echo text=-----BEGIN").ok().stdout,
+        "-----BEGIN"
+    );
+    for (text, why) in [
+        ("actions.note.run = ['true']", "`note` a second time"),
+        ("actions.empty.run = []", "must list the program"),
+        ("heartbeat = '1s'", "`heartbeat`"),
+    ] {
+        lab.write("pi1/agent.d/more.toml", text);
+        roost_rig::run(pi1.command().arg("--check"))
+            .exits(1)
+            .says("agent.d/more.toml")
+            .says(why);
+    }
+}

@@ -161,6 +161,23 @@ fn a_reboot_is_ok_only_from_the_new_boot_and_what_waited_behind_it_runs_then() {
 }
 
 #[test]
+fn ctl_waits_for_the_new_boot_without_being_told_to() {
+    let lab = Lab::start();
+    let mut pi1 = box_with(&lab, "pi1", REBOOT);
+    eventually("its actions are known", || {
+        (lab.ctl("actions pi1").code == Some(0)).then_some(())
+    });
+    let mut send = lab.spawn_ctl("send pi1 reboot --id boot");
+    wait_for_effects(&pi1, "down");
+    wait_for_status(&lab, "boot", "running");
+    take_away(&lab, &mut pi1);
+    lab.ctl("send pi1 reboot").exits(4);
+    reboot(&pi1);
+    pi1.start();
+    send.wait().ok();
+}
+
+#[test]
 fn a_reboot_that_does_not_happen_is_never_ok() {
     let lab = Lab::start();
     let hollow = "[actions.hollow]\nrun = ['true']\nreboots = true\ntimeout = '300ms'";

@@ -189,3 +189,44 @@ fn the_outputs_of_two_runs_of_a_repeatable_action_are_not_spliced() {
         "first\nthe second\n"
     );
 }
+#[test]
+fn a_target_can_leave_boxes_out_and_a_typo_in_that_sends_nothing() {
+    let lab = Lab::start();
+    let boxes = ["nas", "pi1", "pi2"].map(|name| box_with(&lab, name, ""));
+    lab.ctl("tag add pi2 shed").ok();
+    lab.ctl("send *,!nas note n=a").ok();
+    lab.ctl("send !@shed,pi* note n=b").ok();
+    lab.ctl("send *,!nass note n=c")
+        .exits(3)
+        .says("did you mean `nas`");
+    lab.ctl("send pi1,!pi* note n=c")
+        .exits(3)
+        .says("leaves out every box");
+    lab.ctl("send !nas note n=c").exits(2).says("*,!nas");
+    assert_eq!(boxes.each_ref().map(effects), ["", "a b", "a"]);
+}
+
+#[test]
+fn the_actions_of_several_boxes_are_listed_once_and_say_which_boxes_have_them() {
+    let lab = Lab::start();
+    let _boxes = [
+        box_with(&lab, "pi1", ""),
+        box_with(&lab, "pi2", &hold_as("own", "")),
+    ];
+    lab.login("pi3", "agent");
+    let listed = eventually("both have told their actions", || {
+        let listed = lab
+            .ctl("--json actions pi*")
+            .ok()
+            .says("`pi3` has not told")
+            .json();
+        (listed.len() == 3 && listed[0]["agents"][1] == "pi2").then_some(listed)
+    });
+    assert_eq!(column(&listed, "name"), "hold note own");
+    let text = lab.ctl("actions pi1,pi2").ok().says("only on pi2").stdout;
+    assert_eq!(text.matches("only on").count(), 1);
+    lab.ctl("agents")
+        .ok()
+        .says("VERSION")
+        .says(env!("CARGO_PKG_VERSION"));
+}

@@ -12,6 +12,7 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
         name: Name::known("pi1"),
         patience_ms: 30_000,
         ttl_s: Some(60),
+        reboot_s: None,
         objection: None,
     };
     let mut presences = Presences::new(now);

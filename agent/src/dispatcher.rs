@@ -112,6 +112,7 @@ impl Dispatcher {
         let mut stop = std::pin::pin!(stop);
         let mut ticks = interval(TICK);
         let mut abandon_at = None;
+        self.journal.runs.end_those_of_other_journals().await;
         loop {
             self.act().await;
             let stopping = !self.next.may_start;
@@ -142,9 +143,8 @@ impl Dispatcher {
                 patience = &mut stop, if !stopping => {
                     self.next.may_start = false;
                     abandon_at = patience.map(|patience| Instant::now() + patience.min(WIND_DOWN));
-
                 }
-                Some(()) = async { sleep_until(abandon_at?).await; Some(()) }=> {}
+                Some(()) = async { sleep_until(abandon_at?).await; Some(()) } => {}
             }
         }
     }

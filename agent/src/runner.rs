@@ -59,6 +59,7 @@ pub(crate) async fn run(
     let mut is_stopped = false;
     let mut writer = Writer::new(record.try_clone()?);
 
+    let listener = UnixListener::try_from(listener)?;
     let leftovers = {
         let stopped = async {
             tokio::select! {
@@ -67,9 +68,10 @@ pub(crate) async fn run(
             }
         };
         let supervised = supervise(program, &mut writer, &progress, cancel.subscribe(), stopped);
-        let served = serve(channel, listener.try_into()?, &progress, &cancel, &record);
+        let served = serve(channel, &listener, &progress, &cancel, &record);
         tokio::join!(supervised, served).0
     };
+    drop(listener);
     if !is_removed(&record) {
         writer.sync().await;
     }
@@ -97,7 +99,7 @@ async fn until_removed(record: &File) {
 /// Answers one agent after another, until the ending is safe without this process.
 async fn serve(
     mut channel: Channel,
-    listener: UnixListener,
+    listener: &UnixListener,
     progress: &watch::Sender<Progress>,
     cancel: &watch::Sender<bool>,
     record: &File,
@@ -110,7 +112,7 @@ async fn serve(
             biased;
             _ = stored => return,
             () = until_removed(record) => return,
-            socket = next_agent(&listener) => Channel::new(socket),
+            socket = next_agent(listener) => Channel::new(socket),
         };
     }
 }

@@ -19,20 +19,23 @@ const MAX_STARTS: u32 = 5;
 impl Turn<'_> {
     pub(super) fn settle(&self, mut entry: Entry, outcome: Outcome) -> Result<()> {
         let pending = &entry.pending;
-        let may_repeat = pending.after_crash == AfterCrash::Repeat
-            && pending.starts < MAX_STARTS
-            && !pending.is_cancelled;
+        let is_repeatable = pending.after_crash == AfterCrash::Repeat;
+        let may_repeat = is_repeatable && pending.starts < MAX_STARTS && !pending.is_cancelled;
         match outcome {
             Outcome::Lost(_) if may_repeat => {}
             Outcome::Ended(reply) | Outcome::Lost(reply) => return self.finish(&entry, reply),
+            // The blank record of a repeatable action may have replaced that of a real start.
             Outcome::NeverStarted if pending.is_cancelled => {
-                return self.finish(
-                    &entry,
-                    Reply::withdrawn("it was cancelled on the box before it started"),
-                );
+                let reply = Reply {
+                    started: Some(is_repeatable),
+                    ..Reply::because(
+                        Status::Cancelled,
+                        "it was cancelled on the box, and is not running",
+                    )
+                };
+                return self.finish(&entry, reply);
             }
-            // A repeatable one keeps the count: its blank record may have replaced that of a real start.
-            Outcome::NeverStarted if pending.after_crash == AfterCrash::Repeat => {}
+            Outcome::NeverStarted if is_repeatable => {}
             Outcome::NeverStarted => entry.pending.starts -= 1,
         }
         entry.started = false;

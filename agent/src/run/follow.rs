@@ -25,6 +25,7 @@ use crate::{
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 
 /// What a running action has to tell before its end.
@@ -79,7 +80,11 @@ impl<T: Fn(Sign)> Follower<T> {
             match self.runs.connect(self.seq).await {
                 Ok(Some(socket)) => channel = Some(Channel::new(socket)),
                 Ok(None) => break self.runs.read(self.seq),
-                Err(_) => sleep(PROGRESS_INTERVAL).await,
+                // It may be alive, so nothing else may start.
+                Err(error) => {
+                    tracing::warn!("cannot reach a runner: {error}; trying again");
+                    sleep(RETRY_PAUSE).await;
+                }
             }
         };
         if let Found::Record(record) = &found {
@@ -88,9 +93,8 @@ impl<T: Fn(Sign)> Follower<T> {
                 orphan::end_or_await(process).await;
             }
             if let Some(left) = outcome::wait_for_reboot(record, origin, uptime_ms()) {
-                [Sign::Started, Sign::Running, Sign::Rebooting]
-                    .into_iter()
-                    .for_each(&self.tell);
+                (self.tell)(Sign::Running);
+                (self.tell)(Sign::Rebooting);
                 tokio::select! {
                     () = sleep(left) => {}
                     true = cancelled(&mut self.cancel) => return (outcome::of_cancelled_wait(Record::clone(record)), channel),
@@ -114,27 +118,26 @@ impl<T: Fn(Sign)> Follower<T> {
                 Some(())
             };
             tokio::select! {
-                            report = channel.receive() => match report? {
-                                Report::Started => {
-                                    (self.tell)(Sign::Started);
-                                    under_way = Some(oneshot::channel().1);
-                                }
-            Report::Ended(record) => return Some(record),
-                                Report::Output(pieces) => under_way = Some(self.pass_on(pieces, &mut offsets)),
-                            },
-                            true = cancelled(&mut self.cancel), if !has_sent_cancel => {
-                                has_sent_cancel = true;
-                                channel.send(&Order::Cancel).await;
-
-                            }
-                            Some(()) = is_time_to_read => {
-                                if !std::mem::replace(&mut has_outlasted_a_moment, true) {
-                                    (self.tell)(Sign::Running);
-                                }
-                                under_way = None;
-                                channel.send(&Order::Read(offsets)).await;
-                            }
-                        }
+                report = channel.receive() => match report? {
+                    Report::Started => {
+                        (self.tell)(Sign::Started);
+                        under_way = Some(oneshot::channel().1);
+                    }
+                    Report::Output(pieces) => under_way = Some(self.pass_on(pieces, &mut offsets)),
+                    Report::Ended(record) => return Some(record),
+                },
+                true = cancelled(&mut self.cancel), if !has_sent_cancel => {
+                    has_sent_cancel = true;
+                    channel.send(&Order::Cancel).await;
+                }
+                Some(()) = is_time_to_read => {
+                    if !std::mem::replace(&mut has_outlasted_a_moment, true) {
+                        (self.tell)(Sign::Running);
+                    }
+                    under_way = None;
+                    channel.send(&Order::Read(offsets)).await;
+                }
+            }
         }
     }
 

@@ -129,24 +129,22 @@ impl RunningActions {
 
     pub(crate) async fn next_news(&mut self) -> Option<News> {
         tokio::select! {
-                    biased;
-                    Some((seq, sign)) = self.signs.recv() => {
-                        if let Some(running) = self.by_seq.get_mut(&seq) {
-                            // The wait for a reboot begins with this sign again.
-                            if matches!(sign, Sign::Started) && std::mem::replace(&mut running.has_started, true) {
-                                return Some(News::Sign(seq, Sign::Running));
-                            }
-        running.is_rebooting |= matches!(sign, Sign::Rebooting);
-                        }
-                        Some(News::Sign(seq, sign))
-                    }
-                    Some(joined) = self.followers.join_next() => {
-                        let (seq, (outcome, channel)) = joined.expect("a follower does not panic");
-                        self.by_seq.remove(&seq);
-                        self.ended.push((seq, channel));
-                        Some(News::Ended(seq, outcome.into()))
-                    }
+            biased;
+            Some((seq, sign)) = self.signs.recv() => {
+                if let Some(running) = self.by_seq.get_mut(&seq) {
+                    // Each sign says so.
+                    running.has_started = true;
+                    running.is_rebooting |= matches!(sign, Sign::Rebooting);
                 }
+                Some(News::Sign(seq, sign))
+            }
+            Some(joined) = self.followers.join_next() => {
+                let (seq, (outcome, channel)) = joined.expect("a follower does not panic");
+                self.by_seq.remove(&seq);
+                self.ended.push((seq, channel));
+                Some(News::Ended(seq, outcome.into()))
+            }
+        }
     }
 
     /// The journal has all outcomes so far. One that it has started again has a new record, which stays.

@@ -9,11 +9,15 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use roost_host::files;
-use tokio::net::UnixStream;
+use tokio::{
+    net::UnixStream,
+    time::{sleep, timeout},
+};
 
 use crate::{
     journal::Seq,
@@ -59,12 +63,37 @@ impl Runs {
 
     /// A socket's path has at most 107 bytes, and the data directory's may be longer.
     fn socket(&self, seq: Seq) -> PathBuf {
-        format!(
-            "/proc/self/fd/{}/{}",
-            self.dir.as_raw_fd(),
-            self.name(seq, SOCKET)
-        )
-        .into()
+        self.short_path().join(self.name(seq, SOCKET))
+    }
+
+    fn short_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.dir.as_raw_fd()).into()
+    }
+
+    /// Has the runners of a journal that is lost end their actions, so that those overlap nothing.
+    pub(crate) async fn end_those_of_other_journals(&self) {
+        let entries = self.short_path().read_dir().into_iter().flatten().flatten();
+        let is_foreign = |entry: &fs::DirEntry| {
+            !entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(self.journal_id.as_bytes())
+        };
+        let foreign: Vec<_> = entries
+            .filter(is_foreign)
+            .map(|entry| entry.path())
+            .collect();
+        for path in &foreign {
+            _ = fs::remove_file(path.with_extension(RECORD));
+        }
+        let all_gone = async {
+            for path in &foreign {
+                while UnixStream::connect(path).await.is_ok() {
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        };
+        _ = timeout(Duration::from_secs(5), all_gone).await;
     }
 
     /// Makes a blank record. It must be there before the journal says that the command has started.

@@ -1,8 +1,8 @@
-//! What a runner may start. One that systemd starts as root takes nothing from the agent but an action's name and arguments.
+//! What a runner may start. One that systemd starts as root believes nothing that root's own config does not say too.
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use roost_host::{files, report::Hinted};
 
 use super::wire::{Launch, Program};
@@ -10,7 +10,7 @@ use crate::{Config, config::sources::Sources};
 
 /// The only config that the package's runners read.
 pub const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
-/// As it was at the agent's last start or reload. It stays in force while the config has a mistake.
+/// As it was at the service's last start or reload. It stays in force while the file is edited.
 const KEPT_CONFIG: &str = "/run/roost-runner.json";
 
 #[derive(Clone, Copy, Debug)]
@@ -25,16 +25,17 @@ impl Authority {
         if let Self::Agent = self {
             return Ok(launch.program);
         }
-        let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
-        // The error may quote the file, which the sender must not see.
-        let config = Config::of(&sources).or_else(|_| kept_config()).ok();
-        let config = config.context("the box's config has a mistake")?;
-        let action = roost_proto::find_action(&config.actions, &launch.action)
-            .map_err(anyhow::Error::msg)?;
-        let mut program = action
-            .invoke(&launch.args)
-            .map_err(anyhow::Error::msg)?
-            .into_program();
+        // A SIGHUP has the agent read the file, and leaves the kept one as it was.
+        if !kept_config().is_ok_and(|config| lists(&config, &launch)) {
+            let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
+            // Its error may quote the file, which the sender must not see.
+            let is_listed = Config::of(&sources).is_ok_and(|config| lists(&config, &launch));
+            ensure!(
+                is_listed,
+                "the box's config has changed; run `systemctl reload roost-agent` there"
+            );
+        }
+        let mut program = launch.program;
         if program.user.is_none() {
             let agent =
                 uzers::get_user_by_uid(agents_uid).context("the agent's user has no name")?;
@@ -42,6 +43,13 @@ impl Authority {
         }
         Ok(program)
     }
+}
+
+/// Whether the config makes just this program of the action and its arguments.
+fn lists(config: &Config, launch: &Launch) -> bool {
+    let action = config.actions.get(&launch.action);
+    let invocation = action.and_then(|action| action.invoke(&launch.args).ok());
+    invocation.is_some_and(|invocation| invocation.into_program() == launch.program)
 }
 
 /// Fails if runners could not use the system's config.
@@ -63,8 +71,7 @@ fn check_is_roots(path: &Path) -> Result<()> {
         .with_context(|| format!("cannot read {}", path.display()))?;
     for part in path.ancestors().chain(target.ancestors()) {
         let found = part.metadata()?;
-        let others_write = if found.gid() == 0 { 0o002 } else { 0o022 };
-        if found.uid() != 0 || found.mode() & others_write != 0 {
+        if found.uid() != 0 || found.mode() & 0o022 != 0 {
             let part = part.display();
             let error =
                 anyhow!("{part} says what may run as root, and others than root can change it");
@@ -72,4 +79,39 @@ fn check_is_roots(path: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+#[cfg(test)]
+mod tests {
+    use roost_proto::{Args, Name};
+
+    use super::*;
+
+    #[test]
+    fn a_launch_that_differs_from_the_config_in_any_way_is_not_listed() {
+        let text = "[actions.show]\nrun = ['cat', '{file}']\nargs.file.one_of = ['a']";
+        let config: Config = roost_host::settings::parse(text).unwrap();
+        let is_listed = |change: fn(&mut Launch)| {
+            let args = Args([("file".into(), "a".into())].into());
+            let program = config.actions["show"].invoke(&args).unwrap().into_program();
+            let mut launch = Launch {
+                action: Name::known("show"),
+                args,
+                program,
+            };
+            change(&mut launch);
+            lists(&config, &launch)
+        };
+        assert!(is_listed(|_| {}));
+        let changes: [fn(&mut Launch); 5] = [
+            |launch| launch.action = Name::known("other"),
+            |launch| launch.program.user = Some("root".into()),
+            |launch| launch.program.env.push(("LD_PRELOAD".into(), "x".into())),
+            |launch| launch.program.argv[0] = "rm".into(),
+            |launch| {
+                launch.args.0.insert("file".into(), "b".into());
+                launch.program.argv[1] = "b".into();
+            },
+        ];
+        assert_eq!(changes.map(is_listed), [false; 5]);
+    }
 }

@@ -105,7 +105,7 @@ impl Process {
             other_user = Some(user).filter(|user| user.uid() != geteuid().as_raw());
             ensure!(
                 other_user.is_none() || geteuid().is_root(),
-                "only an agent that runs as root can run it as `{name}`; use sudo in `run` instead"
+                "only the packaged service, or an agent that runs as root, can run it as `{name}`; use sudo in `run` instead"
             );
         }
         ensure!(
@@ -130,6 +130,10 @@ impl Process {
 
     pub(super) fn id(&self) -> i32 {
         self.group.as_raw_pid()
+    }
+
+    pub(super) fn has_exited(&mut self) -> bool {
+        self.child.try_wait().is_ok_and(|exit| exit.is_some())
     }
 
     /// Reads until its own process exits, whatever that leaves behind. Safe to cancel.

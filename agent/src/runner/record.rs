@@ -117,6 +117,19 @@ mod tests {
     use crate::runner::output::Output;
 
     #[test]
+    fn a_record_of_format_1_opens_whole() {
+        let record = newest(include_bytes!(
+            "../../../tests/fixtures/runner-format-1.record"
+        ))
+        .unwrap();
+        assert_eq!(
+            (record.end, record.limit_ms),
+            (Some(End::Exited(3)), 600_000)
+        );
+        assert_eq!([record.stdout.0, record.stderr.0], [b"out\n", b"err\n"]);
+    }
+
+    #[test]
     fn a_torn_write_of_the_largest_record_leaves_the_one_before() {
         let mut output = Output::default();
         output.push(&[0xff; 1 << 20]);

@@ -25,6 +25,17 @@ const LONGEST_UNSAVED: Duration = Duration::from_secs(300);
 /// A shutdown signals every process, and may reach the action first.
 const SAME_SHUTDOWN: Duration = Duration::from_millis(100);
 
+/// A shell's way to say that SIGTERM has ended it, or its child.
+const EXIT_AFTER_SIGTERM: i32 = 143;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Event {
+    Limit,
+    Cancel,
+    Stop,
+    Exit,
+}
+
 #[derive(Default)]
 pub(super) struct Progress {
     outputs: [Output; 2],
@@ -118,33 +129,48 @@ impl Run<'_> {
         let mut stop = pin!(stop);
         let mut limit = pin!(sleep(Duration::from_millis(self.record.limit_ms)));
         let mut next_save = self.started + FIRST_SAVE;
-        let exit = loop {
+        let event = loop {
             let cancelled = async { cancel.wait_for(|&is_cancelled| is_cancelled).await.is_ok() };
             tokio::select! {
                 biased;
-                () = &mut limit => return End::TimedOut { is_gone: process.kill(&sink).await },
-                true = cancelled => return End::Cancelled { is_gone: process.kill(&sink).await },
-                () = &mut stop => {
-                    let end = self.end_when_stopped(reboots).await;
-                    process.kill(&sink).await;
-                    return end;
-                }
-                () = sleep_until(next_save) => {
-                    self.save_output();
-                    next_save = Instant::now() + (self.started.elapsed() / 4).clamp(FIRST_SAVE, LONGEST_UNSAVED);
-                }
-                exit = process.finish(&sink) => break exit,
+                () = &mut limit => break Event::Limit,
+                true = cancelled => break Event::Cancel,
+                () = &mut stop => break Event::Stop,
+                () = sleep_until(next_save) => next_save = self.save_output(),
+                _ = process.finish(&sink) => break Event::Exit,
             }
         };
-        let Ok(exit) = exit else {
+        // A runner that was held up may hear of both at once.
+        match (event, process.has_exited()) {
+            (Event::Limit, false) => {
+                return End::TimedOut {
+                    is_gone: process.kill(&sink).await,
+                };
+            }
+            (Event::Cancel, false) => {
+                return End::Cancelled {
+                    is_gone: process.kill(&sink).await,
+                };
+            }
+            (Event::Stop, false) => {
+                let end = self.end_when_stopped(reboots).await;
+                process.kill(&sink).await;
+                return end;
+            }
+            _ => {}
+        }
+        let Ok(exit) = process.finish(&sink).await else {
             return End::Stopped;
         };
         let patience = if reboots { 2 * GRACE } else { SAME_SHUTDOWN };
+        let may_be_shutdown = exit.code().is_none_or(|code| code == EXIT_AFTER_SIGTERM);
+        if may_be_shutdown && (event == Event::Stop || timeout(patience, stop).await.is_ok()) {
+            return self.end_when_stopped(reboots).await;
+        }
         match exit.code() {
             // `reboot` returns before the box goes down. Only a new boot means `ok`.
             Some(0) if reboots => End::Rebooting,
             Some(code) => End::Exited(code),
-            None if timeout(patience, stop).await.is_ok() => self.end_when_stopped(reboots).await,
             None => End::Signalled(exit.signal().unwrap_or(0)),
         }
     }
@@ -160,11 +186,13 @@ impl Run<'_> {
         End::Rebooting
     }
 
-    fn save_output(&mut self) {
+    /// Gives when to do so again.
+    fn save_output(&mut self) -> Instant {
         if self.progress.borrow().copy_output_to(&mut self.record) {
             _ = self.writer.write(&self.record);
             drop(self.writer.sync());
         }
+        Instant::now() + (self.started.elapsed() / 4).clamp(FIRST_SAVE, LONGEST_UNSAVED)
     }
 
     async fn end(mut self, end: End) {

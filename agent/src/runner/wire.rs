@@ -38,7 +38,7 @@ pub(crate) struct Launch {
     /// What the agent's config makes of those.
     pub(crate) program: Program,
 }
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Program {
     pub(crate) argv: Vec<String>,
     pub(crate) env: Vec<(String, String)>,

@@ -81,7 +81,9 @@ impl Home {
 
     /// For a config that has failed to load with this error.
     pub(crate) fn salvage_config(&self, error: &anyhow::Error) -> Config {
-        Config::salvage(self.config_file().as_deref(), error)
+        let mut config = Config::salvage(self.config_file().as_deref(), error);
+        config.runners = self.runners();
+        config
     }
 
     /// Lets others see that an agent lives here, even while it still waits for a login.

@@ -17,7 +17,7 @@ fn reboot(agent: &Agent) {
     );
 }
 
-fn lose_journal(agent: &Agent) {
+pub(super) fn lose_journal(agent: &Agent) {
     ["", "-wal", "-shm"]
         .iter()
         .for_each(|end| _ = fs::remove_file(agent.dir.join(format!("journal.db{end}"))));

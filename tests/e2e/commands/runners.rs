@@ -1,6 +1,7 @@
 //! Actions that outlive the agent.
 
 use roost_rig::{Signal, let_pass};
+use rustix::process::kill_process;
 
 use super::*;
 
@@ -137,4 +138,33 @@ fn a_program_that_cannot_start_is_never_said_to_run() {
         .exits(3)
         .says("cannot start");
     assert_eq!(job(&lab, "absent")["status"], "refused");
+}
+#[test]
+fn an_action_that_has_ended_in_time_is_ok_though_its_runner_was_held_up() {
+    let lab = Lab::start();
+    let pi1 = box_with(&lab, "pi1", &hold_as("brief", "timeout = '4s'"));
+    lab.ctl("send pi1 brief n=a --id held --detach").ok();
+    wait_for_effects(&pi1, "a");
+    let runner = pi1.runners()[0];
+    kill_process(runner, Signal::STOP).unwrap();
+    release(&pi1, "a");
+    let_pass(5);
+    kill_process(runner, Signal::CONT).unwrap();
+    lab.ctl("job held --wait").ok().says("released a");
+}
+
+#[test]
+fn the_action_of_a_lost_journal_has_ended_before_the_next_starts() {
+    let lab = Lab::start();
+    let look = "[actions.look]\nrun = ['sh', '-c', '! grep -v \") Z\" /proc/$(cat pid-a)/stat']\ndir = '$DIR'";
+    let mut pi1 = box_with(&lab, "pi1", look);
+    lab.ctl("send pi1 hold n=a --detach").ok();
+    wait_for_effects(&pi1, "a");
+    (0..2).for_each(|_| _ = lab.ctl("send pi1 ping").ok());
+    pi1.kill();
+    super::journal::lose_journal(&pi1);
+    lab.wait_until("pi1", "down");
+    lab.ctl("send pi1 look --id next --detach").ok();
+    pi1.start();
+    lab.ctl("job next --wait").ok();
 }

@@ -240,4 +240,12 @@ impl Lab {
             (self.describe(name)["state"] == state).then_some(())
         });
     }
+
+    /// Until the box has answered the fleet service's first question.
+    #[track_caller]
+    pub fn wait_for_actions(&self, name: &str) {
+        eventually(&format!("{name} has told its actions"), || {
+            (self.ctl(&format!("actions {name}")).code == Some(0)).then_some(())
+        });
+    }
 }

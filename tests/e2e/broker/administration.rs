@@ -147,6 +147,7 @@ fn a_renamed_box_follows_by_itself_with_its_tags_history_and_entities() {
         "pi1",
         "[actions.once]\nrun = ['sh', '-c', 'echo ran >> $DIR/effects']",
     );
+    lab.wait_for_actions("pi1");
     lab.ctl("tag add pi1 shed").ok();
     lab.ctl("send pi1 once --id before").ok();
     lab.ctl("rename pi1 admin").exits(3).says("exists");
@@ -241,6 +242,7 @@ fn a_name_that_is_written_into_a_boxs_url_outranks_an_earlier_rename() {
     let login = add_with_password(&lab, "pi1", "shared");
     let mut agent = Agent::new(lab.path("box"), Some(login), HELLO);
     agent.start();
+    lab.wait_for_actions("pi1");
     lab.ctl("rename pi1 garage").ok();
     lab.ctl("send garage hello --wait 60s").ok();
     agent.stop();

@@ -24,6 +24,7 @@ fn joined(lab: &Lab, name: &str) -> Agent {
     let mut join = agent.command();
     join.args(["--join", &token.encode()]);
     agent.spawn(join).wait_for("up as");
+    lab.wait_for_actions(name);
     take_away(lab, &mut agent);
     agent
 }

@@ -164,9 +164,7 @@ fn a_reboot_is_ok_only_from_the_new_boot_and_what_waited_behind_it_runs_then() {
 fn ctl_waits_for_the_new_boot_without_being_told_to() {
     let lab = Lab::start();
     let mut pi1 = box_with(&lab, "pi1", REBOOT);
-    eventually("its actions are known", || {
-        (lab.ctl("actions pi1").code == Some(0)).then_some(())
-    });
+    lab.wait_for_actions("pi1");
     let mut send = lab.spawn_ctl("send pi1 reboot --id boot");
     wait_for_effects(&pi1, "down");
     wait_for_status(&lab, "boot", "running");

@@ -170,18 +170,15 @@ impl Directory {
 
     /// The logins that a client may mean by this name. Its password tells which.
     pub fn candidates(&self, typed: &str) -> Vec<Credentials> {
-        let Ok(typed) = typed.parse::<LoginName>() else {
+        let Ok(name) = typed.parse::<LoginName>() else {
             return Vec::new();
         };
-        let folded = typed.folded();
-        let imported = format!("{typed}{}", Self::IMPORT_SUFFIX);
-        let mut names = vec![&*typed, &*folded, &*imported];
+        let folded = name.folded();
+        let imported = format!("{name}{}", Self::IMPORT_SUFFIX);
+        let mut names = vec![&*name, &*folded, &*imported];
         names.dedup();
-        names.extend(self.renamed_from(&folded).map(|name| &**name));
-        names
-            .into_iter()
-            .filter_map(|name| self.credentials(name))
-            .collect()
+        let holders = names.into_iter().filter_map(|name| self.credentials(name));
+        holders.chain(self.former_holders(typed)).collect()
     }
 
     /// Those of the candidates that have been renamed.

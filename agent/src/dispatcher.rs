@@ -99,7 +99,6 @@ impl Dispatcher {
             journaled: Vec::new(),
             step_due: true,
             waiting: false,
-
             failures: VecDeque::new(),
         }
     }
@@ -406,7 +405,6 @@ impl Dispatcher {
         let has_recovered = std::mem::take(&mut self.next.recover);
         self.next.anchor = false;
         self.next.results.clear();
-
         if !full {
             self.next.arrivals.clear();
             self.journaled.append(&mut self.receipts);

@@ -24,13 +24,13 @@ use tokio::{
     time::sleep,
 };
 
-pub(crate) use self::process::INHERITED;
 use self::{
     authority::Authority,
     record::Writer,
     supervise::{Progress, supervise},
     wire::{Channel, Handover, Order, Report},
 };
+pub(crate) use self::{process::inherited_env, supervise::cancelled};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 

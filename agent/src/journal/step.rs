@@ -48,7 +48,6 @@ pub(crate) struct Step {
     pub(crate) may_start: bool,
     /// `None` for a courier's pass, which has no broker.
     pub(crate) login: Option<Login>,
-
     /// The keys of replies that the broker has taken.
     pub(crate) delivered: Vec<i64>,
     pub(crate) results: Vec<(Seq, Outcome)>,
@@ -132,7 +131,6 @@ impl Step {
             anchor: false,
             may_start: true,
             login: None,
-
             delivered: Vec::new(),
             results: Vec::new(),
             arrivals: Vec::new(),

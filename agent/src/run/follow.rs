@@ -19,6 +19,7 @@ use super::{
 use crate::{
     journal::Seq,
     runner::{
+        cancelled,
         record::{Found, Record},
         wire::{Channel, Launch, Order, Report},
     },
@@ -160,9 +161,4 @@ impl<T: Fn(Sign)> Follower<T> {
         }
         under_way
     }
-}
-
-/// False if the agent has stopped.
-async fn cancelled(cancel: &mut watch::Receiver<bool>) -> bool {
-    cancel.wait_for(|&is_cancelled| is_cancelled).await.is_ok()
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use tokio::process::Command;
 
 use crate::runner::{
-    self, INHERITED,
+    self,
     authority::Authority,
     wire::{Channel, Handover},
 };
@@ -59,12 +59,7 @@ fn spawn_process(socket: UnixStream) -> std::io::Result<()> {
     // It is still this release after an upgrade has replaced the file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("roost-agent").arg("--runner").current_dir("/");
-    command.env_clear();
-    command.envs(
-        INHERITED
-            .into_iter()
-            .filter_map(|key| Some((key, std::env::var_os(key)?))),
-    );
+    command.env_clear().envs(runner::inherited_env());
     command
         .stdin(OwnedFd::from(socket))
         .stdout(Stdio::null())

@@ -1,6 +1,7 @@
 //! One action's process group and its pipes.
 
 use std::{
+    ffi::OsString,
     io,
     os::fd::AsFd,
     process::{ExitStatus, Stdio},
@@ -21,9 +22,15 @@ use super::wire::Program;
 /// How long a group has between SIGTERM and SIGKILL, and again to be gone.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 /// All that an action inherits. The agent's own environment may hold its password.
-pub(crate) const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ"];
+const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ"];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const READ_BYTES: usize = 64 * 1024;
+
+pub(crate) fn inherited_env() -> impl Iterator<Item = (&'static str, OsString)> {
+    INHERITED
+        .into_iter()
+        .filter_map(|key| Some((key, std::env::var_os(key)?)))
+}
 
 /// Takes the number of a stream, 0 for stdout, and what has come from it.
 pub(super) trait Sink: Fn(usize, &[u8]) {}
@@ -92,11 +99,7 @@ impl Process {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command.env_clear().env("PATH", DEFAULT_PATH);
-        command.envs(
-            INHERITED
-                .into_iter()
-                .filter_map(|key| Some((key, std::env::var_os(key)?))),
-        );
+        command.envs(inherited_env());
         let mut other_user = None;
         if let Some(name) = user {
             let user = uzers::get_user_by_name(name)

@@ -77,7 +77,6 @@ pub(super) async fn supervise(
         started: Instant::now(),
         record: Record {
             started: uptime_ms(),
-
             ..Record::default()
         },
     };
@@ -91,6 +90,11 @@ pub(super) async fn supervise(
     };
     run.end(end).await;
     process
+}
+
+/// False once nobody can cancel any more.
+pub(crate) async fn cancelled(cancel: &mut watch::Receiver<bool>) -> bool {
+    cancel.wait_for(|&is_cancelled| is_cancelled).await.is_ok()
 }
 
 struct Run<'a> {
@@ -130,11 +134,10 @@ impl Run<'_> {
         let mut limit = pin!(sleep(Duration::from_millis(self.record.limit_ms)));
         let mut next_save = self.started + FIRST_SAVE;
         let event = loop {
-            let cancelled = async { cancel.wait_for(|&is_cancelled| is_cancelled).await.is_ok() };
             tokio::select! {
                 biased;
                 () = &mut limit => break Event::Limit,
-                true = cancelled => break Event::Cancel,
+                true = cancelled(&mut cancel) => break Event::Cancel,
                 () = &mut stop => break Event::Stop,
                 () = sleep_until(next_save) => next_save = self.save_output(),
                 _ = process.finish(&sink) => break Event::Exit,

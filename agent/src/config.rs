@@ -1,9 +1,11 @@
 //! The box's own config, which is the only list of what may run on it.
 
+mod ready;
 pub(crate) mod sources;
 
 use std::{
     collections::BTreeMap,
+    mem::take,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,8 +21,11 @@ use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
 use roost_text::time::Span;
 use serde::Deserialize;
 
-use self::sources::Sources;
-use crate::run::{action::Action, launch::Runners};
+use self::{ready::Choice, sources::Sources};
+use crate::{
+    run::{action::Action, launch::Runners},
+    wake::Sleeper,
+};
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
@@ -37,6 +42,12 @@ pub struct Config {
     /// Where to look for a join token, beside the usual places.
     pub join_file: Option<PathBuf>,
     pub(crate) actions: BTreeMap<Name, Action>,
+    /// These four become actions as the config is loaded.
+    #[serde(rename = "use")]
+    sets: Vec<String>,
+    units: Vec<String>,
+    containers: Vec<String>,
+    wake: BTreeMap<Name, Sleeper>,
     /// Why the file cannot be used. No action runs meanwhile.
     #[serde(skip)]
     pub(crate) mistake: Option<String>,
@@ -51,6 +62,11 @@ pub struct Config {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct DropIn {
+    #[serde(rename = "use")]
+    sets: Vec<String>,
+    units: Vec<String>,
+    containers: Vec<String>,
+    wake: BTreeMap<Name, Sleeper>,
     actions: BTreeMap<Name, Action>,
 }
 
@@ -62,6 +78,10 @@ impl Default for Config {
             courier: Vec::new(),
             join_file: None,
             actions: BTreeMap::new(),
+            sets: Vec::new(),
+            units: Vec::new(),
+            containers: Vec::new(),
+            wake: BTreeMap::new(),
             mistake: None,
             notices: Vec::new(),
             runners: Runners::default(),
@@ -81,22 +101,33 @@ impl Config {
 
     pub(crate) fn of(sources: &Sources) -> Result<Self> {
         let mut config: Self = settings::parse(&sources.main).hint(settings::HINT)?;
+        let mut choice = Choice {
+            sets: take(&mut config.sets),
+            units: take(&mut config.units),
+            containers: take(&mut config.containers),
+            wake: take(&mut config.wake),
+        };
+        check_actions(&config.actions).hint(CHECK_HINT)?;
         for (file, text) in &sources.drop_ins {
-            let drop_in = settings::parse::<DropIn>(text).with_context(|| format!("in {file}"));
-            for (name, action) in drop_in.hint(settings::HINT)?.actions {
-                action
-                    .check()
-                    .with_context(|| format!("in {file}, actions.{name}"))
-                    .hint(CHECK_HINT)?;
-                let earlier = config.actions.insert(name.clone(), action);
-                ensure!(
-                    earlier.is_none(),
-                    "{file} has the action `{name}` a second time"
-                );
-            }
+            config
+                .add_drop_in(text, &mut choice)
+                .with_context(|| format!("in {file}"))?;
+        }
+        for (name, action) in choice.actions().hint(CHECK_HINT)? {
+            config.actions.entry(name).or_insert(action);
         }
         config.check().hint(CHECK_HINT)?;
         Ok(config)
+    }
+
+    fn add_drop_in(&mut self, text: &str, choice: &mut Choice) -> Result<()> {
+        let drop_in: DropIn = settings::parse(text).hint(settings::HINT)?;
+        check_actions(&drop_in.actions).hint(CHECK_HINT)?;
+        choice.sets.extend(drop_in.sets);
+        choice.units.extend(drop_in.units);
+        choice.containers.extend(drop_in.containers);
+        add_new(&mut choice.wake, drop_in.wake, "the machine")?;
+        add_new(&mut self.actions, drop_in.actions, "the action")
     }
 
     /// What can be had from a file that does not load: no actions, and each setting whose own line is right.
@@ -168,19 +199,10 @@ impl Config {
             self.actions.len() <= MAX_ACTIONS,
             "a box has at most {MAX_ACTIONS} actions"
         );
-        for (name, action) in &self.actions {
-            name.check_unreserved()?;
-            ensure!(
-                !builtin::ALL.contains(&&**name),
-                "`{name}` is built in; give your action another name"
-            );
-            action
-                .check()
-                .with_context(|| format!("in actions.{name}"))?;
-        }
+
         let described = roost_proto::Encoding::Json.encode(&self.describe()).len();
         ensure!(
-            described <= crate::runner::output::HEAD_BYTES,
+            described <= roost_proto::HEAD_BYTES,
             "the actions' descriptions and arguments are too long for `info` to list"
         );
         Ok(())
@@ -192,4 +214,26 @@ impl Config {
             .map(|(name, action)| (name.clone(), action.describe()))
             .collect()
     }
+}
+
+fn check_actions(actions: &BTreeMap<Name, Action>) -> Result<()> {
+    for (name, action) in actions {
+        name.check_unreserved()?;
+        ensure!(
+            !builtin::ALL.contains(&&**name),
+            "`{name}` is built in; give your action another name"
+        );
+        action
+            .check()
+            .with_context(|| format!("in actions.{name}"))?;
+    }
+    Ok(())
+}
+
+fn add_new<T>(known: &mut BTreeMap<Name, T>, more: BTreeMap<Name, T>, kind: &str) -> Result<()> {
+    for (name, value) in more {
+        let earlier = known.insert(name.clone(), value);
+        ensure!(earlier.is_none(), "{kind} `{name}` is there a second time");
+    }
+    Ok(())
 }

@@ -3,19 +3,19 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use roost_client::{Client, Event, Events, Failure, Incoming, Profile, Receipt};
+use roost_client::{Client, Event, Events, Failure, Incoming, Message, Profile, Receipt};
 use roost_host::report;
-use roost_proto::{Digest, Encoding, Name, Reply, Topic, property};
+use roost_proto::{Digest, Encoding, Name, Reply, Topic, live::Answer, property};
 use roost_text::quoted;
 use tokio::{
-    sync::watch,
+    sync::{oneshot, watch},
     time::{Instant, interval, sleep_until},
 };
 
 use crate::{
     Config, Runners,
     heartbeat::heart::Health,
-    intake::{arrival::Arrival, deadline::Clock},
+    intake::{arrival::Arrival, deadline::Clock, question::Question},
     journal::{Admission, Effects, Journal, Login, Seq, Step},
     reply::{address::ReplyTo, outbox::Outbox, uplink::Uplink},
     run::running::{News, Running, RunningActions, Sign},
@@ -25,6 +25,8 @@ use crate::{
 const TICK: Duration = Duration::from_millis(500);
 /// How long an agent that is told to stop waits for running actions. Its container or its service may take them along.
 const WIND_DOWN: Duration = Duration::from_secs(10);
+/// The same for those that outlive it for certain. `poweroff` ends as the shutdown begins, and its result should still go out.
+const LAST_RESULTS: Duration = Duration::from_secs(2);
 /// Receive Maximum bounds commands at QoS 1. This bounds those that another broker passes on at QoS 0.
 const MAX_UNJOURNALED: usize = 1_024;
 
@@ -89,7 +91,10 @@ impl Dispatcher {
                 ..Step::new(agent, first, clock.now())
             },
             is_subscribed: false,
-            running: RunningActions::new(journal.runs.clone()),
+            running: RunningActions::new(
+                journal.runs.clone(),
+                link.as_ref().map(|link| link.client.clone()),
+            ),
             journal,
             config,
             health,
@@ -117,9 +122,7 @@ impl Dispatcher {
             let stopping = !self.next.may_start;
             let overdue = abandon_at.is_some_and(|at| at <= Instant::now());
             let is_done = match abandon_at {
-                Some(_) => {
-                    self.next.config.runners == Runners::Systemd || self.running.are_all_rebooting()
-                }
+                Some(_) => self.running.are_all_rebooting(),
                 None => self.running.count() == 0,
             };
             if stopping && (overdue || is_done && self.outbox.as_ref().is_none_or(Outbox::is_idle))
@@ -141,7 +144,11 @@ impl Dispatcher {
                 _ = ticks.tick() => self.step_due |= self.waiting || self.journal.has_submissions().await,
                 patience = &mut stop, if !stopping => {
                     self.next.may_start = false;
-                    abandon_at = patience.map(|patience| Instant::now() + patience.min(WIND_DOWN));
+                    let longest = match self.next.config.runners {
+                        Runners::Systemd => LAST_RESULTS,
+                        Runners::Tasks | Runners::Processes => WIND_DOWN,
+                    };
+                    abandon_at = patience.map(|patience| Instant::now() + patience.min(longest));
                 }
                 Some(()) = async { sleep_until(abandon_at?).await; Some(()) } => {}
             }
@@ -157,6 +164,8 @@ impl Dispatcher {
                 self.step_due = true;
                 for running in self.running.all().filter(|running| running.has_started) {
                     self.tell_history(running);
+                    let followers = running.watchers.iter().filter(|it| it.follow.is_some());
+                    self.tell(followers, &running.notice);
                 }
                 connected.log();
                 let deaf = connected
@@ -216,6 +225,11 @@ impl Dispatcher {
     ) {
         self.note_admission();
         match Topic::parse(&message.topic) {
+            Some(Topic::Command(route)) if route.agent == self.next.agent && message.is_live() => {
+                if let Some(question) = Question::read(route, &message) {
+                    self.running.ask(question);
+                }
+            }
             Some(Topic::Command(route))
                 if route.agent == self.next.agent && self.next.arrivals.len() < MAX_UNJOURNALED =>
             {
@@ -272,6 +286,9 @@ impl Dispatcher {
                 }
             }
             News::Sign(seq, Sign::Output(piece, done)) => self.pass_on_output(seq, *piece, done),
+            News::Sign(_, Sign::Printed(printed, to, done)) => {
+                self.send_large(vec![to.live_message(&Answer::Printed(printed))], done)
+            }
             News::Sign(_, Sign::Rebooting) => {}
             News::Ended(seq, outcome) => {
                 self.next.results.push((seq, *outcome));
@@ -280,15 +297,12 @@ impl Dispatcher {
         }
     }
 
-    /// One piece at a time, so that a slow link gets fewer and larger ones.
-    fn pass_on_output(&mut self, seq: Seq, piece: Reply, done: tokio::sync::oneshot::Sender<()>) {
+    /// To those who have asked for progress, and do not read the output themselves.
+    fn pass_on_output(&mut self, seq: Seq, piece: Reply, done: oneshot::Sender<()>) {
         let Some(Running {
             notice, watchers, ..
         }) = self.running.get(seq)
         else {
-            return;
-        };
-        let Some(outbox) = &mut self.outbox else {
             return;
         };
         let piece = Reply {
@@ -297,11 +311,18 @@ impl Dispatcher {
             offsets: piece.offsets,
             ..notice.clone()
         };
+        let plain = watchers.iter().filter(|it| it.follow.is_none());
+        self.send_large(plain.map(|it| it.message(&piece)).collect(), done);
+    }
+
+    /// Drops `done` when they have gone out, so that a slow link gets fewer and larger ones.
+    fn send_large(&mut self, messages: Vec<Message>, done: oneshot::Sender<()>) {
+        let Some(outbox) = &mut self.outbox else {
+            return;
+        };
         let heartbeat = self.next.config.heartbeat.0;
-        let under_way: Vec<_> = watchers
-            .iter()
-            .map(|it| outbox.uplink.publish(it.message(&piece), heartbeat))
-            .collect();
+        let send = |message| outbox.uplink.publish(message, heartbeat);
+        let under_way: Vec<_> = messages.into_iter().map(send).collect();
         tokio::spawn(async move {
             for sent in under_way {
                 _ = sent.await;
@@ -335,7 +356,7 @@ impl Dispatcher {
     }
 
     /// Progress is not kept: the final reply has it all again.
-    fn tell(&self, watchers: &[ReplyTo], progress: &Reply) {
+    fn tell<'a>(&self, watchers: impl IntoIterator<Item = &'a ReplyTo>, progress: &Reply) {
         let Some(link) = &self.link else { return };
         for watcher in watchers {
             drop(link.client.publish(watcher.message(progress)));
@@ -395,6 +416,7 @@ impl Dispatcher {
             starts,
             kills,
             watchers,
+            delayed,
             waiting,
         } = self.journal.step(self.next.clone()).await?;
         if let Some(outbox) = &mut self.outbox {
@@ -419,9 +441,14 @@ impl Dispatcher {
         }
         for (seq, watcher) in watchers {
             if let Some(running) = self.running.get(seq).filter(|running| running.has_started) {
-                self.tell(std::slice::from_ref(&watcher), &running.notice);
+                self.tell([&watcher], &running.notice);
             }
             self.running.add_watcher(seq, watcher);
+        }
+        if let Some(link) = &self.link {
+            for (caller, answer) in delayed {
+                link.client.announce(caller.live_message(&answer));
+            }
         }
         for seq in kills {
             self.running.cancel(seq);

@@ -3,3 +3,4 @@
 pub(crate) mod arrival;
 pub(crate) mod courier;
 pub(crate) mod deadline;
+pub(crate) mod question;

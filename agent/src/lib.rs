@@ -27,6 +27,7 @@ mod reply;
 mod run;
 mod runner;
 mod system;
+mod wake;
 
 pub use agent::Agent;
 pub use config::Config;
@@ -36,3 +37,4 @@ pub use runner::{
     authority::{Authority, SYSTEM_CONFIG, keep_system_config},
     run_as_program,
 };
+pub use wake::Sleeper;

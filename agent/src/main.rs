@@ -6,7 +6,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use roost_agent::{Authority, join, renamed};
+use roost_agent::{Authority, Sleeper, join, renamed};
 use roost_host::report::{self, Hinted};
 use roost_program::{
     manual::Page,
@@ -14,9 +14,10 @@ use roost_program::{
 };
 use roost_proto::Token;
 
-use crate::service::{home::Home, supervisor::Supervisor};
-
-use crate::service::home::JOIN_HINT;
+use crate::service::{
+    home::{Home, JOIN_HINT},
+    supervisor::Supervisor,
+};
 
 /// Roost's agent: sends heartbeats, and runs the actions that its config lists. SIGHUP reloads the config.
 #[derive(Parser)]
@@ -49,6 +50,9 @@ struct Cli {
     /// Check the system's config as root, and keep a copy for runners
     #[arg(long, hide = true, exclusive = true)]
     keep_config: bool,
+    /// The ready-made action `wake` starts it so
+    #[arg(long, hide = true, exclusive = true)]
+    wake: Option<Sleeper>,
 }
 
 fn main() -> ExitCode {
@@ -67,6 +71,9 @@ async fn run(cli: Cli) -> Result<()> {
     }
     if cli.keep_config {
         return roost_agent::keep_system_config();
+    }
+    if let Some(sleeper) = cli.wake {
+        return sleeper.wake();
     }
     init_logging()?;
     let home = Home::find(cli.data, cli.config, cli.join.is_some())?;

@@ -4,10 +4,12 @@
 //! lock and the way back for the next agent. Its record is the file that has the output and the ending once it has gone.
 
 pub(crate) mod authority;
-pub(crate) mod output;
+mod output;
 mod process;
 pub(crate) mod record;
+mod spool;
 mod supervise;
+mod talk;
 pub(crate) mod wire;
 
 use std::{
@@ -28,7 +30,8 @@ use self::{
     authority::Authority,
     record::Writer,
     supervise::{Progress, supervise},
-    wire::{Channel, Handover, Order, Report},
+    talk::Talk,
+    wire::{Channel, Handover, Launch},
 };
 pub(crate) use self::{process::inherited_env, supervise::cancelled};
 
@@ -51,9 +54,9 @@ pub(crate) async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (mut channel, Handover { listener, record }) = Channel::accept(socket).await?;
-    let launch = channel.receive().await.context("the agent has gone")?;
+    let launch: Launch = channel.receive().await.context("the agent has gone")?;
+    let progress = watch::Sender::new(Progress::new(launch.awaits_reader));
     let program = authority.program_for(launch, channel.peers_uid()?);
-    let progress = watch::Sender::new(Progress::default());
     let cancel = watch::Sender::new(false);
     let mut stop = std::pin::pin!(stop);
     let mut is_stopped = false;
@@ -105,7 +108,7 @@ async fn serve(
     record: &File,
 ) {
     loop {
-        talk(channel, progress, cancel).await;
+        Talk::new(progress, cancel).run(channel).await;
         let mut watched = progress.subscribe();
         let stored = async { watched.wait_for(|it| it.is_ending_stored).await.is_ok() };
         channel = tokio::select! {
@@ -123,34 +126,5 @@ async fn next_agent(listener: &UnixListener) -> UnixStream {
             Ok((socket, _)) => return socket,
             Err(_) => sleep(LOOK_INTERVAL).await,
         }
-    }
-}
-
-/// Until the agent hangs up.
-async fn talk(
-    mut channel: Channel,
-    progress: &watch::Sender<Progress>,
-    cancel: &watch::Sender<bool>,
-) {
-    let mut watched = progress.subscribe();
-    let mut has_told_start = false;
-    let mut has_told_ending = false;
-    loop {
-        let has_news = |it: &Progress| it.ending.is_some() || (it.has_started && !has_told_start);
-        let news = async { Some(watched.wait_for(has_news).await.ok()?.ending.clone()) };
-        let report = tokio::select! {
-            order = channel.receive() => match order {
-                None => return,
-                Some(Order::Cancel) => {
-                    cancel.send_replace(true);
-                    continue;
-                }
-                Some(Order::Read(offsets)) => Report::Output(progress.borrow().heads_from(offsets)),
-            },
-            Some(ending) = news, if !has_told_ending => ending.map_or(Report::Started, |record| Report::Ended(record.into())),
-        };
-        has_told_start |= matches!(report, Report::Started);
-        has_told_ending |= matches!(report, Report::Ended(_));
-        channel.send(&report).await;
     }
 }

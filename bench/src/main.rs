@@ -8,6 +8,7 @@ mod link;
 mod neighbours;
 mod scale;
 mod server;
+mod ssh;
 mod stats;
 mod traffic;
 mod user;

@@ -1,62 +1,50 @@
 //! What a user feels: the real binaries, beside ssh on loopback.
 
-use std::{fs, net::TcpStream, path::Path, process::Command, thread::sleep, time::Duration};
+use std::{fs, io, process::Command, thread::sleep, time::Duration};
 
 use roost_client::Profile;
 use roost_rig::{
-    Agent, Lab, Process, Signal, eventually,
+    Agent, Lab, Process, Signal,
     mqtt::{Mqtt, Packet, Publish, message},
-    run as run_process,
 };
 
 use crate::{
     Options,
-    server::{add_logins, free_address, over_tls},
+    server::{add_logins, over_tls},
+    ssh::Sshd,
     stats::{self, count, megabytes, row, short, time, time_process, timed},
 };
 
-const ACTIONS: &str = "[actions.true]\nrun = ['true']";
+const ACTIONS: &str = "actions.true.run = ['true']\nactions.dump.run = ['cat', '$DIR/../data']";
 /// Longer than the broker and the agent keep a write that nobody waits for.
 const SETTLE: Duration = Duration::from_secs(4);
 
-/// `ssh host true` with a key, against Debian's sshd with its own defaults.
-fn time_ssh(dir: &Path) -> f64 {
-    let address = free_address();
-    for key in ["host", "user"] {
-        run_process(
-            Command::new("ssh-keygen")
-                .current_dir(dir)
-                .args(["-q", "-t", "ed25519", "-N", "", "-f", key]),
-        )
-        .ok();
+/// The median time that a program takes to print so many bytes into a pipe.
+fn time_output(runs: usize, command: &mut Command, bytes: u64) -> f64 {
+    let read_all = |command: &mut Command| {
+        let (mut process, mut pipe) = Process::spawn_piped(command);
+        assert_eq!(io::copy(&mut pipe, &mut io::sink()).unwrap(), bytes);
+        process.wait().ok();
+    };
+    stats::median((0..runs).map(|_| timed(|| read_all(command))))
+}
+
+fn output(options: &Options, sshd: &Sshd) {
+    let lab = Lab::start();
+    let _agent = start_agents(&lab, 1);
+    for size_mb in [20, 200] {
+        let mut data = vec![0; size_mb * 1_000_000];
+        fastrand::fill(&mut data);
+        let file = lab.write("data", &data);
+        let mut ctl = lab.ctl_command(&over_tls(&lab, &lab.admin()), "send pi0 dump");
+        let mut ssh = sshd.ssh(&format!("cat {}", file.display()));
+        let [ctl, ssh] =
+            [&mut ctl, &mut ssh].map(|it| time_output(options.runs, it, data.len() as u64));
+        row(&[
+            &format!("{size_mb} MB of output into a pipe, over TLS"),
+            &format!("{} ({}x as fast as ssh)", time(ctl), short(ssh / ctl)),
+        ]);
     }
-    let at = dir.display();
-    let config = format!(
-        "ListenAddress {address}\nHostKey {at}/host\nAuthorizedKeysFile {at}/user.pub\nStrictModes no\nPidFile none\n"
-    );
-    fs::write(dir.join("sshd_config"), config).unwrap();
-    // sshd wants this directory when it runs as root.
-    _ = fs::create_dir_all("/run/sshd");
-    let _sshd = Process::spawn(
-        Command::new("/usr/sbin/sshd")
-            .args(["-D", "-e", "-f"])
-            .arg(dir.join("sshd_config")),
-    );
-    eventually("sshd listens", || TcpStream::connect(address).ok());
-    let mut ssh = Command::new("ssh");
-    ssh.current_dir(dir).args(
-        "-F none -i user -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -o BatchMode=yes"
-            .split(' '),
-    );
-    time_process(
-        15,
-        ssh.args([
-            "-p",
-            &address.port().to_string(),
-            &address.ip().to_string(),
-            "true",
-        ]),
-    )
 }
 
 fn start_agents(lab: &Lab, number: usize) -> Vec<Agent> {
@@ -105,7 +93,8 @@ fn send_many(lab: &Lab, agents: usize, commands: usize) {
 
 pub(crate) fn run(options: &Options) {
     stats::heading(&["What a user feels", "Result"]);
-    let ssh = time_ssh(tempfile::tempdir().unwrap().path());
+    let sshd = Sshd::start();
+    let ssh = time_process(15, &mut sshd.ssh("true"));
     row(&["`ssh host true`", &time(ssh)]);
     let ctl = |lab: &Lab, runs, line| {
         time_process(
@@ -129,6 +118,9 @@ pub(crate) fn run(options: &Options) {
             "`ctl send pi1 true`, the whole process, over TLS",
             &format!("{} ({}x faster than ssh)", time(send), short(ssh / send)),
         ]);
+    }
+    if options.wants("output") {
+        output(options, &sshd);
     }
     for number in [1, 10].into_iter().filter(|_| options.wants("commands")) {
         let lab = Lab::start();

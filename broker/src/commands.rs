@@ -1,7 +1,7 @@
 //! Roost's rules for commands, as the MQTT server's policy.
 //!
 //! A command is addressed to its box, has a deadline, and names its sender's login. The fleet service is the witness,
-//! and is told of each command that will never run.
+//! and is told of each command that will never run. Live messages are stored for nobody, and pass the witness by.
 
 mod barred;
 mod deadlines;
@@ -14,7 +14,8 @@ use rmqtt_codec::types::QoS;
 use roost_acl::{Directory, Role};
 use roost_fleet::KnownCommand;
 use roost_proto::{
-    Encoding, LoginName, MAX_COMMAND_BYTES, Request, Route, Topic, Ttl, property, topic,
+    Encoding, LoginName, MAX_COMMAND_BYTES, Name, Request, Route, Topic, Ttl, live, property,
+    topic,
     verbs::{UserRemove, Verb},
 };
 use roost_store::clock::Now;
@@ -60,14 +61,39 @@ impl Commands {
     }
 
     /// The reply to a command of a removed login is not for a new login of that name.
-    fn route_other(&self, message: &Message) -> Routing {
-        if let Some(sender) = topic::reply_recipient(&message.topic)
-            && let Some(incarnation) = message.user_property(property::LOGIN)
-            && incarnation != self.incarnation_of(sender)
-        {
-            return Routing::HiddenFrom(sender.into());
+    fn route_reply(&self, publication: &mut Publication) -> Routing {
+        let message = &publication.message;
+        let Some(sender) = topic::reply_recipient(&message.topic) else {
+            return Routing::Plain;
+        };
+        let is_live = is_live(message);
+        if is_live {
+            publication.qos = QoS::AtMostOnce;
         }
-        Routing::Plain
+        let incarnation = message.user_property(property::LOGIN);
+        if incarnation.is_some_and(|it| it != self.incarnation_of(sender)) {
+            Routing::HiddenFrom(sender.into())
+        } else if is_live && *sender != *Name::fleet() {
+            Routing::HiddenFrom(Name::fleet().to_string())
+        } else {
+            Routing::Plain
+        }
+    }
+
+    /// What passes the history by must be nothing that any agent would run.
+    fn route_ask(&self, publication: &mut Publication, route: &Route) -> Result<Routing, Fault> {
+        let message = &publication.message;
+        let is_ask = message.size() <= live::MAX_ASK_BYTES
+            && Encoding::Cbor.decode::<live::Ask>(&message.payload).is_ok();
+        if !is_ask {
+            let reason =
+                "a live message to a box is `read`, `leave` or `peek`, in CBOR, of at most 2 KiB";
+            return Err(Fault::new(Code::NotAuthorized, reason));
+        }
+        let incarnation = self.incarnation_of(&route.sender);
+        publication.message = message.with_user_properties(&[(property::LOGIN, &*incarnation)]);
+        publication.qos = QoS::AtMostOnce;
+        Ok(Routing::HiddenFrom(Name::fleet().to_string()))
     }
 
     /// Gives a command its deadline, and its sender's incarnation.
@@ -119,7 +145,7 @@ impl Policy for Commands {
 
     fn admit(&self, publication: &mut Publication, now: &Now) -> Result<Routing, Fault> {
         if topic::addressee(&publication.message.topic).is_none() {
-            return Ok(self.route_other(&publication.message));
+            return Ok(self.route_reply(publication));
         }
         let Some(route) = route_of(&publication.message.topic) else {
             let reason = "a command's topic is roost/cmd/<agent>/<action>/<sender>, in lower case";
@@ -130,6 +156,9 @@ impl Policy for Commands {
                 Code::NotAuthorized,
                 "a command cannot be retained",
             ));
+        }
+        if is_live(&publication.message) {
+            return self.route_ask(publication, &route);
         }
         publication.message = self.stamp(&publication.message, &route, now);
         // At QoS 0 a command for a box that is away would vanish.
@@ -179,7 +208,7 @@ impl Policy for Commands {
         reason: &str,
         now: &Now,
     ) -> Option<Message> {
-        let route = route_of(&command.topic)?;
+        let route = route_of(&command.topic).filter(|_| !is_live(command))?;
         let is_for_a_box = self
             .directory
             .borrow()
@@ -211,6 +240,10 @@ pub(crate) fn is_copy_of(
         return false;
     };
     read_request(&route, message).id.as_ref() == Some(id)
+}
+
+fn is_live(message: &Message) -> bool {
+    message.user_property(property::LIVE).is_some()
 }
 
 fn read_request(route: &Route, command: &Message) -> Request {

@@ -114,6 +114,20 @@ impl Client {
         }
     }
 
+    /// True once the broker has read all that was sent before this call. False if the connection ends first.
+    pub fn flush(&self) -> impl Future<Output = bool> + use<> {
+        let (answer, answered) = oneshot::channel();
+        if let Some(link) = self.link() {
+            link.write(|outgoing, liveness| outgoing.ping(Some(answer), liveness));
+        }
+        async { answered.await.is_ok() }
+    }
+
+    /// The largest packet that the broker takes, while there is a connection.
+    pub fn max_packet(&self) -> Option<usize> {
+        Some(self.link()?.granted.max_packet() as usize)
+    }
+
     fn link(&self) -> Option<Arc<Link>> {
         self.0.progress.borrow().link.clone()
     }

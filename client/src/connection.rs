@@ -157,7 +157,9 @@ async fn receive(
             Ok(Packet::PingResp(_)) if subscribe_by.is_some_and(|due| due < Instant::now()) => {
                 return Failure::Lost("the broker does not answer the subscriptions".into());
             }
-            Ok(Packet::PingResp(_)) => link.liveness().ping_answered(),
+            Ok(Packet::PingResp(_)) => {
+                link.write(|outgoing, liveness| outgoing.ping_answered(liveness))
+            }
             Ok(Packet::Disconnect(disconnect)) => return Failure::dismissed(disconnect),
             Ok(_) => {}
             Err(failure) => return failure,
@@ -192,7 +194,7 @@ async fn keep_watch(link: &Link, keep_alive: Duration) -> Failure {
         if dead_at <= Instant::now() {
             return Failure::Lost("the broker has stopped answering".into());
         } else if next_ping <= Instant::now() {
-            link.write(|outgoing, liveness| outgoing.ping(liveness));
+            link.write(|outgoing, liveness| outgoing.ping(None, liveness));
             next_ping = Instant::now() + keep_alive;
         }
         sleep_until(dead_at.min(next_ping)).await;

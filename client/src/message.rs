@@ -42,6 +42,15 @@ impl Message {
         }
     }
 
+    /// Makes it a [live message](roost_proto::live).
+    pub fn live(self) -> Self {
+        self.with_property(property::LIVE, Some(""))
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.user_property(property::LIVE).is_some()
+    }
+
     pub fn encoding(&self) -> Encoding {
         Encoding::of(self.content_type.as_deref())
     }

@@ -28,6 +28,8 @@ pub(crate) struct Outgoing {
     unanswered: HashMap<u16, (Mark, Answer)>,
     /// Each has a publisher that waits for it, which bounds this queue.
     waiting: VecDeque<(Publish, Answer)>,
+    /// For each ping that is unanswered: who waits for that.
+    pings: VecDeque<Option<oneshot::Sender<()>>>,
     last_id: u16,
     window: usize,
     max_packet: usize,
@@ -41,6 +43,7 @@ impl Outgoing {
             unwritten: BytesMut::new(),
             unanswered: HashMap::new(),
             waiting: VecDeque::new(),
+            pings: VecDeque::new(),
             last_id: 0,
             window: granted.receive_max().min(MAX_UNANSWERED).into(),
             max_packet: granted.max_packet() as usize,
@@ -60,9 +63,17 @@ impl Outgoing {
         liveness.sent(self.unwritten.len() - before, Instant::now())
     }
 
-    pub(crate) fn ping(&mut self, liveness: &mut Liveness) {
+    pub(crate) fn ping(&mut self, waiter: Option<oneshot::Sender<()>>, liveness: &mut Liveness) {
         let mark = self.send(&Packet::PingReq(PingReq), liveness);
         liveness.pinged(mark);
+        self.pings.push_back(waiter);
+    }
+
+    pub(crate) fn ping_answered(&mut self, liveness: &mut Liveness) {
+        liveness.ping_answered();
+        if let Some(waiter) = self.pings.pop_front().flatten() {
+            _ = waiter.send(());
+        }
     }
 
     /// A packet id that is not in use.

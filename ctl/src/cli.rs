@@ -16,7 +16,8 @@ Exit codes:
   3  never ran: refused by the broker or the agent, no such agent, or expired
   4  stored, no result yet
   5  interrupted: the outcome is unknown
-  6  the broker was not reached, or its answer was lost";
+  6  the broker was not reached, or its answer was lost
+  7  ok, but not all of its output was shown";
 
 /// Send commands to Roost's boxes, and manage the broker.
 #[derive(Parser)]
@@ -118,11 +119,17 @@ pub(crate) struct Send {
     #[arg(long, value_name = "DURATION")]
     pub(crate) wait: Option<Span>,
     /// Return once the broker has stored it
-    #[arg(long, conflicts_with_all = ["wait", "batch"])]
+    #[arg(long, conflicts_with_all = ["wait", "batch", "follow"])]
     pub(crate) detach: bool,
     /// Send to this many boxes at a time, and stop unless all of them say ok
     #[arg(long, value_name = "N")]
     pub(crate) batch: Option<std::num::NonZeroUsize>,
+    /// Pass over the boxes that are down at their turn, and queue nothing for them
+    #[arg(long)]
+    pub(crate) skip_down: bool,
+    /// Show all output as it comes, each line behind its box's name. Ctrl-C then cancels
+    #[arg(long, short)]
+    pub(crate) follow: bool,
 }
 
 #[derive(Subcommand)]

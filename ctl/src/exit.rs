@@ -12,6 +12,8 @@ pub(crate) enum Exit {
     NoResultYet = 4,
     Interrupted = 5,
     Unreached = 6,
+    /// It has succeeded, and its output has not been shown whole.
+    Incomplete = 7,
 }
 
 impl Exit {
@@ -45,6 +47,7 @@ impl Exit {
             Self::Failed,
             Self::NeverRan,
             Self::NoResultYet,
+            Self::Incomplete,
         ];
         exits
             .into_iter()

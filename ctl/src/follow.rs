@@ -1,13 +1,16 @@
 //! Sending one command to some boxes, and following it until there is nothing more to wait for.
 //!
-//! `flight` decides, without I/O. `tracker` gives it the events and the time, and does what it asks for.
+//! `flight` and `readings` decide, without I/O. `tracker` gives them the events and the time, and does what they ask for.
 
+mod cancel;
 mod flight;
 mod order;
 mod presences;
+mod readings;
 mod tracker;
 
 pub(crate) use self::{
+    cancel::PATIENCE as CANCEL_PATIENCE,
     order::{Order, Past, Wait},
     tracker::{Recall, Tracker, Update},
 };

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use roost_proto::{Name, Reply};
+use roost_proto::{Name, Reply, Status};
 
-use crate::exit::Exit;
+use crate::{exit::Exit, output::transcript::Flaw};
 
 /// How far the command is known to have got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
     /// It has not left this machine.
     Unsent,
-    /// It was held back, because an earlier batch did not succeed.
+    /// It was held back, because its box is down or an earlier batch did not succeed.
     Skipped,
     /// It has left, and the broker's answer was lost.
     Unknown,
@@ -34,6 +34,8 @@ pub(crate) struct Outcome {
     /// The broker's advice, if it refused.
     pub(crate) hint: Option<String>,
     pub(crate) earlier: Option<Earlier>,
+    /// Of the output that a send has shown.
+    pub(crate) flaw: Option<Flaw>,
 }
 
 impl Outcome {
@@ -44,6 +46,7 @@ impl Outcome {
             reply,
             hint: None,
             earlier: None,
+            flaw: None,
         }
     }
 
@@ -70,6 +73,9 @@ impl Outcome {
             Reach::Unsent | Reach::Unknown => Exit::Unreached,
             // The box that stopped the run decides.
             Reach::Skipped => Exit::Ok,
+            Reach::Answered if self.reply.status == Status::Ok && self.flaw.is_some() => {
+                Exit::Incomplete
+            }
             Reach::Answered => Exit::of_status(self.reply.status),
         }
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use futures_util::FutureExt;
 use roost_client::{Event, Events, Message, Profile};
 use roost_host::report;
-use roost_proto::{Heartbeat, Name, Topic, topic, verbs};
+use roost_proto::{Encoding, Heartbeat, Name, Topic, live, topic, verbs};
 
 use crate::{
     api::{self, Entry, Lanes},
@@ -66,6 +66,15 @@ impl Inbox {
         match Topic::parse(&message.topic) {
             Some(Topic::Heartbeat(name)) => self.on_heartbeat(name, message),
             Some(Topic::Request { verb, sender }) => self.on_request(verb, sender, message),
+            Some(Topic::Reply { agent, .. }) if message.is_live() => {
+                self.parts.peeks.on_answer(agent, message)
+            }
+            // Another broker passes on any message that has the property, and an older agent would run a command.
+            Some(Topic::Command(_)) if message.is_live() => {
+                return Encoding::Cbor
+                    .decode::<live::Ask>(&message.payload)
+                    .is_err();
+            }
             Some(_) => return true,
             None if message.topic == topic::HOME_ASSISTANT_STATUS
                 && message.payload == "online" =>

@@ -9,6 +9,7 @@ mod entry;
 mod gap;
 mod journals;
 mod ledger;
+mod peeks;
 mod prune;
 mod query;
 mod reconcile;
@@ -24,6 +25,7 @@ pub(crate) use self::{
     gap::Origin,
     journals::ask_for_info,
     ledger::{Jobs, Marked},
+    peeks::Peeks,
     prune::Pruner,
     query::Search,
     reconcile::Reconciler,

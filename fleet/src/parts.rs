@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     boxes::Boxes,
     enrolment::Enrolment,
-    jobs::{Jobs, RecorderInbox},
+    jobs::{Jobs, Peeks, RecorderInbox},
     link::Link,
     store::Store,
 };
@@ -17,6 +17,7 @@ pub(crate) struct Parts {
     pub(crate) store: Store,
     pub(crate) boxes: Arc<Boxes>,
     pub(crate) jobs: Arc<Jobs>,
+    pub(crate) peeks: Peeks,
     pub(crate) enrolment: Enrolment,
 }
 
@@ -31,6 +32,7 @@ impl Parts {
             store,
             boxes,
             jobs,
+            peeks: Peeks::default(),
             enrolment,
         })
     }

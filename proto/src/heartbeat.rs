@@ -142,6 +142,8 @@ fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 impl Heartbeat {
     /// The feature of taking a new name from the broker.
     pub const RENAME: &str = "rename";
+    /// Its agent answers [live messages](crate::live).
+    pub const LIVE: &str = "live";
 
     pub fn has_feature(&self, feature: &str) -> bool {
         self.features.iter().flatten().any(|it| it == feature)

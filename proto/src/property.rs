@@ -19,3 +19,7 @@ pub const COPY: &str = "roost-copy";
 pub const REASON: &str = "roost-reason";
 /// In a CONNACK that refuses: the name that the client's login has been given since.
 pub const RENAMED: &str = "roost-renamed";
+/// On a command: the sender will [`Follow`](crate::live::Follow) it. An agent that knows the value echoes it in `running`.
+pub const FOLLOW: &str = "roost-follow";
+/// Marks a [live message](crate::live).
+pub const LIVE: &str = "roost-live";

@@ -9,6 +9,11 @@ use crate::{Blob, CommandId, Digest, Invalid, Name};
 /// In the reason of a refusal, after the sender's name. The fleet service then names that login to its owner.
 pub const JOURNAL_SHARE: &str = "is over its share of this box's journal";
 
+/// What a final reply has of each stream. That fits a 2 MiB packet even in JSON, where one byte can become six.
+pub const HEAD_BYTES: usize = 96 * 1024;
+pub const TAIL_BYTES: usize = 32 * 1024;
+const LEFT_OUT: &str = " bytes of output are left out";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -151,6 +156,28 @@ impl Reply {
             started: Some(false),
             ..Self::because(Status::Cancelled, reason)
         }
+    }
+
+    /// Says that so many bytes of output are missing, if any are. `how` follows that sentence.
+    pub fn note_left_out(&mut self, bytes: u64, how: impl fmt::Display) {
+        if bytes > 0 {
+            self.truncated = true;
+            self.reason.get_or_insert(format!("{bytes}{LEFT_OUT}{how}"));
+        }
+    }
+
+    /// For one who has had the output in another way.
+    pub fn forget_output(&mut self) {
+        self.stdout = Blob::default();
+        self.stderr = Blob::default();
+        self.truncated = false;
+        self.reason = self.reason.take().and_then(|reason| {
+            let kept: Vec<_> = reason
+                .split("; ")
+                .filter(|it| !it.contains(LEFT_OUT))
+                .collect();
+            (!kept.is_empty()).then(|| kept.join("; "))
+        });
     }
 
     /// Whether it says that the action never ran, and will not.

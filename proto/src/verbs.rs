@@ -87,11 +87,20 @@ verbs! {
         /// Only the asker's own, to boxes that have not been removed since.
         #[serde(default)]
         pub own: bool,
+        /// The box of the first running job is asked what that has printed.
+        #[serde(default)]
+        pub peek: bool,
         pub after: Option<JobNumber>,
     } -> Page<Job, JobNumber>;
 
     /// Withdraws the open jobs with this id or prefix, or asks their agents to end them. Answers with the whole id.
-    "cancel" Cancel { pub id: String, pub agent: Option<Name> } -> CommandId;
+    "cancel" Cancel {
+        pub id: String,
+        pub agent: Option<Name>,
+        /// Only the asker's own.
+        #[serde(default)]
+        pub own: bool,
+    } -> CommandId;
 
     /// Starts or resumes a plan's run, adds `notes` to one of its steps, and answers with all notes of that step.
     "run" Run { pub id: Name, pub plan: Digest, pub step: String, pub notes: BTreeMap<Name, Note> }

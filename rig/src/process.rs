@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     net::Ipv4Addr,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, ChildStdout, Command, Stdio},
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -119,11 +119,28 @@ impl Process {
 
     #[track_caller]
     pub fn spawn_with_input(command: &mut Command, input: Stdio) -> Self {
+        Self::spawn_with(command, input, Into::into)
+    }
+
+    /// Its stdout goes only as fast as the caller reads it.
+    #[track_caller]
+    pub fn spawn_piped(command: &mut Command) -> (Self, ChildStdout) {
+        let mut process = Self::spawn_with(command, Stdio::null(), |_| Stdio::piped());
+        let stdout = process.child.stdout.take().unwrap();
+        (process, stdout)
+    }
+
+    #[track_caller]
+    fn spawn_with(command: &mut Command, input: Stdio, output: fn(File) -> Stdio) -> Self {
         let outputs = tempfile::tempdir().unwrap();
         let name = Path::new(command.get_program()).display().to_string();
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|stream| File::create(outputs.path().join(stream)).unwrap());
-        let child = command.stdin(input).stdout(stdout).stderr(stderr).spawn();
+        let child = command
+            .stdin(input)
+            .stdout(output(stdout))
+            .stderr(stderr)
+            .spawn();
         Self {
             child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")),
             name,

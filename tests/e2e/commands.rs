@@ -14,6 +14,7 @@ mod protocol;
 mod runners;
 mod send;
 mod stories;
+mod streaming;
 
 use std::fs;
 

@@ -41,6 +41,17 @@ pub fn clipped(text: &str, limit: usize) -> Cow<'_, str> {
     }
 }
 
+/// The bytes without a character that has begun at their end, and is not complete.
+pub fn whole_characters(bytes: &[u8]) -> &[u8] {
+    let end = &bytes[bytes.len().saturating_sub(3)..];
+    let unfinished = end
+        .utf8_chunks()
+        .last()
+        .map(|chunk| chunk.invalid())
+        .filter(|end| str::from_utf8(end).is_err_and(|error| error.error_len().is_none()));
+    &bytes[..bytes.len() - unfinished.map_or(0, <[u8]>::len)]
+}
+
 /// The text in backticks, printable and short enough for a message.
 pub fn quoted(text: &str) -> String {
     format!("`{}`", printable(&clipped(text, 80)))

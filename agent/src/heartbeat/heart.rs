@@ -98,7 +98,7 @@ impl Heart {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             journal: Some(self.journal.clone()),
             actions: (!config.has_mistake()).then(|| Digest::of(&config.describe())),
-            features: Some(vec![Heartbeat::RENAME.into()]),
+            features: Some(vec![Heartbeat::RENAME.into(), Heartbeat::LIVE.into()]),
             problem: health.problems(config),
             ..self.bare(Vital::Up)
         };

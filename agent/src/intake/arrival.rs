@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::reply::address::ReplyTo;
 use roost_client::Message;
-use roost_proto::{Blob, DecodeError, Encoding, Incarnation, Request, Route, Ttl, property};
-use roost_text::quoted;
+use roost_proto::{DecodeError, Incarnation, Request, Route, Ttl, property};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Arrival {
@@ -57,35 +56,17 @@ impl Arrival {
         request.args = request
             .args
             .map_err(|error| DecodeError(format!("the command cannot be read: {error}")));
-        let mut caller = ReplyTo {
-            cbor: message.encoding() == Encoding::Cbor,
-            correlation: message.correlation.as_ref().map(|data| Blob(data.to_vec())),
-            progress: request.progress,
-            incarnation: message.incarnation(),
-            ..ReplyTo::plain(&route.sender, &route.agent)
-        };
-        match &message.response_topic {
-            Some(topic) if route.reply_topic().is_branch_of(topic) => {
-                caller.topic.clone_from(topic)
-            }
-            Some(topic) => {
-                request.args = Err(DecodeError(format!(
-                    "the Response Topic {} is not at or below {}",
-                    quoted(topic),
-                    caller.topic
-                )))
-            }
-            None => {}
+        let (mut caller, objection) = ReplyTo::of(&route, message);
+        caller.progress = request.progress;
+        if let Some(objection) = objection {
+            request.args = Err(DecodeError(objection));
         }
         if message.retain {
             request.args = Err(DecodeError(
                 "a retained command never runs: it would come back for ever".into(),
             ));
         }
-        let cancels_for = match message.user_property(property::SENDERS_LOGIN) {
-            Some(incarnation) if route.sender.is_fleet() => incarnation.parse().ok(),
-            _ => message.incarnation(),
-        };
+        let cancels_for = login_meant(&route, message);
         Self {
             route,
             request,
@@ -96,5 +77,13 @@ impl Arrival {
             is_backlog,
             caller: Some(caller),
         }
+    }
+}
+
+/// Of the sender whose command a message is about. Only the fleet service may speak of another's.
+pub(super) fn login_meant(route: &Route, message: &Message) -> Option<Incarnation> {
+    match message.user_property(property::SENDERS_LOGIN) {
+        Some(incarnation) if route.sender.is_fleet() => incarnation.parse().ok(),
+        _ => message.incarnation(),
     }
 }

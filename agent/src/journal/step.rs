@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use roost_proto::{Digest, Incarnation, Name, Reply, Status, builtin};
+use roost_proto::{
+    Digest, Incarnation, Name, Reply, Status, builtin,
+    live::{Answer, Follow},
+};
 use roost_store::{
     clock::BOOT_ID,
     db::{self, Cached},
@@ -98,6 +101,8 @@ pub(crate) struct Effects {
     pub(crate) kills: Vec<Seq>,
     /// New callers of running commands that asked for progress.
     pub(crate) watchers: Vec<(Seq, ReplyTo)>,
+    /// Callers who follow a command that has to wait for another, and what they are told.
+    pub(crate) delayed: Vec<(ReplyTo, Answer)>,
     /// Something waits for its turn, for the broker's clock or for room, so another step is due soon.
     pub(crate) waiting: bool,
 }
@@ -179,6 +184,11 @@ impl Step {
             turn.start(true, MAX_PARALLEL, is_welcome)?;
         }
         turn.expire_waiting()?;
+        if !turn.effects.full {
+            self.arrivals
+                .iter()
+                .try_for_each(|arrival| turn.tell_if_delayed(arrival))?;
+        }
         // A step with nothing to do writes nothing.
         if db.total_changes() != changes {
             db.run(
@@ -387,6 +397,34 @@ impl Turn<'_> {
         Ok(())
     }
 
+    fn tell_if_delayed(
+        &mut self,
+        Arrival {
+            route,
+            request,
+            incarnation,
+            caller,
+            ..
+        }: &Arrival,
+    ) -> Result<()> {
+        let follower = caller.as_ref().filter(|caller| caller.follow.is_some());
+        let Some((caller, id)) = follower.zip(request.id.as_ref()) else {
+            return Ok(());
+        };
+        let Some(known) = rows::known(self.db, &route.sender, incarnation.as_ref(), id)? else {
+            return Ok(());
+        };
+        let in_its_lane = "state = 1 AND parallel = (SELECT parallel FROM command WHERE seq = ?1 AND state = 0) LIMIT 1";
+        if let Some(ahead) = Entry::open_where(self.db, in_its_lane, [known.seq])?.pop() {
+            let is_own = ahead.sender == route.sender && ahead.incarnation == *incarnation;
+            let behind = ahead.id.filter(|_| is_own).map(|id| (ahead.action, id));
+            self.effects
+                .delayed
+                .push((caller.clone(), Answer::Waiting { behind }));
+        }
+        Ok(())
+    }
+
     /// Marks the next commands of one lane as started, up to `limit` at a time. Unless the box `is_welcome` at the
     /// broker, only those that have come by drive start.
     fn start(&mut self, parallel: bool, limit: usize, is_welcome: bool) -> Result<()> {
@@ -431,6 +469,11 @@ impl Turn<'_> {
                         action: entry.action.clone(),
                         args: entry.pending.args.clone(),
                         program: invocation.into_program(),
+                        awaits_reader: entry
+                            .pending
+                            .callers
+                            .iter()
+                            .any(|caller| caller.follow == Some(Follow::Output)),
                     };
                     let start = Start::new(entry, Work::Launch(launch.into()), &self.step.agent);
                     self.effects.starts.push(start);

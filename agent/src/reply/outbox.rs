@@ -58,12 +58,7 @@ fn shortened(mut reply: Reply, kept: usize, why: &str) -> Reply {
     for Blob(output) in [&mut reply.stdout, &mut reply.stderr] {
         left_out += output.drain(..output.len().saturating_sub(kept)).len();
     }
-    if left_out > 0 {
-        reply.truncated = true;
-        reply
-            .reason
-            .get_or_insert(format!("{left_out} bytes of output are left out: {why}"));
-    }
+    reply.note_left_out(left_out as u64, format_args!(": {why}"));
     reply
 }
 

@@ -7,17 +7,19 @@ use roost_proto::{Blob, Reply, Status};
 use roost_store::clock::uptime_ms;
 use tokio::{
     sync::{oneshot, watch},
-    time::sleep,
+    time::{Instant, sleep, sleep_until},
 };
 
 use super::{
     launch::Runners,
     orphan,
     outcome::{self, Origin, Outcome},
+    readers::Readers,
     runs::Runs,
 };
 use crate::{
     journal::Seq,
+    reply::address::ReplyTo,
     runner::{
         cancelled,
         record::{Found, Record},
@@ -37,6 +39,8 @@ pub(crate) enum Sign {
     Running,
     /// A piece of output, as a `running` reply. The next piece waits until the sender has been dropped.
     Output(Box<Reply>, oneshot::Sender<()>),
+    /// The answer to a peek, which counts as under way until the sender has been dropped.
+    Printed(Box<Reply>, ReplyTo, oneshot::Sender<()>),
     /// It has ended, and only the box's reboot is still to come.
     Rebooting,
 }
@@ -45,6 +49,7 @@ pub(super) struct Follower<T> {
     pub(super) runs: Runs,
     pub(super) seq: Seq,
     pub(super) cancel: watch::Receiver<bool>,
+    pub(super) readers: Readers,
     pub(super) tell: T,
 }
 
@@ -53,7 +58,7 @@ pub(super) type Ending = (Outcome, Option<Channel>);
 
 impl<T: Fn(Sign)> Follower<T> {
     pub(super) async fn launch(self, runners: Runners, launch: Launch) -> Ending {
-        let start_runner = || runners.launch(self.runs.prepare(self.seq)?);
+        let start_runner = || runners.launch(&launch.program, self.runs.prepare(self.seq)?);
         match start_runner() {
             Ok(mut channel) => {
                 channel.send(&launch).await;
@@ -112,9 +117,10 @@ impl<T: Fn(Sign)> Follower<T> {
         let mut has_outlasted_a_moment = false;
         // The last piece has gone out once its sender is dropped. `None` while the runner owes a report.
         let mut under_way: Option<oneshot::Receiver<()>> = None;
+        let mut next_read = Instant::now();
         loop {
             let is_time_to_read = async {
-                sleep(PROGRESS_INTERVAL).await;
+                sleep_until(next_read).await;
                 _ = under_way.as_mut()?.await;
                 Some(())
             };
@@ -123,10 +129,14 @@ impl<T: Fn(Sign)> Follower<T> {
                     Report::Started => {
                         (self.tell)(Sign::Started);
                         under_way = Some(oneshot::channel().1);
+                        next_read = Instant::now() + PROGRESS_INTERVAL;
                     }
                     Report::Output(pieces) => under_way = Some(self.pass_on(pieces, &mut offsets)),
+                    Report::Piece(piece, address) => self.readers.send(piece, &address),
+                    Report::Printed(record, address) => self.pass_on_printed(*record, &address),
                     Report::Ended(record) => return Some(record),
                 },
+                Some(order) = self.readers.next_order() => channel.send(&order).await,
                 true = cancelled(&mut self.cancel), if !has_sent_cancel => {
                     has_sent_cancel = true;
                     channel.send(&Order::Cancel).await;
@@ -135,10 +145,22 @@ impl<T: Fn(Sign)> Follower<T> {
                     if !std::mem::replace(&mut has_outlasted_a_moment, true) {
                         (self.tell)(Sign::Running);
                     }
+                    next_read = Instant::now() + PROGRESS_INTERVAL;
                     under_way = None;
                     channel.send(&Order::Read(offsets)).await;
                 }
             }
+        }
+    }
+
+    fn pass_on_printed(&mut self, record: Record, address: &Blob) {
+        if let Some(to) = Readers::addressee(address) {
+            let printed = outcome::with_output(Reply::new(Status::Running), record);
+            (self.tell)(Sign::Printed(
+                printed.into(),
+                to,
+                self.readers.count_answer(),
+            ));
         }
     }
 

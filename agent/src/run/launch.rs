@@ -5,14 +5,17 @@ use std::{
     process::Stdio,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 use crate::runner::{
     self,
     authority::Authority,
-    wire::{Channel, Handover},
+    wire::{Channel, Handover, Program},
 };
+
+/// It is still this release after an upgrade has replaced the file.
+pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Where the runners of an agent live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,7 +32,11 @@ pub enum Runners {
 impl Runners {
     pub const SOCKET: &str = "/run/roost-runner.socket";
 
-    pub(super) fn launch(self, handover: Handover) -> Result<Channel> {
+    pub(super) fn launch(self, program: &Program, handover: Handover) -> Result<Channel> {
+        ensure!(
+            self != Self::Tasks || program.argv[0] != OWN_PROGRAM,
+            "this action needs the program roost-agent, and the agent is part of another"
+        );
         if self == Self::Systemd {
             let socket =
                 UnixStream::connect(Self::SOCKET).context("roost-runner.socket is not active")?;
@@ -56,8 +63,7 @@ impl Runners {
 }
 
 fn spawn_process(socket: UnixStream) -> std::io::Result<()> {
-    // It is still this release after an upgrade has replaced the file.
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(OWN_PROGRAM);
     command.arg0("roost-agent").arg("--runner").current_dir("/");
     command.env_clear().envs(runner::inherited_env());
     command

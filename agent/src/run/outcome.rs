@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use roost_proto::{Reply, Status};
+use roost_proto::{HEAD_BYTES, Reply, Status};
 use roost_text::time::Span;
 
-use crate::runner::{
-    output::HEAD_BYTES,
-    record::{End, Found, Record},
-};
+use crate::runner::record::{End, Found, Record};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Outcome {
@@ -116,17 +113,14 @@ fn killed(status: Status, when: &str, is_gone: bool) -> Reply {
     Reply::because(status, format!("it was killed {when}{doubt}"))
 }
 
-fn with_output(mut reply: Reply, record: Record) -> Reply {
+pub(super) fn with_output(mut reply: Reply, record: Record) -> Reply {
     reply.stdout = record.stdout;
     reply.stderr = record.stderr;
     reply.duration_ms = record.end.map(|_| record.duration_ms);
-    reply.truncated = record.bytes_left_out > 0;
-    if reply.truncated {
-        reply.reason.get_or_insert(format!(
-            "{} bytes of output are left out, after the first {HEAD_BYTES}",
-            record.bytes_left_out
-        ));
-    }
+    reply.note_left_out(
+        record.bytes_left_out,
+        format_args!(", after the first {HEAD_BYTES}"),
+    );
     reply
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use roost_client::Client;
 use roost_proto::{Incarnation, Name, Reply};
 use tokio::{
     sync::{mpsc, watch},
@@ -13,9 +14,11 @@ use super::{
     follow::{Ending, Follower},
     launch::Runners,
     outcome::Outcome,
+    readers::Readers,
     runs::Runs,
 };
 use crate::{
+    intake::question::Question,
     journal::{Seq, Start, Work},
     reply::address::ReplyTo,
     runner::wire::Channel,
@@ -31,6 +34,7 @@ pub(crate) enum News {
 
 pub(crate) struct Running {
     cancel: watch::Sender<bool>,
+    questions: mpsc::Sender<Question>,
     pub(crate) has_started: bool,
     is_rebooting: bool,
     /// The reply that says that it is running.
@@ -41,20 +45,22 @@ pub(crate) struct Running {
 }
 
 pub(crate) struct RunningActions {
+    client: Option<Client>,
     runs: Runs,
     by_seq: HashMap<Seq, Running>,
     followers: JoinSet<(Seq, Ending)>,
     /// Those whose outcome the journal has yet to store, with their runners.
     ended: Vec<(Seq, Option<Channel>)>,
-    /// Each follower has at most one piece of output in it.
+    /// Each follower bounds what it has in it.
     tell: mpsc::UnboundedSender<(Seq, Sign)>,
     signs: mpsc::UnboundedReceiver<(Seq, Sign)>,
 }
 
 impl RunningActions {
-    pub(crate) fn new(runs: Runs) -> Self {
+    pub(crate) fn new(runs: Runs, client: Option<Client>) -> Self {
         let (tell, signs) = mpsc::unbounded_channel();
         Self {
+            client,
             runs,
             by_seq: HashMap::new(),
             followers: JoinSet::new(),
@@ -93,7 +99,9 @@ impl RunningActions {
         let id = notice.id.as_deref().unwrap_or("none");
         let (cancel, cancelled) = watch::channel(false);
         let tell = self.tell.clone();
+        let (questions, readers) = Readers::new(self.client.clone());
         let follower = Follower {
+            readers,
             runs: self.runs.clone(),
             seq,
             cancel: cancelled,
@@ -117,6 +125,7 @@ impl RunningActions {
             }
         }
         let running = Running {
+            questions,
             cancel,
             has_started: false,
             is_rebooting: false,
@@ -168,6 +177,16 @@ impl RunningActions {
             && watchers.len() < MAX_WATCHERS
         {
             watchers.push(watcher);
+        }
+    }
+
+    /// One about a command that is not running gets no answer.
+    pub(crate) fn ask(&self, question: Question) {
+        if let Some(running) = self
+            .all()
+            .find(|it| question.is_about(&it.notice, &it.sender))
+        {
+            _ = running.questions.try_send(question);
         }
     }
 

@@ -97,6 +97,7 @@ mod tests {
                 action: Name::known("show"),
                 args,
                 program,
+                awaits_reader: false,
             };
             change(&mut launch);
             lists(&config, &launch)

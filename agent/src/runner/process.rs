@@ -32,10 +32,19 @@ pub(crate) fn inherited_env() -> impl Iterator<Item = (&'static str, OsString)> 
         .filter_map(|key| Some((key, std::env::var_os(key)?)))
 }
 
-/// Takes the number of a stream, 0 for stdout, and what has come from it.
-pub(super) trait Sink: Fn(usize, &[u8]) {}
+/// Where output goes. Stream 0 is stdout.
+pub(super) trait Sink {
+    fn push(&self, stream: usize, bytes: &[u8]);
 
-impl<T: Fn(usize, &[u8])> Sink for T {}
+    /// Only a live action waits for this. What an ended one has left in its pipes is pushed regardless.
+    async fn room(&self, _stream: usize) {}
+}
+
+struct Nowhere;
+
+impl Sink for Nowhere {
+    fn push(&self, _: usize, _: &[u8]) {}
+}
 
 struct Pipe<R> {
     stream: usize,
@@ -54,24 +63,35 @@ impl<R: AsyncRead + AsFd + Unpin> Pipe<R> {
         }
     }
 
-    /// Until it is closed, or at least so many bytes have come. Safe to cancel.
-    async fn read(&mut self, mut wanted: u64, sink: &impl Sink) {
-        while let Some(reader) = self.reader.as_mut().filter(|_| wanted > 0) {
-            self.buffer.clear();
-            match reader.read_buf(&mut self.buffer).await {
-                Ok(0) | Err(_) => self.reader = None,
-                Ok(length) => {
-                    sink(self.stream, &self.buffer);
-                    wanted = wanted.saturating_sub(length as u64);
-                }
-            }
+    /// How many bytes have come. `None` once it is closed. Safe to cancel.
+    async fn read(&mut self, sink: &impl Sink) -> Option<u64> {
+        self.buffer.clear();
+        match self.reader.as_mut()?.read_buf(&mut self.buffer).await {
+            Ok(0) | Err(_) => self.reader = None,
+            Ok(_) => sink.push(self.stream, &self.buffer),
         }
+        self.reader.as_ref().map(|_| self.buffer.len() as u64)
+    }
+
+    async fn read_as_there_is_room(&mut self, sink: &impl Sink) {
+        while self.reader.is_some() {
+            sink.room(self.stream).await;
+            self.read(sink).await;
+        }
+    }
+
+    async fn read_until_closed(&mut self, sink: &impl Sink) {
+        while self.read(sink).await.is_some() {}
     }
 
     async fn read_what_is_there(&mut self, sink: &impl Sink) {
         let waiting = self.reader.as_ref().map(rustix::io::ioctl_fionread);
-        self.read(waiting.and_then(Result::ok).unwrap_or(0), sink)
-            .await;
+        let mut left = waiting.and_then(Result::ok).unwrap_or(0);
+        while left > 0
+            && let Some(length) = self.read(sink).await
+        {
+            left = left.saturating_sub(length);
+        }
     }
 }
 
@@ -147,8 +167,12 @@ impl Process {
             stderr,
             ..
         } = self;
-        let closed =
-            async { tokio::join!(stdout.read(u64::MAX, sink), stderr.read(u64::MAX, sink)) };
+        let closed = async {
+            tokio::join!(
+                stdout.read_as_there_is_room(sink),
+                stderr.read_as_there_is_room(sink)
+            )
+        };
         tokio::select! {
             _ = child.wait() => {}
             _ = closed => {}
@@ -160,13 +184,13 @@ impl Process {
 
     async fn read_until_closed(&mut self, sink: &impl Sink) {
         tokio::join!(
-            self.stdout.read(u64::MAX, sink),
-            self.stderr.read(u64::MAX, sink)
+            self.stdout.read_until_closed(sink),
+            self.stderr.read_until_closed(sink)
         );
     }
 
     pub(super) async fn discard_output(&mut self) {
-        self.read_until_closed(&|_, _: &[u8]| {}).await;
+        self.read_until_closed(&Nowhere).await;
     }
 
     /// False if something outlived it: a process that left the group, or that belongs to root.

@@ -114,7 +114,6 @@ fn read_slot(slot: &[u8]) -> Option<(u64, Record)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runner::output::Output;
 
     #[test]
     fn a_record_of_format_1_opens_whole() {
@@ -131,9 +130,7 @@ mod tests {
 
     #[test]
     fn a_torn_write_of_the_largest_record_leaves_the_one_before() {
-        let mut output = Output::default();
-        output.push(&[0xff; 1 << 20]);
-        let (kept, _) = output.kept();
+        let kept = vec![0xff; roost_proto::HEAD_BYTES + roost_proto::TAIL_BYTES];
         let record = |duration_ms| Record {
             duration_ms,
             stdout: Blob(kept.clone()),

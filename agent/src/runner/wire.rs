@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{SinkExt, StreamExt};
-use roost_proto::{Args, Blob, Encoding, Name};
+use roost_proto::{
+    Args, Blob, Encoding, Name,
+    live::{Ask, Piece},
+};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -37,7 +40,11 @@ pub(crate) struct Launch {
     pub(crate) args: Args,
     /// What the agent's config makes of those.
     pub(crate) program: Program,
+    /// Its sender will read all output.
+    #[serde(default)]
+    pub(crate) awaits_reader: bool,
 }
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Program {
     pub(crate) argv: Vec<String>,
@@ -53,6 +60,8 @@ pub(crate) enum Order {
     Cancel,
     /// The heads of stdout and stderr, from these offsets.
     Read([usize; 2]),
+    /// With an address, which comes back in the answer.
+    Ask(Ask, Blob),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +69,9 @@ pub(crate) enum Report {
     /// The action has a process. Each agent is told once.
     Started,
     Output([Blob; 2]),
+    Piece(Piece, Blob),
+    /// Only its output is filled in.
+    Printed(Box<Record>, Blob),
     Ended(Box<Record>),
 }
 

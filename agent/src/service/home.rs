@@ -68,7 +68,9 @@ impl Home {
     fn runners(&self) -> Runners {
         let user = rustix::process::geteuid().as_raw();
         let socket = Path::new(Runners::SOCKET).metadata();
-        let is_packaged = socket.is_ok_and(|socket| socket.uid() == user)
+        // With no socket, the service's actions are refused. In its sandbox they would fail in odd ways.
+        let is_service = std::env::var_os("ROOST_PACKAGED").is_some();
+        let is_packaged = (is_service || socket.is_ok_and(|socket| socket.uid() == user))
             && self
                 .config_file()
                 .is_some_and(|file| file == Path::new(SYSTEM_CONFIG));

@@ -177,7 +177,7 @@ async fn unpack(session: &Session, dir: &Path) -> Result<Exit> {
                     count += 1;
                     match Outcome::known(reply) {
                         Some(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
-                        Some(outcome) => outcome.print_line(name_width),
+                        Some(outcome) => terminal::say(outcome.line(name_width)),
                         None => {}
                     }
                     // Only now is the result safe in the history.

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use anyhow::{Result, anyhow};
 use roost_client::{AskError, Caller, Event};
 use roost_proto::{
-    Name, Reply, Status, Topic,
+    JobNumber, Name, Reply, Status, Topic,
     verbs::{self, Job},
 };
 use roost_text::{printable, time::Span};
@@ -15,10 +15,10 @@ use super::run;
 use crate::{
     cli::JobFilter,
     exit::Exit,
+    follow::CANCEL_PATIENCE,
     outcome::Outcome,
     output::{
         outcome,
-        relay::Relay,
         table::{self, Cell},
         terminal::{self, DIM},
     },
@@ -28,8 +28,8 @@ use crate::{
 const TABLE_ROWS: usize = 50;
 /// The replies to another sender's jobs do not come to this login, so the history is asked again this often.
 const POLL: Duration = Duration::from_secs(1);
-/// A box that is up ends a process group well within this.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(4);
+/// After this, no more boxes are asked what they have printed.
+const PEEK_PATIENCE: Duration = Duration::from_secs(10);
 
 fn command_line(job: &Job) -> String {
     let args = job
@@ -183,6 +183,33 @@ async fn settled(
     }
 }
 
+/// Gives each running job what it has printed so far. One that has finished meanwhile gets its result.
+async fn peek(caller: &mut Caller, jobs: &mut [Job]) -> Result<()> {
+    let started = Instant::now();
+    for job in jobs
+        .iter_mut()
+        .filter(|job| job.reply.status == Status::Running)
+    {
+        if started.elapsed() > PEEK_PATIENCE {
+            job.reply.reason = Some("--agent shows its output".into());
+            continue;
+        }
+        let request = verbs::Jobs {
+            id: job.reply.id.as_deref().map(Into::into),
+            agent: job.reply.agent.clone(),
+            after: Some(JobNumber(job.number.0 + 1)),
+            limit: Some(1),
+            peek: true,
+            ..Default::default()
+        };
+        let mut found = caller.ask(&request).await?.items;
+        if let Some(newer) = found.pop_if(|it| it.number == job.number) {
+            *job = newer;
+        }
+    }
+    Ok(())
+}
+
 fn print(session: &Session, jobs: &[Job]) -> Vec<Outcome> {
     let outcomes: Vec<_> = jobs
         .iter()
@@ -197,7 +224,7 @@ fn print(session: &Session, jobs: &[Job]) -> Vec<Outcome> {
             .max()
             .unwrap_or(0);
         for outcome in outcomes.iter() {
-            outcome.print_line(name_width);
+            terminal::say(outcome.line(name_width));
         }
     }
     outcomes
@@ -212,7 +239,9 @@ pub(crate) async fn show(
     let patience = wait.map_or(Duration::ZERO, |limit| {
         limit.map_or(Duration::MAX, |limit| limit.0)
     });
-    let jobs = settled(&mut session.connect().await?, id, agent, patience).await?;
+    let mut caller = session.connect().await?;
+    let mut jobs = settled(&mut caller, id, agent, patience).await?;
+    peek(&mut caller, &mut jobs).await?;
     let head = |job: &Job| {
         printable(&format!(
             "job {}: {}, sent {} by {}",
@@ -234,7 +263,7 @@ pub(crate) async fn show(
                 reply.agent.as_deref().unwrap_or_default(),
                 reply.status
             ));
-            Relay::default().print(reply);
+            terminal::relay(&reply.stdout.0, &reply.stderr.0);
             if let Some(outcome) = Outcome::known(reply.clone()) {
                 outcome.explain();
             }
@@ -256,6 +285,7 @@ pub(crate) async fn cancel(session: &Session, id: String, agent: Option<Name>) -
         .ask(&verbs::Cancel {
             id,
             agent: agent.clone(),
+            own: false,
         })
         .await?;
     let jobs = settled(&mut caller, id.to_string(), agent, CANCEL_PATIENCE).await?;

@@ -31,6 +31,8 @@ struct Written {
     #[serde(default)]
     args: Args,
     undo: Option<Call>,
+    #[serde(default)]
+    no_undo: bool,
     batch: Option<NonZeroUsize>,
     ttl: Option<Span>,
     wait: Option<Span>,
@@ -60,9 +62,36 @@ pub(crate) struct Step {
     target: String,
     pub(crate) call: Call,
     pub(crate) undo: Option<Call>,
+    /// It needs none, so undoing goes on past it.
+    pub(crate) no_undo: bool,
     pub(crate) batch: usize,
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Option<Duration>,
+}
+
+impl Written {
+    fn into_step(self) -> Result<Step> {
+        let ttl = self.ttl.map(|ttl| ttl.0);
+        Term::list(&self.target)?;
+        send::check(&self.args, ttl)?;
+        if let Some(undo) = &self.undo {
+            ensure!(!self.no_undo, "it has both `undo` and `no_undo`");
+            send::check(&undo.args, ttl)?;
+        }
+        Ok(Step {
+            target: self.target,
+            call: Call {
+                action: self.action,
+                args: self.args,
+                boxes: Vec::new(),
+            },
+            undo: self.undo,
+            no_undo: self.no_undo,
+            batch: self.batch.map_or(usize::MAX, Into::into),
+            ttl,
+            wait: self.wait.map(|wait| wait.0),
+        })
+    }
 }
 
 pub(crate) struct Plan {
@@ -78,37 +107,10 @@ impl Plan {
                 (1..=MAX_STEPS).contains(&steps.len()),
                 "a plan has from 1 to {MAX_STEPS} [[steps]]"
             );
-            let step = |Written {
-                            target,
-                            action,
-                            args,
-                            undo,
-                            batch,
-                            ttl,
-                            wait,
-                        }| {
-                let ttl = ttl.map(|ttl| ttl.0);
-                let wait = wait.map(|wait| wait.0);
-                Term::list(&target)?;
-                [&args]
-                    .into_iter()
-                    .chain(undo.iter().map(|undo| &undo.args))
-                    .try_for_each(|args| send::check(args, ttl))?;
-                anyhow::Ok(Step {
-                    target,
-                    call: Call {
-                        action,
-                        args,
-                        boxes: Vec::new(),
-                    },
-                    undo,
-                    batch: batch.map_or(usize::MAX, Into::into),
-                    ttl,
-                    wait,
-                })
-            };
             let steps = steps.into_iter().zip(1..).map(|(written, number)| {
-                step(written).with_context(|| format!("in step {number}"))
+                written
+                    .into_step()
+                    .with_context(|| format!("in step {number}"))
             });
             Ok(Self {
                 steps: steps.collect::<Result<_>>()?,
@@ -170,7 +172,11 @@ impl Plan {
                 .map(|step| {
                     (
                         content(&step.call),
-                        step.undo.as_ref().map(content),
+                        if step.no_undo {
+                            Some((Digest(String::new()), Vec::new()))
+                        } else {
+                            step.undo.as_ref().map(content)
+                        },
                         step.batch as u64,
                     )
                 })
@@ -186,10 +192,11 @@ impl Step {
         } else {
             String::new()
         };
-        let undo = self
-            .undo
-            .as_ref()
-            .map_or("it has no undo".into(), |undo| format!("undo: {undo}"));
+        let undo = match &self.undo {
+            Some(undo) => format!("undo: {undo}"),
+            None if self.no_undo => "it needs no undo".into(),
+            None => "it has no undo".into(),
+        };
         format!(
             "{} on {}{batches}; {undo}",
             self.call,

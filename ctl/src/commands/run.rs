@@ -16,7 +16,10 @@ use crate::{
     exit::Exit,
     follow::{Order, Past, Recall, Tracker, Update, Wait},
     outcome::Outcome,
-    output::terminal::{self, shell_word},
+    output::{
+        terminal::{self, shell_word},
+        view::Results,
+    },
     session::Session,
 };
 
@@ -139,6 +142,9 @@ impl Runner<'_> {
         {
             let number = index + 1;
             let on = listed(names.iter().map(|name| &**name));
+            if step.no_undo {
+                continue;
+            }
             let Some(undo) = &step.undo else {
                 terminal::note(format!(
                     "undoing stops here: step {number} has no undo. It stays in effect on {on}, and so do the steps before it"
@@ -168,8 +174,13 @@ impl Runner<'_> {
             }
         }
         terminal::note(format!(
-            "run {} failed at step {failed}, and all that had succeeded is undone",
-            self.id
+            "run {} failed at step {failed}, and all that had succeeded is undone{}",
+            self.id,
+            if steps[..failed].iter().any(|step| step.no_undo) {
+                ", or needs no undo"
+            } else {
+                ""
+            }
         ));
         Ok(Exit::Failed)
     }
@@ -240,14 +251,13 @@ impl Runner<'_> {
             ttl: step.ttl,
             wait,
             past: Past::Resume,
+            printing: None,
+            cancels_at_ctrl_c: false,
         };
         let json = self.session.json;
         let name_width = boxes.iter().map(|it| it.name.len()).max().unwrap_or(0);
-        let mut show = |update: Update<'_>| match update {
-            Update::Settled(outcome) if json => terminal::json_lines([outcome.to_json()]),
-            Update::Settled(outcome) => outcome.print_line(name_width),
-            Update::Progress(_) => {}
-        };
+        let results = Results { json, name_width };
+        let mut show = |update: Update<'_>| results.show(update);
         let mut standing = Standing {
             succeeded: Vec::new(),
             exit: Exit::Ok,

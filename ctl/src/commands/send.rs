@@ -1,12 +1,13 @@
 //! `ctl send`.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use roost_client::{AskError, Caller};
 use roost_host::report::{self, Hinted};
 use roost_proto::{
     Args, Command, CommandId, Encoding, MAX_TTL, Name, Reply, Status, Term,
+    live::HOLD,
     verbs::{Addressee, Resolve},
 };
 use roost_text::{quoted, time::Span};
@@ -15,16 +16,19 @@ use crate::{
     cli::Send,
     exit::Exit,
     follow::{Order, Past, Recall, Tracker, Update, Wait},
-    outcome::summary,
-    outcome::{Outcome, Reach},
-    output::relay::Relay,
+    outcome::{Outcome, Reach, summary},
     output::{
+        framing::Framing,
         outcome,
         terminal::{self, shell_word},
+        transcript::Flaw,
+        view::{Results, Stream},
     },
     session::Session,
 };
 
+/// After Ctrl-C, what has come is still printed for this long.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 /// A command to named boxes goes ahead without a fleet service that takes longer than this.
 const FLEET_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -113,6 +117,8 @@ pub(crate) async fn send(
         wait,
         detach,
         batch,
+        skip_down,
+        follow,
     }: Send,
 ) -> Result<Exit> {
     let args = parse_args(&args)?;
@@ -160,15 +166,63 @@ pub(crate) async fn send(
     } else {
         wait.map_or(Wait::WhileUp, |wait| Wait::For(wait.0))
     };
+    note_if_ttl_is_cut(ttl, &boxes);
+    let name_width = boxes.iter().map(|it| it.name.len()).max().unwrap_or(0);
+    let framing = match (follow, session.json) {
+        (true, true) => Some(Framing::Json),
+        (true, false) => Some(Framing::Named(name_width)),
+        (false, false) if only.is_some() => Some(Framing::Raw),
+        (false, _) => None,
+    };
+    let mut stream = framing.map(Stream::start);
     let order = Order {
         action: &action,
         args: &args,
         ttl,
         wait,
         past,
+        printing: stream.as_ref().filter(|_| !detach).map(Stream::backlog),
+        cancels_at_ctrl_c: follow,
     };
-    let mut relay = Relay::default();
-    let name_width = boxes.iter().map(|it| it.name.len()).max().unwrap_or(0);
+    let results = Results {
+        json: session.json,
+        name_width,
+    };
+    let mut show = |update: Update<'_>| match &mut stream {
+        Some(stream) => stream.show(update),
+        None => results.show(update),
+    };
+    let mut tracker = Tracker::new(caller, recall)?;
+    let rolling = Rolling {
+        id: &id,
+        batch,
+        skip_down,
+    };
+    let mut outcomes = rolling.send(&mut tracker, &order, &boxes, &mut show).await;
+    match &stream {
+        Some(stream) => finish_printing(stream, &mut tracker, &mut outcomes).await,
+        None => {
+            for outcome in &mut outcomes {
+                outcome.flaw = outcome.reply.truncated.then_some(Flaw::Gap);
+            }
+        }
+    }
+    outcomes.iter().for_each(Outcome::note_if_earlier);
+    conclude(session, &outcomes, only.is_some() && !follow, &id);
+    explain_flaws(&outcomes, stream.is_some());
+    if outcomes
+        .iter()
+        .all(|outcome| outcome.reach == Reach::Skipped)
+    {
+        return Ok(Exit::NeverRan);
+    }
+    let counts = |exit: &Exit| !detach || matches!(exit, Exit::Unreached | Exit::NeverRan);
+    Ok(Exit::worst(
+        outcomes.iter().map(Outcome::exit).filter(counts),
+    ))
+}
+
+fn note_if_ttl_is_cut(ttl: Option<Duration>, boxes: &[Addressee]) {
     let shortest = boxes
         .iter()
         .filter_map(|it| it.ttl_s)
@@ -180,46 +234,96 @@ pub(crate) async fn send(
             Span(shortest)
         ));
     }
-    let mut show = |update: Update<'_>| match update {
-        Update::Settled(outcome) if session.json => terminal::json_lines([outcome.to_json()]),
-        Update::Settled(outcome) if only.is_none() => outcome.print_line(name_width),
-        Update::Settled(Outcome { reply, .. }) | Update::Progress(reply)
-            if only.is_some() && !session.json =>
-        {
-            relay.print(reply)
+}
+
+/// Which boxes get a command when.
+struct Rolling<'a> {
+    id: &'a CommandId,
+    batch: Option<NonZeroUsize>,
+    skip_down: bool,
+}
+
+impl Rolling<'_> {
+    async fn send(
+        &self,
+        tracker: &mut Tracker,
+        order: &Order<'_>,
+        boxes: &[Addressee],
+        show: &mut dyn FnMut(Update<'_>),
+    ) -> Vec<Outcome> {
+        let mut outcomes = Vec::new();
+        let mut why_stopped = None;
+        let mut batch = Vec::new();
+        for (addressee, number) in boxes.iter().zip(1..) {
+            let is_down = self.skip_down && !tracker.may_be_up(addressee);
+            if let Some(why) = why_stopped.or(is_down.then_some("the box is down")) {
+                let reply = Reply {
+                    id: Some(self.id.clone()),
+                    action: Some(order.action.clone()),
+                    ..Reply::because(Status::Queued, why)
+                };
+                let skipped = Outcome::new(addressee.name.clone(), Reach::Skipped, reply);
+                show(Update::Settled(&skipped));
+                outcomes.push(skipped);
+            } else {
+                batch.push((addressee, self.id.clone()));
+            }
+            let is_full = self.batch.is_some_and(|size| batch.len() == size.get());
+            if is_full || (number == boxes.len() && !batch.is_empty()) {
+                let results = tracker
+                    .follow(order, &std::mem::take(&mut batch), show)
+                    .await;
+                if results.iter().any(|outcome| outcome.exit() != Exit::Ok) {
+                    why_stopped = Some("an earlier batch did not succeed");
+                }
+                outcomes.extend(results);
+            }
         }
-        _ => {}
+        outcomes
+    }
+}
+
+async fn finish_printing(stream: &Stream, tracker: &mut Tracker, outcomes: &mut [Outcome]) {
+    let is_printed = if tracker.is_interrupted() {
+        tokio::time::timeout(LAST_WORDS, stream.flush())
+            .await
+            .is_ok()
+    } else {
+        tracker.unless_interrupted(stream.flush()).await.is_some()
     };
-    let mut tracker = Tracker::new(caller, recall)?;
-    let mut outcomes = Vec::<Outcome>::new();
-    let mut batches = boxes.chunks(batch.map_or(usize::MAX, Into::into));
-    for batch in batches.by_ref() {
-        let batch: Vec<_> = batch
-            .iter()
-            .map(|addressee| (addressee, id.clone()))
-            .collect();
-        let results = tracker.follow(&order, &batch, &mut show).await;
-        let all_ok = results.iter().all(|outcome| outcome.exit() == Exit::Ok);
-        outcomes.extend(results);
-        if !all_ok {
-            break;
+    for outcome in outcomes {
+        stream.amend(outcome);
+        if !is_printed {
+            outcome.flaw.get_or_insert(Flaw::Unprinted);
         }
     }
-    for addressee in batches.flatten() {
-        let reply = Reply {
-            id: Some(id.clone()),
-            action: Some(action.clone()),
-            ..Reply::because(Status::Queued, "an earlier batch did not succeed")
-        };
-        outcomes.push(Outcome::new(addressee.name.clone(), Reach::Skipped, reply));
-        show(Update::Settled(&outcomes[outcomes.len() - 1]));
-    }
-    outcomes.iter().for_each(Outcome::note_if_earlier);
-    conclude(session, &outcomes, only.is_some(), &id);
-    let counts = |exit: &Exit| !detach || matches!(exit, Exit::Unreached | Exit::NeverRan);
-    Ok(Exit::worst(
-        outcomes.iter().map(Outcome::exit).filter(counts),
-    ))
+}
+
+fn explain_flaws(outcomes: &[Outcome], has_streamed: bool) {
+    let flawed = || outcomes.iter().filter_map(|it| Some((it, it.flaw?)));
+    let Some((first, flaw)) = flawed().next() else {
+        return;
+    };
+    let cause = match flaw {
+        Flaw::Gap if first.earlier.is_some() => {
+            "the job was over already, and not all of its output was kept".into()
+        }
+        Flaw::Gap if has_streamed => format!(
+            "it was printed while ctl could not read it, and a box waits only {} for that. An agent of 0.1.0 never does",
+            Span(HOLD)
+        ),
+        Flaw::Gap => "a result has only its start and its end; --follow shows all of it".into(),
+        Flaw::Restart => {
+            "the action was cut short and started again, so both runs are in it".into()
+        }
+        Flaw::Unprinted => "ctl was interrupted before it had written all".into(),
+    };
+    let names = roost_text::listed(flawed().map(|(it, _)| &*it.agent));
+    let what = format!(
+        "the output of {} is not whole",
+        roost_text::clipped(&names, 300)
+    );
+    terminal::note(report::render(&anyhow::anyhow!(cause).context(what)).trim_end());
 }
 
 fn conclude(session: &Session, outcomes: &[Outcome], single: bool, id: &CommandId) {

@@ -10,13 +10,16 @@ use std::{
 
 use roost_client::{Accepted, Message, PublishError};
 use roost_proto::{
-    Command, CommandId, Digest, Encoding, Name, Reply, Route, Status, Topic, Ttl, property,
+    Command, CommandId, Digest, Encoding, Name, Reply, Route, Status, Topic, Ttl,
+    live::Follow,
+    property,
     verbs::{Addressee, Job},
 };
 
 use super::{
     order::{Order, Past, Wait},
     presences::Presences,
+    readings::Readings,
 };
 use crate::outcome::{Earlier, Outcome, Reach};
 
@@ -24,6 +27,8 @@ use crate::outcome::{Earlier, Outcome, Reach};
 const BROKER_PATIENCE: Duration = Duration::from_secs(15);
 const RESEND_PAUSE: Duration = Duration::from_millis(250);
 const RECALL_PAUSE: Duration = Duration::from_secs(1);
+/// A shorter wait behind another command is not worth a word.
+const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// Names one box's part in a flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +43,12 @@ pub(super) enum Effect {
         message: Message,
         after: Duration,
     },
-    /// A piece of output, with its offsets.
-    Progress(Reply),
+    /// It has been waiting for another command for a while. Once for each box.
+    Delayed(TrackId),
+    /// Its output can be read from its box.
+    Readable(TrackId, CommandId),
+    /// From an agent that cannot be read from: a piece of output, with its offsets.
+    Progress(TrackId, Reply),
     /// Once for each box.
     Settled(TrackId),
 }
@@ -49,6 +58,7 @@ pub(super) enum Effect {
 pub(super) struct Situation<'a> {
     pub(super) now: Instant,
     pub(super) presences: &'a Presences,
+    pub(super) readings: &'a Readings,
     pub(super) is_connected: bool,
     pub(super) can_hear_replies: bool,
 }
@@ -72,6 +82,8 @@ struct Track {
     is_sending: bool,
     /// What the history has of an earlier copy that has run, or still may.
     recalled: Option<Reply>,
+    /// When to say what it waits behind.
+    tell_delay_at: Option<Instant>,
 }
 
 pub(super) struct Flight<'a> {
@@ -89,6 +101,7 @@ pub(super) struct Flight<'a> {
     recall_again: Option<Instant>,
     /// Why it is not known whether the id has run before.
     unknown_past: Option<String>,
+    is_cancelled: bool,
     effects: Vec<Effect>,
 }
 
@@ -114,6 +127,7 @@ impl<'a> Flight<'a> {
                 first_sent: None,
                 is_sending: false,
                 recalled: None,
+                tell_delay_at: None,
             }
         };
         Self {
@@ -131,6 +145,7 @@ impl<'a> Flight<'a> {
             trouble: None,
             recall_again: None,
             unknown_past: None,
+            is_cancelled: false,
             effects: Vec::new(),
         }
     }
@@ -149,6 +164,15 @@ impl<'a> Flight<'a> {
 
     pub(super) fn into_outcomes(self) -> Vec<Outcome> {
         self.tracks.into_iter().map(|track| track.outcome).collect()
+    }
+
+    /// Each box that may have the command and has not finished it, with its id there.
+    pub(super) fn open(&self) -> impl Iterator<Item = (&Name, &CommandId)> {
+        let is_open = |track: &&Track| track.copies > 0 && !track.outcome.is_final();
+        self.tracks
+            .iter()
+            .filter(is_open)
+            .map(|track| (&track.outcome.agent, &track.id))
     }
 
     /// Those to ask the history about.
@@ -216,10 +240,16 @@ impl<'a> Flight<'a> {
         self.recall_again.take_if(|due| *due <= now).is_some()
     }
 
+    /// Nothing more is sent, since that might run. The results are waited for, even of boxes that are down.
+    pub(super) fn on_cancelled(&mut self) {
+        self.is_cancelled = true;
+        self.first_open = 0;
+    }
+
     /// Unless that is under way, pointless or too late.
     fn send(&mut self, id: TrackId, after: Duration, now: Instant) {
         let track = &mut self.tracks[id.0];
-        if track.is_sending || track.outcome.is_final() {
+        if track.is_sending || track.outcome.is_final() || self.is_cancelled {
             return;
         }
         let ttl = track
@@ -260,7 +290,9 @@ impl<'a> Flight<'a> {
             correlation: Some(self.correlation(track).into()),
             ..Message::encoded(Topic::Command(route), Encoding::Cbor, &command)
         };
-        message.with_property(property::FRESH, (past == Past::Fresh).then_some(""))
+        message
+            .with_property(property::FRESH, (past == Past::Fresh).then_some(""))
+            .with_property(property::FOLLOW, Some(self.order.follow().as_str()))
     }
 
     /// The same for every copy of the command, so that an agent answers them all with one reply.
@@ -357,7 +389,12 @@ impl<'a> Flight<'a> {
         if !reply.status.is_final() {
             outcome.reach = Reach::Answered;
             outcome.reply.status = reply.status;
-            return self.effects.push(Effect::Progress(reply));
+            outcome.reply.reason = None;
+            let follow = message.user_property(property::FOLLOW);
+            return self.effects.push(match follow.and_then(Follow::named) {
+                Some(Follow::Output) => Effect::Readable(id, self.tracks[id.0].id.clone()),
+                _ => Effect::Progress(id, reply),
+            });
         }
         if let Some(finished) = message
             .user_property(property::EARLIER)
@@ -368,6 +405,41 @@ impl<'a> Flight<'a> {
             });
         }
         self.settle(id, reply, None);
+    }
+
+    /// A box says that it waits `behind` another command.
+    pub(super) fn on_delay(
+        &mut self,
+        from: &Name,
+        message: &Message,
+        behind: Option<(Name, CommandId)>,
+        now: Instant,
+    ) {
+        let Some(&TrackId(index)) = self.by_agent.get(from) else {
+            return;
+        };
+        let correlation = self.correlation(&self.tracks[index]);
+        let track = &mut self.tracks[index];
+        let reply = &mut track.outcome.reply;
+        if reply.status != Status::Queued || message.correlation != Some(correlation.into()) {
+            return;
+        }
+        let reason = match behind {
+            Some((action, id)) => format!("it waits behind `{action}` (job {id})"),
+            None => "it waits behind a command that another login has sent".into(),
+        };
+        if reply.reason.replace(reason).is_none() {
+            track.tell_delay_at = Some(now + NOTABLE_WAIT);
+        }
+    }
+
+    pub(super) fn tell_delays(&mut self, now: Instant) {
+        for (index, track) in self.tracks.iter_mut().enumerate() {
+            let is_due = track.tell_delay_at.take_if(|at| *at <= now).is_some();
+            if is_due && track.outcome.reply.status == Status::Queued {
+                self.effects.push(Effect::Delayed(TrackId(index)));
+            }
+        }
     }
 
     fn is_about(&self, track: &Track, reply: &Reply) -> bool {
@@ -410,12 +482,16 @@ impl<'a> Flight<'a> {
     fn is_done(&self, track: &Track, situation: Situation<'_>) -> bool {
         let has_waited_enough = || match self.order.wait {
             _ if !situation.can_hear_replies => true,
+            _ if self.is_cancelled => false,
             Wait::UntilStored => true,
             Wait::WhileUp => {
                 let is_rebooting = track.outcome.reply.status == Status::Running
                     && situation.now - self.started < track.reboot_patience;
                 situation.is_connected
                     && !is_rebooting
+                    && !situation
+                        .readings
+                        .may_resume(&track.outcome.agent, situation.now)
                     && !situation
                         .presences
                         .may_be_up(&track.outcome.agent, situation.now)
@@ -469,11 +545,15 @@ impl<'a> Flight<'a> {
     }
 }
 
-fn why_open(outcome: &Outcome, situation: Situation<'_>) -> &'static str {
+fn why_open<'a>(outcome: &'a Outcome, situation: Situation<'_>) -> &'a str {
     if !situation.can_hear_replies {
         "this login may not subscribe to its replies"
     } else if situation.presences.may_be_up(&outcome.agent, situation.now) {
-        "there is no result yet"
+        outcome
+            .reply
+            .reason
+            .as_deref()
+            .unwrap_or("there is no result yet")
     } else if outcome.reply.status == Status::Running {
         "the box has gone down, and reports when it is back"
     } else {

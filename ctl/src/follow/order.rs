@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use roost_proto::{Args, Name};
+use roost_proto::{Args, Name, live::Follow};
+use tokio::sync::watch;
+
+use crate::output::printer::Backlog;
 
 pub(crate) struct Order<'a> {
     pub(crate) action: &'a Name,
@@ -10,6 +13,18 @@ pub(crate) struct Order<'a> {
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Wait,
     pub(crate) past: Past,
+    /// With this, all output is read from the boxes, as fast as it is printed.
+    pub(crate) printing: Option<watch::Receiver<Backlog>>,
+    pub(crate) cancels_at_ctrl_c: bool,
+}
+
+impl Order<'_> {
+    pub(super) fn follow(&self) -> Follow {
+        match self.printing {
+            Some(_) => Follow::Output,
+            None => Follow::Status,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

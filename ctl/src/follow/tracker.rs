@@ -7,26 +7,32 @@ use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::Futures
 use roost_client::{Accepted, AskError, Caller, Event, Message, PublishError};
 use roost_host::report;
 use roost_proto::{
-    CommandId, Heartbeat, Reply, Topic,
+    CommandId, Encoding, Heartbeat, Name, Reply, Route, Topic,
+    live::{self, Piece},
     verbs::{self, Addressee},
 };
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    time::{MissedTickBehavior, interval_at, sleep},
+    time::{MissedTickBehavior, interval_at, sleep, timeout},
 };
 
 use super::{
+    cancel,
     flight::{Effect, Ending, Flight, Situation, TrackId},
     order::{Order, Past},
     presences::Presences,
+    readings::Readings,
 };
 use crate::{
     outcome::{Outcome, summary},
-    output::progress::Progress,
+    output::{progress::Progress, terminal},
     session::all_pages,
 };
 
 const TICK: Duration = Duration::from_millis(100);
+/// So long without a tick means that `ctl` was stopped, as by Ctrl-Z, and could hear no heartbeat.
+const ABSENCE: Duration = Duration::from_secs(3);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
 /// More names fit no terminal's line.
 const NAMES_SHOWN: usize = 40;
 
@@ -41,8 +47,11 @@ pub(crate) enum Recall {
 }
 
 pub(crate) enum Update<'a> {
-    /// A piece of output, with its offsets.
-    Progress(&'a Reply),
+    /// Its reason says what it waits behind.
+    Delayed(&'a Outcome),
+    Piece(&'a Name, Piece),
+    /// From an agent that cannot be read from: a piece of output, with its offsets.
+    Progress(&'a Name, &'a Reply),
     /// Given once for each box.
     Settled(&'a Outcome),
 }
@@ -55,6 +64,8 @@ pub(crate) struct Tracker {
     ctrl_c: Signal,
     is_interrupted: bool,
     presences: Presences,
+    readings: Readings,
+    reader: u64,
 }
 
 impl Tracker {
@@ -66,6 +77,8 @@ impl Tracker {
             ctrl_c,
             is_interrupted: false,
             presences: Presences::new(Instant::now()),
+            readings: Readings::default(),
+            reader: u64::from_le_bytes(roost_proto::random_bytes()),
         })
     }
 
@@ -76,6 +89,22 @@ impl Tracker {
     /// Whether Ctrl-C has been pressed.
     pub(crate) fn is_interrupted(&self) -> bool {
         self.is_interrupted
+    }
+
+    /// `None` if Ctrl-C comes first.
+    pub(crate) async fn unless_interrupted<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            done = work => Some(done),
+            _ = self.ctrl_c.recv() => None,
+        }
+    }
+
+    pub(crate) fn may_be_up(&mut self, addressee: &Addressee) -> bool {
+        self.presences.expect(addressee);
+        self.presences.may_be_up(&addressee.name, Instant::now())
     }
 
     pub(crate) async fn follow(
@@ -93,17 +122,27 @@ impl Tracker {
         if !self.is_interrupted {
             flight.send_all(order.past, recalled, Instant::now());
         }
-        let ending = self.wait(&mut flight, show).await;
+        let ending = self.wait(order, &mut flight, show).await;
         flight.conclude(&ending, self.situation());
+        self.readings.leave_all();
+        if self.send_asks(order) {
+            _ = timeout(FAREWELL_PATIENCE, self.caller.client.flush()).await;
+        }
         self.carry_out(&mut flight, &mut FuturesUnordered::new(), show);
         flight.into_outcomes()
     }
 
-    async fn wait(&mut self, flight: &mut Flight<'_>, show: &mut dyn FnMut(Update<'_>)) -> Ending {
-        // One box's own output is its progress.
-        let progress = (flight.outcomes().len() > 1).then(Progress::new);
+    async fn wait(
+        &mut self,
+        order: &Order<'_>,
+        flight: &mut Flight<'_>,
+        show: &mut dyn FnMut(Update<'_>),
+    ) -> Ending {
+        let mut printing = order.printing.clone();
+        // The boxes' own output is their progress.
+        let progress = (flight.outcomes().len() > 1 && printing.is_none()).then(Progress::new);
         let mut show = |update: Update<'_>| match &progress {
-            Some(progress) if matches!(update, Update::Settled(_)) => {
+            Some(progress) if matches!(update, Update::Settled(_) | Update::Delayed(_)) => {
                 progress.make_way_for(|| show(update))
             }
             _ => show(update),
@@ -111,9 +150,23 @@ impl Tracker {
         let mut answers = FuturesUnordered::new();
         let mut ticks = interval_at(tokio::time::Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // Set once the command has been cancelled.
+        let mut leave_at = None;
+        let mut last_turn = Instant::now();
         loop {
             self.carry_out(flight, &mut answers, &mut show);
-            if self.is_interrupted {
+            if std::mem::replace(&mut last_turn, Instant::now()).elapsed() > ABSENCE {
+                self.presences.excuse_outage(last_turn);
+            }
+            if let Some(backlog) = printing.as_mut().map(|it| it.borrow_and_update()) {
+                if backlog.has_failed() {
+                    self.is_interrupted = true;
+                } else if backlog.has_room() {
+                    self.readings.ask_for_more(Instant::now());
+                }
+            }
+            self.send_asks(order);
+            if self.is_interrupted && leave_at.is_none_or(|at| at <= Instant::now()) {
                 return Ending::Interrupted;
             }
             if flight.is_over(self.situation()) {
@@ -121,29 +174,74 @@ impl Tracker {
             }
             tokio::select! {
                 biased;
-                _ = self.ctrl_c.recv() => self.is_interrupted = true,
+                _ = self.ctrl_c.recv() => {
+                    let is_first = !std::mem::replace(&mut self.is_interrupted, true);
+                    leave_at = None;
+                    if is_first && order.cancels_at_ctrl_c && self.cancel(flight).await {
+                        leave_at = Some(Instant::now() + cancel::PATIENCE);
+                    }
+                }
                 Some((track, answer)) = answers.next() => flight.on_answer(track, answer, Instant::now()),
                 _ = ticks.tick() => {
                     if let Some(trouble) = self.on_tick(flight, progress.as_ref()).await {
                         return Ending::GaveUp(trouble);
                     }
                 }
-                event = self.caller.next() => self.on_event(flight, event).await,
+                event = self.caller.next() => self.on_event(flight, event, &mut show).await,
+                Some(()) = async { printing.as_mut()?.changed().await.ok() } => {}
             }
         }
+    }
+
+    /// False if that fails, or Ctrl-C is pressed again.
+    async fn cancel(&mut self, flight: &mut Flight<'_>) -> bool {
+        flight.on_cancelled();
+        let cancel_all = async {
+            for (agent, id) in flight.open() {
+                cancel::cancel(&mut self.caller, agent, id).await?;
+            }
+            anyhow::Ok(())
+        };
+        let cancelled = tokio::select! {
+            cancelled = cancel_all => cancelled,
+            _ = self.ctrl_c.recv() => return false,
+        };
+        let complain = |error: anyhow::Error| {
+            terminal::note(
+                report::render(&error.context("the job could not be cancelled")).trim_end(),
+            )
+        };
+        cancelled.map_err(complain).is_ok()
+    }
+
+    /// True if there were any.
+    fn send_asks(&mut self, order: &Order<'_>) -> bool {
+        let asks = self.readings.take_asks();
+        for (agent, ask) in &asks {
+            let topic = Topic::Command(Route {
+                agent: agent.clone(),
+                action: order.action.clone(),
+                sender: self.caller.name.clone(),
+            });
+            self.caller
+                .client
+                .announce(Message::encoded(topic, Encoding::Cbor, ask).live());
+        }
+        !asks.is_empty()
     }
 
     fn situation(&self) -> Situation<'_> {
         Situation {
             now: Instant::now(),
             presences: &self.presences,
+            readings: &self.readings,
             is_connected: self.caller.client.is_connected(),
             can_hear_replies: self.caller.check_can_hear_replies().is_ok(),
         }
     }
 
     fn carry_out(
-        &self,
+        &mut self,
         flight: &mut Flight<'_>,
         answers: &mut FuturesUnordered<Answer>,
         show: &mut dyn FnMut(Update<'_>),
@@ -155,8 +253,19 @@ impl Tracker {
                     message,
                     after,
                 } => answers.push(self.publish(track, message, after)),
-                Effect::Progress(reply) => show(Update::Progress(&reply)),
-                Effect::Settled(track) => show(Update::Settled(flight.outcome(track))),
+                Effect::Delayed(track) => show(Update::Delayed(flight.outcome(track))),
+                Effect::Readable(track, id) => {
+                    let agent = &flight.outcome(track).agent;
+                    self.readings
+                        .on_running(agent, &id, self.reader, Instant::now());
+                }
+                Effect::Progress(track, reply) => {
+                    show(Update::Progress(&flight.outcome(track).agent, &reply))
+                }
+                Effect::Settled(track) => {
+                    self.readings.on_finished(&flight.outcome(track).agent);
+                    show(Update::Settled(flight.outcome(track)));
+                }
             }
         }
     }
@@ -192,6 +301,8 @@ impl Tracker {
                 progress.show(format!("{so_far}; waiting for {}", names.join(" ")));
             }
         }
+        self.readings.on_tick(Instant::now());
+        flight.tell_delays(Instant::now());
         if self.caller.client.is_behind() {
             self.presences.excuse_silence(Instant::now());
         }
@@ -201,7 +312,12 @@ impl Tracker {
         flight.reason_to_give_up(self.situation())
     }
 
-    async fn on_event(&mut self, flight: &mut Flight<'_>, event: Event) {
+    async fn on_event(
+        &mut self,
+        flight: &mut Flight<'_>,
+        event: Event,
+        show: &mut dyn FnMut(Update<'_>),
+    ) {
         let now = Instant::now();
         let message = match event {
             Event::Message(incoming) => incoming.message,
@@ -219,6 +335,17 @@ impl Tracker {
                     self.presences.hear(name, &beat, now);
                 }
             }
+            Some(Topic::Reply { agent, .. }) if message.is_live() => match Encoding::Cbor
+                .decode(&message.payload)
+            {
+                Ok(live::Answer::Piece(piece)) if self.readings.on_piece(&agent, &piece, now) => {
+                    show(Update::Piece(&agent, piece))
+                }
+                Ok(live::Answer::Waiting { behind }) => {
+                    flight.on_delay(&agent, &message, behind, now)
+                }
+                _ => {}
+            },
             Some(Topic::Reply { agent, .. }) => flight.on_reply(agent, &message),
             _ => {}
         }

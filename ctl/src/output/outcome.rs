@@ -76,7 +76,7 @@ impl Outcome {
     }
 
     /// One line, with the output behind it if that is one short line too, and else below it.
-    pub(crate) fn print_line(&self, name_width: usize) {
+    pub(crate) fn line(&self, name_width: usize) -> String {
         let reply = &self.reply;
         let style = if self.exit() == Exit::Unreached {
             BAD
@@ -103,7 +103,7 @@ impl Outcome {
                 .or_else(|| fits.then(|| lines.remove(0).into()))
                 .unwrap_or_default();
         let below: String = lines.iter().map(|line| format!("\n    {line}")).collect();
-        terminal::say(head.trim_end().to_owned() + &below);
+        head.trim_end().to_owned() + &below
     }
 
     /// For a command to one box: says on stderr what its own output does not.
@@ -112,7 +112,8 @@ impl Outcome {
         let action = reply.action.as_deref().unwrap_or("the command");
         let id = shell_word(reply.id.as_deref().unwrap_or_default());
         let (what, hint) = match (self.reach, reply.status) {
-            (Reach::Unsent | Reach::Skipped, _) => {
+            (Reach::Skipped, _) => (format!("`{action}` was not sent to {agent}"), None),
+            (Reach::Unsent, _) => {
                 (format!("`{action}` was not sent to {agent}"), Some(retry_hint(&id)))
             }
             (Reach::Unknown, _) => {

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     time::Duration,
 };
 
@@ -21,39 +21,57 @@ pub(crate) const DIM: Style = Style::new().dimmed();
 /// As a shell reports a process that SIGPIPE has ended.
 const BROKEN_PIPE_EXIT: i32 = 141;
 
-fn write(mut stream: impl Write, bytes: &[u8]) {
-    if let Err(error) = stream.write_all(bytes).and_then(|()| stream.flush()) {
-        if error.kind() == std::io::ErrorKind::BrokenPipe {
-            std::process::exit(BROKEN_PIPE_EXIT);
-        }
-        _ = writeln!(
-            std::io::stderr(),
-            "error: cannot write the output\ncause: {error}"
-        );
-        std::process::exit(crate::exit::Exit::Failed as i32);
+fn write(mut stream: impl Write, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes)?;
+    stream.flush()
+}
+
+/// Ends the program, since its output cannot be written. Only the functions named `try_…` leave that to their caller.
+pub(super) fn give_up(error: &io::Error) -> ! {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        std::process::exit(BROKEN_PIPE_EXIT);
+    }
+    _ = writeln!(
+        io::stderr(),
+        "error: cannot write the output\ncause: {error}"
+    );
+    std::process::exit(crate::exit::Exit::Failed as i32);
+}
+
+fn or_give_up(written: io::Result<()>) {
+    if let Err(error) = written {
+        give_up(&error);
     }
 }
 
 /// A line of the result.
 pub(crate) fn say(line: impl Display) {
-    write(anstream::stdout(), format!("{line}\n").as_bytes());
+    or_give_up(write(anstream::stdout(), format!("{line}\n").as_bytes()));
 }
 
 /// A line beside the result.
 pub(crate) fn note(line: impl Display) {
-    write(anstream::stderr(), format!("{line}\n").as_bytes());
+    or_give_up(try_note(line));
+}
+
+pub(super) fn try_note(line: impl Display) -> io::Result<()> {
+    write(anstream::stderr(), format!("{line}\n").as_bytes())
 }
 
 /// Text that goes out as it is, whatever it holds.
 pub(crate) fn verbatim(text: &str) {
-    write(std::io::stdout(), text.as_bytes());
+    or_give_up(write(io::stdout(), text.as_bytes()));
 }
 
 pub(crate) fn json_lines(values: impl IntoIterator<Item = impl Serialize>) {
+    or_give_up(try_json_lines(values));
+}
+
+pub(super) fn try_json_lines(values: impl IntoIterator<Item = impl Serialize>) -> io::Result<()> {
     let lines = values
         .into_iter()
         .flat_map(|value| [Encoding::Json.encode(&value), b"\n".into()]);
-    write(std::io::stdout(), &lines.collect::<Vec<_>>().concat());
+    write(io::stdout(), &lines.collect::<Vec<_>>().concat())
 }
 
 /// An action's output as text that cannot act on a terminal.
@@ -68,15 +86,19 @@ pub(crate) fn harmless(output: &[u8]) -> String {
 
 /// An action's stdout and stderr: byte for byte into a pipe, and made harmless for a terminal.
 pub(crate) fn relay(stdout: &[u8], stderr: &[u8]) {
-    fn relay(stream: impl Write + IsTerminal, output: &[u8]) {
+    or_give_up(try_relay(stdout, stderr));
+}
+
+pub(super) fn try_relay(stdout: &[u8], stderr: &[u8]) -> io::Result<()> {
+    fn relay(stream: impl Write + IsTerminal, output: &[u8]) -> io::Result<()> {
         if stream.is_terminal() {
             write(stream, harmless(output).as_bytes())
         } else {
             write(stream, output)
         }
     }
-    relay(std::io::stdout(), stdout);
-    relay(std::io::stderr(), stderr);
+    relay(io::stdout(), stdout)?;
+    relay(io::stderr(), stderr)
 }
 
 /// Of the terminal on stdout. `COLUMNS` sets a width for a pipe too.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 use roost_acl::Operation;
 use roost_proto::{
-    CommandId, ID_MEMORY, JobNumber, Name, Route, Status, Topic,
+    CommandId, Heartbeat, ID_MEMORY, JobNumber, Name, Route, Status, Topic,
     builtin::cancel_arg,
     verbs::{self, Job, Note, Page},
 };
@@ -30,11 +30,8 @@ pub(super) async fn list(
     if filter.own {
         caught_up?;
     }
-    let sender = if filter.own {
-        Some(login.clone())
-    } else {
-        parts.link.view_of(login)
-    };
+    let sender = view(parts, login, filter.own);
+    let wants_peek = filter.peek;
     let found = parts.jobs.search(Search { sender, filter }).await;
     if found.is_err() {
         caught_up?;
@@ -45,7 +42,62 @@ pub(super) async fn list(
             job.reply.reason = why_withheld(parts, job);
         }
     }
+    let is_running = |job: &&mut Job| job.reply.status == Status::Running;
+    if let Some(job) = page
+        .items
+        .iter_mut()
+        .find(is_running)
+        .filter(|_| wants_peek)
+    {
+        add_output_so_far(parts, job).await?;
+    }
     Ok(page)
+}
+
+/// Or else the reason why it cannot be had.
+async fn add_output_so_far(
+    parts: &Parts,
+    Job {
+        number,
+        sender,
+        reply,
+        ..
+    }: &mut Job,
+) -> Result<()> {
+    let Some((agent, id)) = reply.agent.clone().zip(reply.id.clone()) else {
+        return Ok(());
+    };
+    let live = parts
+        .boxes
+        .roster()
+        .get(&agent)
+        .and_then(|it| it.has_live_feature(Heartbeat::LIVE, Instant::now()));
+    let why_not = match live {
+        None => "its box is down, and has its output",
+        Some(false) => "its box's agent is too old to show output before the end",
+        Some(true) => {
+            let login = parts.jobs.login_of_sender(*number).await?;
+            let client = parts.link.client();
+            if let Some(printed) = parts.peeks.ask(client, &agent, (sender, login), id).await {
+                reply.stdout = printed.stdout;
+                reply.stderr = printed.stderr;
+                reply.truncated = printed.truncated;
+                reply.reason = printed.reason;
+                return Ok(());
+            }
+            "its box has not said in time what it has printed"
+        }
+    };
+    reply.reason = Some(why_not.into());
+    Ok(())
+}
+
+/// The sender whose jobs a request is about. `None` for everybody's.
+fn view(parts: &Parts, login: &Name, only_own: bool) -> Option<Name> {
+    parts
+        .link
+        .view_of(login)
+        .or(only_own.then(|| login.clone()))
 }
 
 fn why_withheld(parts: &Parts, Job { sender, reply, .. }: &Job) -> Option<String> {
@@ -74,20 +126,18 @@ fn why_withheld(parts: &Parts, Job { sender, reply, .. }: &Job) -> Option<String
 pub(super) async fn cancel(
     parts: &Parts,
     login: &Name,
-    verbs::Cancel { id, agent }: verbs::Cancel,
+    verbs::Cancel { id, agent, own }: verbs::Cancel,
 ) -> Result<CommandId> {
     parts.jobs.catch_up().await?;
-    let id = parts.jobs.resolve_id(parts.link.view_of(login), id).await?;
+    let sender = view(parts, login, own);
+    let id = parts.jobs.resolve_id(sender.clone(), id).await?;
     let filter = verbs::Jobs {
         id: Some(id.to_string()),
         agent,
         without_output: true,
         ..Default::default()
     };
-    let search = Search {
-        sender: parts.link.view_of(login),
-        filter,
-    };
+    let search = Search { sender, filter };
     for job in open_jobs(parts, search.clone()).await? {
         parts.jobs.withdraw(&job).await;
     }

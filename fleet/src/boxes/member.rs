@@ -114,6 +114,12 @@ impl Member {
         &self.presence
     }
 
+    /// `None` unless it is up.
+    pub(crate) fn has_live_feature(&self, feature: &str, now: Instant) -> Option<bool> {
+        let beat = self.beat.as_ref().filter(|_| self.presence.is_up(now))?;
+        Some(beat.has_feature(feature))
+    }
+
     /// Its journal and its running agent, if it is up with the journal that the history knows.
     pub(crate) fn live_journal(&self, now: Instant) -> Option<(String, Option<String>)> {
         let beat = self.beat.as_ref().filter(|_| self.presence.is_up(now))?;

@@ -133,6 +133,12 @@ impl Jobs {
         self.store.read(query::last_number).await
     }
 
+    pub(crate) async fn login_of_sender(&self, number: JobNumber) -> Result<Option<Incarnation>> {
+        self.store
+            .read(move |tx| Ok(rows::sender_of(tx.db, number)?.1))
+            .await
+    }
+
     /// From now on only their boxes can say what has become of these jobs. `None` for each that is over.
     pub(crate) async fn mark_packed(&self, numbers: Vec<JobNumber>) -> Result<Vec<Option<Marked>>> {
         self.mark(numbers, Event::Untracked).await

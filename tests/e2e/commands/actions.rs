@@ -110,7 +110,7 @@ fn the_time_limit_ends_the_whole_group_even_a_child_that_holds_the_pipes_and_ign
 }
 
 #[test]
-fn a_gigabyte_of_output_keeps_its_head_and_tail_in_flat_memory() {
+fn a_gigabyte_of_output_that_nobody_reads_keeps_its_head_and_tail_in_flat_memory() {
     let lab = Lab::start();
     let script = "echo head; head -c 1000000000 /dev/zero; echo tail";
     let mut pi1 = lab.agent(
@@ -118,8 +118,14 @@ fn a_gigabyte_of_output_keeps_its_head_and_tail_in_flat_memory() {
         &format!("[actions.flood]\nrun = ['sh', '-c', '{script}']"),
     );
     let before = pi1.process().memory_kib("VmHWM");
+    lab.ctl("--json send pi1 flood --id flood")
+        .exits(7)
+        .says("--follow shows all of it");
+    lab.ctl("send pi1 flood --id flood")
+        .exits(7)
+        .says("not all of its output was kept");
     let ran = lab
-        .ctl("send pi1 flood --id flood")
+        .ctl("job flood")
         .ok()
         .says("999868938 bytes of output are left out");
     assert_eq!(
@@ -221,7 +227,10 @@ fn the_files_in_agent_d_add_actions_and_a_mistake_in_one_names_it() {
         "-----BEGIN"
     );
     for (text, why) in [
-        ("actions.note.run = ['true']", "`note` a second time"),
+        (
+            "actions.note.run = ['true']",
+            "`note` is there a second time",
+        ),
         ("actions.empty.run = []", "must list the program"),
         ("heartbeat = '1s'", "`heartbeat`"),
     ] {
@@ -231,4 +240,25 @@ fn the_files_in_agent_d_add_actions_and_a_mistake_in_one_names_it() {
             .says("agent.d/more.toml")
             .says(why);
     }
+}
+
+#[test]
+fn the_ready_made_wake_sends_the_magic_packet() {
+    let lab = Lab::start();
+    let card = std::net::UdpSocket::bind((roost_rig::loopback(), 0)).unwrap();
+    card.set_read_timeout(Some(roost_rig::PATIENCE)).unwrap();
+    let to = card.local_addr().unwrap();
+    let _pi1 = lab.agent(
+        "pi1",
+        &format!("use = ['wake']\nwake.nas = {{ mac = '00:1B:44:11:3a:b7', to = '{to}' }}"),
+    );
+    lab.ctl("send pi1 wake-nas").ok();
+    let mut packet = [0; 200];
+    assert_eq!(card.recv(&mut packet).unwrap(), 102);
+    assert_eq!(packet[..6], [0xff; 6]);
+    assert!(
+        packet[6..102]
+            .chunks(6)
+            .all(|mac| mac == [0x00, 0x1b, 0x44, 0x11, 0x3a, 0xb7])
+    );
 }

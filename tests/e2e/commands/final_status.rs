@@ -22,7 +22,7 @@ fn an_id_that_has_run_is_still_known_after_its_output_is_pruned() {
     take_away(&lab, &mut pi1);
     let again = lab
         .ctl("--json send pi1 note n=a --id old --ttl 1s --wait 60s")
-        .ok();
+        .exits(7);
     assert_eq!(again.json()[0]["earlier"], true);
     assert_eq!(effects(&pi1), "a");
 }

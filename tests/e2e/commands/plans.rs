@@ -219,3 +219,22 @@ fn jobs_shows_a_runs_steps_together() {
         "r.2 r.1"
     );
 }
+
+#[test]
+fn undoing_goes_on_past_a_step_that_needs_no_undo() {
+    let lab = Lab::start();
+    let a = box_with(&lab, "a", "");
+    let check = "[[steps]]\ntarget = 'a'\naction = 'note'\nargs.n = '2'\nno_undo = true\n";
+    lab.write(
+        "plan.toml",
+        step("a", "note", "1") + check + &step("a", "note", "3"),
+    );
+    lab.write("a/broken-3", "");
+    lab.ctl("run plan.toml --dry-run")
+        .ok()
+        .says("it needs no undo");
+    lab.ctl(RUN).exits(1).says("is undone, or needs no undo");
+    assert_eq!(effects(&a), "1 2 un1");
+    lab.write("plan.toml", step("a", "note", "1") + "no_undo = true");
+    lab.ctl(RUN).exits(2).says("both `undo` and `no_undo`");
+}

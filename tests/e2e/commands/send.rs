@@ -185,7 +185,7 @@ fn the_outputs_of_two_runs_of_a_repeatable_action_are_not_spliced() {
     release(&pi1, "a");
     pi1.start();
     assert_eq!(
-        send.wait().ok().says("started again").stdout,
+        send.wait().exits(7).says("started again").stdout,
         "first\nthe second\n"
     );
 }
@@ -229,4 +229,48 @@ fn the_actions_of_several_boxes_are_listed_once_and_say_which_boxes_have_them() 
         .ok()
         .says("VERSION")
         .says(env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn a_rolling_batch_can_pass_over_boxes_that_are_down_and_queues_nothing_for_them() {
+    let lab = Lab::start();
+    let [a, mut b, c] = ["a", "b", "c"].map(|name| box_with(&lab, name, ""));
+    lab.login("d", "agent");
+    take_away(&lab, &mut b);
+    let lines = lab
+        .ctl("--json send * note n=1 --batch 1 --skip-down")
+        .ok()
+        .json();
+    assert_eq!(column(&lines, "status"), "ok skipped ok skipped");
+    assert_eq!(lines[1]["reason"], "the box is down");
+    lab.ctl("send b note n=1 --skip-down")
+        .exits(3)
+        .says("the box is down");
+    b.start();
+    lab.ctl("send b note n=2 --wait 60s").ok();
+    assert_eq!([&a, &b, &c].map(effects), ["1", "2", "1"]);
+}
+
+#[test]
+fn a_command_says_what_it_waits_behind_but_not_what_another_login_has_sent() {
+    let lab = Lab::start();
+    let pi1 = box_with(&lab, "pi1", "");
+    lab.ctl("send pi1 hold n=a --id long --detach").ok();
+    wait_for_effects(&pi1, "a");
+    let mut own = lab.spawn_ctl("send pi1 note n=b");
+    own.wait_for("it waits behind `hold` (job long)");
+    let ana = lab.login("ana", "operator");
+    let other = lab.ctl_as(&ana, "send pi1 note n=c --wait 3s").exits(4);
+    assert!(
+        !other
+            .says("behind a command that another login")
+            .stderr
+            .contains("hold")
+    );
+    assert_eq!(
+        column(&lab.ctl("--json jobs").json(), "status"),
+        "queued queued running"
+    );
+    release(&pi1, "a");
+    assert_eq!(own.wait().ok().stdout, "b\n");
 }

@@ -205,3 +205,31 @@ fn an_open_status_page_goes_dark_when_the_service_loses_its_broker() {
             .then_some(())
     });
 }
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn all_output_streams_and_a_running_job_shows_its_own() {
+    let broker = Mosquitto::start();
+    let _fleet = broker.fleet();
+    let mut pi1 = broker.agent("pi1");
+    pi1.stop();
+    pi1.configure(
+        "actions.count.run = ['seq', '1000000']\n\
+         actions.wait = { run = ['sh', '-c', 'echo waiting; sleep 60'] }",
+    );
+    pi1.start();
+    broker.wait_until("pi1", "up");
+    let counted = broker.ctl("send pi1 count").ok().stdout;
+    assert!(
+        counted
+            .lines()
+            .map(|it| it.parse::<u32>().unwrap())
+            .eq(1..=1_000_000)
+    );
+    broker.ctl("send pi1 wait --id long --detach").ok();
+    eventually("it shows its output", || {
+        (broker.ctl("job long").stdout == "waiting\n").then_some(())
+    });
+    broker.ctl("cancel long").ok();
+    assert_eq!(broker.ctl("--json jobs").json().len(), 2);
+}

@@ -23,6 +23,8 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
         ttl: None,
         wait: Wait::WhileUp,
         past,
+        printing: None,
+        cancels_at_ctrl_c: false,
     };
     let mut flight = Flight::new(
         &order,
@@ -35,6 +37,7 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
         Situation {
             now,
             presences: &presences,
+            readings: &Readings::default(),
             is_connected: true,
             can_hear_replies: true,
         },

@@ -1,0 +1,97 @@
+//! Passing live messages between one runner and those who read its output.
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use roost_client::Client;
+use roost_proto::{
+    Blob, Encoding,
+    live::{Answer, Ask, MAX_ASK_BYTES, Piece},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+
+use super::pace::Pace;
+use crate::{intake::question::Question, reply::address::ReplyTo, runner::wire::Order};
+
+/// While so many answers are on their way, questions wait. Past as many of those, they are dropped.
+const MAX_UNDER_WAY: usize = 16;
+
+pub(super) struct Readers {
+    /// A courier's pass has none.
+    client: Option<Client>,
+    questions: mpsc::Receiver<Question>,
+    pace: Pace,
+    /// A piece that has arrived gives its size, and when it left.
+    under_way: FuturesUnordered<BoxFuture<'static, Option<(usize, Instant)>>>,
+}
+
+impl Readers {
+    pub(super) fn new(client: Option<Client>) -> (mpsc::Sender<Question>, Self) {
+        let (ask, questions) = mpsc::channel(MAX_UNDER_WAY);
+        let readers = Self {
+            client,
+            questions,
+            pace: Pace::new(),
+            under_way: FuturesUnordered::new(),
+        };
+        (ask, readers)
+    }
+
+    /// Safe to cancel.
+    pub(super) async fn next_order(&mut self) -> Option<Order> {
+        loop {
+            tokio::select! {
+                biased;
+                Some(sent) = self.under_way.next() => {
+                    if let Some((bytes, left)) = sent {
+                        self.pace.note(bytes, left.elapsed());
+                    }
+                }
+                question = self.questions.recv(), if self.under_way.len() < MAX_UNDER_WAY => {
+                    return Some(self.order_for(question?));
+                }
+            }
+        }
+    }
+
+    fn order_for(
+        &self,
+        Question {
+            mut ask, answer_to, ..
+        }: Question,
+    ) -> Order {
+        if let Ask::Read(read) = &mut ask {
+            let max_packet = self.client.as_ref().and_then(Client::max_packet);
+            let fitting = max_packet.map_or(usize::MAX, |max| {
+                max.saturating_sub(MAX_ASK_BYTES).max(max / 2)
+            });
+            read.max_bytes = read.max_bytes.min(self.pace.bytes()).min(fitting);
+        }
+        Order::Ask(ask, Blob(Encoding::Cbor.encode(&answer_to)))
+    }
+
+    pub(super) fn send(&mut self, piece: Piece, address: &Blob) {
+        let Some((client, to)) = self.client.as_ref().zip(Self::addressee(address)) else {
+            return;
+        };
+        let sent = (piece.bytes(), Instant::now());
+        client.announce(to.live_message(&Answer::Piece(piece)));
+        let arrived = client
+            .flush()
+            .map(move |has_arrived| has_arrived.then_some(sent));
+        self.under_way.push(arrived.boxed());
+    }
+
+    /// Counts an answer that another sends, until the result is dropped.
+    pub(super) fn count_answer(&mut self) -> oneshot::Sender<()> {
+        let (done, under_way) = oneshot::channel();
+        self.under_way.push(under_way.map(|_| None).boxed());
+        done
+    }
+
+    /// Of an address that has come back from the runner.
+    pub(super) fn addressee(Blob(address): &Blob) -> Option<ReplyTo> {
+        Encoding::Cbor.decode(address).ok()
+    }
+}

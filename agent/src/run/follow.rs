@@ -136,10 +136,14 @@ impl<T: Fn(Sign)> Follower<T> {
                     Report::Printed(record, address) => self.pass_on_printed(*record, &address),
                     Report::Ended(record) => return Some(record),
                 },
-                Some(order) = self.readers.next_order() => channel.send(&order).await,
+                Some(order) = self.readers.next_order() => {
+                    if !channel.is_backed_up() {
+                        channel.post(&order);
+                    }
+                }
                 true = cancelled(&mut self.cancel), if !has_sent_cancel => {
                     has_sent_cancel = true;
-                    channel.send(&Order::Cancel).await;
+                    channel.post(&Order::Cancel);
                 }
                 Some(()) = is_time_to_read => {
                     if !std::mem::replace(&mut has_outlasted_a_moment, true) {
@@ -147,14 +151,14 @@ impl<T: Fn(Sign)> Follower<T> {
                     }
                     next_read = Instant::now() + PROGRESS_INTERVAL;
                     under_way = None;
-                    channel.send(&Order::Read(offsets)).await;
+                    channel.post(&Order::Read(offsets));
                 }
             }
         }
     }
 
     fn pass_on_printed(&mut self, record: Record, address: &Blob) {
-        if let Some(to) = Readers::addressee(address) {
+        if let Some(to) = self.readers.addressee(address) {
             let printed = outcome::with_output(Reply::new(Status::Running), record);
             (self.tell)(Sign::Printed(
                 printed.into(),

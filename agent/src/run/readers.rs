@@ -14,7 +14,7 @@ use tokio::{
 use super::pace::Pace;
 use crate::{intake::question::Question, reply::address::ReplyTo, runner::wire::Order};
 
-/// While so many answers are on their way, questions wait. Past as many of those, they are dropped.
+/// While so many answers are on their way, further ones are dropped, and questions wait. Past as many of those, they are dropped too.
 const MAX_UNDER_WAY: usize = 16;
 
 pub(super) struct Readers {
@@ -72,7 +72,7 @@ impl Readers {
     }
 
     pub(super) fn send(&mut self, piece: Piece, address: &Blob) {
-        let Some((client, to)) = self.client.as_ref().zip(Self::addressee(address)) else {
+        let Some((client, to)) = self.client.as_ref().zip(self.addressee(address)) else {
             return;
         };
         let sent = (piece.bytes(), Instant::now());
@@ -90,8 +90,9 @@ impl Readers {
         done
     }
 
-    /// Of an address that has come back from the runner.
-    pub(super) fn addressee(Blob(address): &Blob) -> Option<ReplyTo> {
-        Encoding::Cbor.decode(address).ok()
+    /// Of an answer that has come from the runner. `None` if there is no room for that.
+    pub(super) fn addressee(&self, Blob(address): &Blob) -> Option<ReplyTo> {
+        let has_room = self.under_way.len() < MAX_UNDER_WAY;
+        Encoding::Cbor.decode(address).ok().filter(|_| has_room)
     }
 }

@@ -137,10 +137,24 @@ impl Channel {
         _ = self.0.send(&*Encoding::Cbor.encode(message)).await;
     }
 
+    /// Leaves the sending to [`Channel::receive`]. Only one side may wait in `send`, or each could wait for the other.
+    pub(crate) fn post(&mut self, message: &impl Serialize) {
+        _ = self.0.start_send_unpin(&*Encoding::Cbor.encode(message));
+    }
+
+    /// Whether the other side has stopped reading.
+    pub(crate) fn is_backed_up(&self) -> bool {
+        self.0.write_buffer().len() > self.0.backpressure_boundary()
+    }
+
     /// `None` once the other side has gone. Safe to cancel.
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
         loop {
-            let frame = self.0.next().await?.ok()?;
+            let next = std::future::poll_fn(|context| {
+                _ = SinkExt::<&[u8]>::poll_flush_unpin(&mut self.0, context);
+                self.0.poll_next_unpin(context)
+            });
+            let frame = next.await?.ok()?;
             // One that does not decode is of a later release.
             if let Ok(message) = Encoding::Cbor.decode(&frame) {
                 return Some(message);

@@ -309,7 +309,7 @@ fn explain_flaws(outcomes: &[Outcome], has_streamed: bool) {
             "the job was over already, and not all of its output was kept".into()
         }
         Flaw::Gap if has_streamed => format!(
-            "it was printed while ctl could not read it, and a box waits only {} for that. An agent of 0.1.0 never does",
+            "its box has stopped keeping it for ctl: that happens after {} without contact, and when the action's `timeout` has passed",
             Span(HOLD)
         ),
         Flaw::Gap => "a result has only its start and its end; --follow shows all of it".into(),

@@ -177,7 +177,7 @@ impl Tracker {
                 _ = self.ctrl_c.recv() => {
                     let is_first = !std::mem::replace(&mut self.is_interrupted, true);
                     leave_at = None;
-                    if is_first && order.cancels_at_ctrl_c && self.cancel(flight).await {
+                    if is_first && order.cancels_at_ctrl_c && self.cancel(flight, order.past).await {
                         leave_at = Some(Instant::now() + cancel::PATIENCE);
                     }
                 }
@@ -194,23 +194,18 @@ impl Tracker {
     }
 
     /// False if that fails, or Ctrl-C is pressed again.
-    async fn cancel(&mut self, flight: &mut Flight<'_>) -> bool {
+    async fn cancel(&mut self, flight: &mut Flight<'_>, past: Past) -> bool {
         flight.on_cancelled();
-        let cancel_all = async {
-            for (agent, id) in flight.open() {
-                cancel::cancel(&mut self.caller, agent, id).await?;
-            }
-            anyhow::Ok(())
+        let Some((_, id)) = flight.open().next() else {
+            return false;
         };
+        let boxes: Vec<_> = flight.open().map(|(agent, _)| agent).collect();
+        let cancel_all = cancel::cancel(&mut self.caller, &boxes, id, past == Past::Fresh);
         let cancelled = tokio::select! {
             cancelled = cancel_all => cancelled,
             _ = self.ctrl_c.recv() => return false,
         };
-        let complain = |error: anyhow::Error| {
-            terminal::note(
-                report::render(&error.context("the job could not be cancelled")).trim_end(),
-            )
-        };
+        let complain = |error: anyhow::Error| terminal::note(report::render(&error).trim_end());
         cancelled.map_err(complain).is_ok()
     }
 

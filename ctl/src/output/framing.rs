@@ -29,9 +29,12 @@ impl Framing {
             // It may be half of a line end.
             Self::Raw => text.strip_suffix(b"\r").unwrap_or(text).len(),
             Self::Named(_) => {
-                let lines = text
+                // On a terminal a carriage return ends a line too, unless it is half of a line end.
+                let ends: &[u8] = if is_terminal(stream) { b"\r\n" } else { b"\n" };
+                let sure = text.strip_suffix(b"\r").unwrap_or(text);
+                let lines = sure
                     .iter()
-                    .rposition(|&byte| byte == b'\n')
+                    .rposition(|byte| ends.contains(byte))
                     .map_or(0, |at| at + 1);
                 if text.len() - lines > MAX_LINE_BYTES {
                     text.len()
@@ -49,7 +52,6 @@ impl Framing {
             Self::Named(width) => {
                 let prefix = format!("{agent:width$} | ");
                 let [stdout, stderr] = [(0, stdout), (1, stderr)].map(|(stream, output)| {
-                    // On a terminal a carriage return starts a line too.
                     if is_terminal(stream) {
                         prefixed(&prefix, terminal::harmless(&output).as_bytes())
                     } else {

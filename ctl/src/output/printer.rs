@@ -39,10 +39,10 @@ impl Printer {
         let shared = backlog.clone();
         std::thread::spawn(move || {
             for (bytes, print) in prints {
-                if let Err(failure) = print() {
-                    return shared.send_modify(|backlog| backlog.failure = Some(failure));
-                }
+                // After a failure the other stream may still work.
+                let failure = print().err();
                 shared.send_modify(|backlog| {
+                    backlog.failure = backlog.failure.take().or(failure);
                     backlog.prints -= 1;
                     backlog.bytes -= bytes;
                 });
@@ -71,9 +71,7 @@ impl Printer {
     /// Until all is written. As any write does, it ends the program if that has failed.
     pub(crate) async fn flush(&self) {
         let mut backlog = self.backlog();
-        let ended = backlog
-            .wait_for(|it| it.prints == 0 || it.has_failed())
-            .await;
+        let ended = backlog.wait_for(|it| it.prints == 0).await;
         if let Some(failure) = ended.as_ref().ok().and_then(|it| it.failure.as_ref()) {
             super::terminal::give_up(failure);
         }

@@ -1,6 +1,9 @@
 //! The verbs about jobs.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -32,7 +35,8 @@ pub(super) async fn list(
     }
     let sender = view(parts, login, filter.own);
     let wants_peek = filter.peek;
-    let found = parts.jobs.search(Search { sender, filter }).await;
+    let search = Search { sender, filter };
+    let found = parts.jobs.search(search.clone()).await;
     if found.is_err() {
         caught_up?;
     }
@@ -49,9 +53,33 @@ pub(super) async fn list(
         .find(is_running)
         .filter(|_| wants_peek)
     {
-        add_output_so_far(parts, job).await?;
+        // A box does not answer for a job that has just ended.
+        let number = job.number;
+        tokio::select! {
+            added = add_output_so_far(parts, job) => added?,
+            newer = once_over(parts, search, number) => return newer,
+        }
     }
     Ok(page)
+}
+
+/// What the search finds once this job is no longer running.
+async fn once_over(
+    parts: &Parts,
+    search: Search,
+    number: JobNumber,
+) -> Result<Page<Job, JobNumber>> {
+    loop {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let page = parts.jobs.search(search.clone()).await?;
+        if !page
+            .items
+            .iter()
+            .any(|job| job.number == number && job.reply.status == Status::Running)
+        {
+            return Ok(page);
+        }
+    }
 }
 
 /// Or else the reason why it cannot be had.

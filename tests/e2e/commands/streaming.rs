@@ -30,6 +30,28 @@ fn write_data(lab: &Lab, bytes: usize) -> Vec<u8> {
     data
 }
 
+/// A live message that claims to be about a command of `admin`.
+fn live(sender: &Sender, action: &str, payload: Vec<u8>) -> Publish {
+    let properties = [("roost-live", ""), ("roost-sender", "admin")];
+    let properties = PublishProperties {
+        content_type: Some("application/cbor".into()),
+        user_properties: properties
+            .map(|(key, value)| (key.into(), value.into()))
+            .into(),
+        ..Default::default()
+    };
+    Publish {
+        payload: payload.into(),
+        ..sender.command(action, "", properties)
+    }
+}
+
+fn peek() -> Vec<u8> {
+    Encoding::Cbor.encode(&Ask::Peek {
+        id: "7".parse().unwrap(),
+    })
+}
+
 /// A `ctl` whose pipe the test reads.
 struct Piped {
     ctl: Process,
@@ -241,25 +263,11 @@ fn a_live_message_reads_only_its_senders_output_and_carries_no_command_past_the_
     let pi1 = box_with(&lab, "pi1", "");
     lab.ctl("send pi1 hold n=secret --id 7 --detach").ok();
     wait_for_effects(&pi1, "secret");
-    let live = |sender: &mut Sender, payload: Vec<u8>| {
-        let properties = [("roost-live", ""), ("roost-sender", "admin")];
-        let properties = PublishProperties {
-            content_type: Some("application/cbor".into()),
-            user_properties: properties
-                .map(|(key, value)| (key.into(), value.into()))
-                .into(),
-            ..Default::default()
-        };
-        let publish = Publish {
-            payload: payload.into(),
-            ..sender.command("hold", "", properties)
-        };
-        sender.commands.publish(publish).reason
-    };
-    let peek = || {
-        Encoding::Cbor.encode(&Ask::Peek {
-            id: "7".parse().unwrap(),
-        })
+    let live = |sender: &mut Sender, payload| {
+        sender
+            .commands
+            .publish(live(sender, "hold", payload))
+            .reason
     };
     let mut bob = Sender::new(&lab.login("bob", "operator"));
     let mut admin = Sender::new(&lab.admin());
@@ -270,4 +278,23 @@ fn a_live_message_reads_only_its_senders_output_and_carries_no_command_past_the_
     let command =
         Encoding::Cbor.encode(&serde_json::json!({ "id": "8", "args": { "n": "hidden" } }));
     assert_eq!(live(&mut bob, command), PubAckReason::NotAuthorized);
+}
+
+#[test]
+fn a_flood_of_peeks_at_a_runner_that_is_held_up_does_not_keep_its_job_from_ending() {
+    let lab = Lab::start();
+    write_data(&lab, 200_000);
+    let config = "[actions.loud]\nrun = ['sh', '-c', 'cat ../data; cat ../data >&2; sh ../hold.sh a']\ndir = '$DIR'";
+    let pi1 = box_with(&lab, "pi1", config);
+    lab.ctl("send pi1 loud --id 7 --detach").ok();
+    wait_for_effects(&pi1, "a");
+    let mut admin = Sender::new(&lab.admin());
+    rustix::process::kill_process(pi1.runners()[0], Signal::STOP).unwrap();
+    for _ in 0..2_000 {
+        admin.commands.publish(live(&admin, "loud", peek()));
+    }
+    rustix::process::kill_process(pi1.runners()[0], Signal::CONT).unwrap();
+    drop(admin);
+    release(&pi1, "a");
+    lab.ctl("job 7 --wait").ok();
 }

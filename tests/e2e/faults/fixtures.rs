@@ -193,6 +193,25 @@ fn the_stores_of_format_1_open_whole() {
 }
 
 #[test]
+fn commands_that_had_started_under_format_1_get_their_true_endings_and_do_not_run_again() {
+    let lab = Lab::start();
+    let config = "actions.hold.run = ['touch', '$DIR/ran']\nactions.reboot = { run = ['touch', '$DIR/ran'], reboots = true }";
+    let mut pi1 = Agent::new(lab.path("pi1"), Some(lab.login("pi1", "agent")), config);
+    lab.write(
+        "pi1/journal.db",
+        include_bytes!("../../fixtures/started-format-1.journal"),
+    );
+    pi1.start();
+    lab.ctl("send pi1 hold --id held --wait 60s")
+        .exits(5)
+        .says("the agent stopped while it ran");
+    lab.ctl("send pi1 reboot --id rebooted --wait 60s")
+        .ok()
+        .says("the box has rebooted");
+    assert!(!pi1.dir.join("ran").exists());
+}
+
+#[test]
 fn the_stores_of_format_2_open_whole() {
     assert_whole(Path::new(concat!(
         env!("CARGO_MANIFEST_DIR"),

@@ -6,7 +6,7 @@ use roost_proto::{
     LoginName, Name, Topic, filter,
     needs::OPERATOR_VERBS,
     topic,
-    verbs::{Join, Verb},
+    verbs::{Files, Join, Verb},
 };
 
 use crate::{
@@ -137,7 +137,9 @@ impl Role {
     }
 
     fn may_be_granted(&self, verb: &Name) -> bool {
-        OPERATOR_VERBS.contains(&&**verb) || &**verb == Join::NAME || self.name == "admin"
+        OPERATOR_VERBS.contains(&&**verb)
+            || [Files::NAME, Join::NAME].contains(&&**verb)
+            || self.name == "admin"
     }
 
     /// Whether it is a role for the house: it leaves Roost's topics out, and has none of them back.

@@ -3,24 +3,35 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use roost_client::{Client, Options, Profile};
+use roost_client::{Awaited, Client, Options, Profile};
 use roost_host::files::Lock;
 use roost_proto::{Name, Vital, needs::Component};
 use tokio::{
-    sync::{oneshot, watch},
+    sync::{Mutex, mpsc, oneshot, watch},
     task::{JoinHandle, JoinSet},
 };
 
 use crate::{
     Config,
     dispatcher::{Dispatcher, Link},
+    errand::Errands,
     heartbeat::heart::{Health, Heart},
     intake::courier,
     journal::Journal,
+    upgrade::Candidate,
 };
 
 /// How many commands the broker sends ahead, which is also how many one fsync can take.
 const WINDOW: u16 = 64;
+
+/// What an errand needs of the program around the agent. Only a config that has [`Places::owner`](crate::Places) leads to one.
+#[derive(Debug)]
+pub enum Request {
+    /// Load the config, [pass it on](Agent::reload), and then drop this.
+    Reload(oneshot::Sender<()>),
+    /// Stop the agent, and make the [attempt](crate::upgrade::attempt).
+    Upgrade(Candidate),
+}
 
 /// A running agent, on the runtime that started it.
 #[derive(Debug)]
@@ -32,6 +43,7 @@ pub struct Agent {
     stop: oneshot::Sender<()>,
     dispatcher: JoinHandle<Option<Link>>,
     helpers: JoinSet<()>,
+    requests: Mutex<mpsc::Receiver<Request>>,
     _lock: Lock,
 }
 
@@ -69,6 +81,13 @@ impl Agent {
             health.clone(),
         ));
         let (stop, stopped) = oneshot::channel();
+        let (request, requests) = mpsc::channel(1);
+        let errands = Errands {
+            agent: name.clone(),
+            awaited: Awaited::new(client.clone()),
+            requests: request,
+            paths: Default::default(),
+        };
         let dispatcher = Dispatcher::new(
             name,
             journal,
@@ -78,6 +97,7 @@ impl Agent {
                 client: client.clone(),
                 events,
                 profile,
+                errands,
             }),
         );
         let dispatcher = tokio::spawn(dispatcher.run(async {
@@ -92,6 +112,7 @@ impl Agent {
             stop,
             dispatcher,
             helpers,
+            requests: requests.into(),
             _lock: lock,
         })
     }
@@ -99,6 +120,11 @@ impl Agent {
     /// Takes a new config's actions, heartbeat and courier. Running actions go on as they were started.
     pub fn reload(&self, config: Config) {
         self.config.send_replace(Arc::new(config));
+    }
+
+    /// Safe to cancel.
+    pub async fn next_request(&self) -> Option<Request> {
+        self.requests.lock().await.recv().await
     }
 
     /// Whether the broker has let it in, at present.

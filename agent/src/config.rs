@@ -1,38 +1,31 @@
-//! The box's own config, which is the only list of what may run on it.
+//! The box's own config, which is the only list of what may run on it, and what its owner has pushed.
 
+pub(crate) mod files;
+mod part;
 mod ready;
 pub(crate) mod sources;
 
 use std::{
     collections::BTreeMap,
-    mem::take,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use roost_client::Profile;
-use roost_host::{
-    files,
-    report::{self, Hinted},
-    settings,
-};
-use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, builtin};
+use roost_host::report::{self, Hinted};
+use roost_proto::{ActionInfo, DEFAULT_INTERVAL, Name, errand::MAX_CONFIG_BYTES, owner::OwnerKey};
 use roost_text::time::Span;
-use serde::Deserialize;
 
-use self::{ready::Choice, sources::Sources};
-use crate::{
-    run::{action::Action, launch::Runners},
-    wake::Sleeper,
-};
+pub use self::sources::Places;
+use self::{files::Files, part::Part, sources::Sources};
+use crate::run::{action::Action, launch::Runners};
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
 const CHECK_HINT: &str = "correct it; `roost-agent --check` tries a config without starting";
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// For a box that has not joined with a token. `ROOST_URL` overrides it.
     pub url: Option<Profile>,
@@ -41,33 +34,18 @@ pub struct Config {
     pub(crate) courier: Vec<PathBuf>,
     /// Where to look for a join token, beside the usual places.
     pub join_file: Option<PathBuf>,
+    /// As the box's own file gives it. A token may have given one instead.
+    pub(crate) owner_key: Option<OwnerKey>,
     pub(crate) actions: BTreeMap<Name, Action>,
-    /// These four become actions as the config is loaded.
-    #[serde(rename = "use")]
-    sets: Vec<String>,
-    units: Vec<String>,
-    containers: Vec<String>,
-    wake: BTreeMap<Name, Sleeper>,
+    pub(crate) files: Files,
     /// Why the file cannot be used. No action runs meanwhile.
-    #[serde(skip)]
     pub(crate) mistake: Option<String>,
     /// What else the box's owner should hear about the file. It goes into the heartbeat.
-    #[serde(skip)]
     pub notices: Vec<String>,
-    #[serde(skip)]
     pub runners: Runners,
-}
-
-/// A file in `agent.d`.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct DropIn {
-    #[serde(rename = "use")]
-    sets: Vec<String>,
-    units: Vec<String>,
-    containers: Vec<String>,
-    wake: BTreeMap<Name, Sleeper>,
-    actions: BTreeMap<Name, Action>,
+    pub places: Places,
+    /// The name that the box has joined under, whatever the broker has called it since.
+    pub joined_as: Option<Name>,
 }
 
 impl Default for Config {
@@ -77,14 +55,14 @@ impl Default for Config {
             heartbeat: Span(DEFAULT_INTERVAL),
             courier: Vec::new(),
             join_file: None,
+            owner_key: None,
             actions: BTreeMap::new(),
-            sets: Vec::new(),
-            units: Vec::new(),
-            containers: Vec::new(),
-            wake: BTreeMap::new(),
+            files: Files::default(),
             mistake: None,
             notices: Vec::new(),
             runners: Runners::default(),
+            places: Places::default(),
+            joined_as: None,
         }
     }
 }
@@ -92,55 +70,91 @@ impl Default for Config {
 impl Config {
     /// With `agent.d/*.toml` beside it. With no file, the box has the built-in actions only.
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else {
-            return Ok(Self::default());
-        };
-        let sources = Sources::read(path, |_| Ok(()))?;
-        Self::of(&sources).with_context(|| format!("cannot use the config file {}", path.display()))
+        Self::load_from(Places {
+            config: path.map(Into::into),
+            ..Places::default()
+        })
     }
 
+    /// The same, with what the owner has pushed.
+    pub fn load_from(places: Places) -> Result<Self> {
+        let sources = Sources::read(&places, |_| Ok(()))?;
+        let path = places
+            .config
+            .as_deref()
+            .unwrap_or(Path::new(""))
+            .display()
+            .to_string();
+        let config =
+            Self::of(&sources).with_context(|| format!("cannot use the config file {path}"))?;
+        Ok(Self { places, ..config })
+    }
+
+    /// Fails if no box could take this as its pushed config.
+    pub fn check_pushed(text: &str) -> Result<()> {
+        Self::of_own_and_pushed(&Sources::default(), Some(text)).map(drop)
+    }
+
+    /// A pushed config that no longer loads is left out, so that another can be pushed.
     pub(crate) fn of(sources: &Sources) -> Result<Self> {
-        let mut config: Self = settings::parse(&sources.main).hint(settings::HINT)?;
-        let mut choice = Choice {
-            sets: take(&mut config.sets),
-            units: take(&mut config.units),
-            containers: take(&mut config.containers),
-            wake: take(&mut config.wake),
+        let mut own = Self::of_own_and_pushed(sources, None)?;
+        let pushed = sources
+            .trust
+            .as_ref()
+            .map(|trust| trust.config_for(own.owner_key.as_ref()));
+        let failure = match pushed {
+            Ok(None) => return Ok(own),
+            Ok(text) => match Self::of_own_and_pushed(sources, text) {
+                Ok(config) => return Ok(config),
+                Err(error) => Self::cause_of(&error.context("")),
+            },
+            Err(unreadable) => unreadable.clone(),
         };
-        check_actions(&config.actions).hint(CHECK_HINT)?;
+        own.notices
+            .push(format!("its pushed config is not in force: {failure}"));
+        Ok(own)
+    }
+
+    pub(crate) fn of_own_and_pushed(sources: &Sources, pushed: Option<&str>) -> Result<Self> {
+        let mut own = Part::parse(&sources.main)?;
         for (file, text) in &sources.drop_ins {
-            config
-                .add_drop_in(text, &mut choice)
+            Part::parse(text)
+                .and_then(|drop_in| own.add_drop_in(drop_in))
                 .with_context(|| format!("in {file}"))?;
         }
-        for (name, action) in choice.actions().hint(CHECK_HINT)? {
-            config.actions.entry(name).or_insert(action);
+        if let Some(text) = pushed {
+            ensure!(
+                text.len() as u64 <= MAX_CONFIG_BYTES,
+                "a pushed config has at most {} KiB",
+                MAX_CONFIG_BYTES >> 10
+            );
+            own.add_pushed(Part::parse(text)?)?;
         }
-        config.check().hint(CHECK_HINT)?;
-        Ok(config)
+        Self::of_part(own).hint(CHECK_HINT)
     }
 
-    fn add_drop_in(&mut self, text: &str, choice: &mut Choice) -> Result<()> {
-        let drop_in: DropIn = settings::parse(text).hint(settings::HINT)?;
-        check_actions(&drop_in.actions).hint(CHECK_HINT)?;
-        choice.sets.extend(drop_in.sets);
-        choice.units.extend(drop_in.units);
-        choice.containers.extend(drop_in.containers);
-        add_new(&mut choice.wake, drop_in.wake, "the machine")?;
-        add_new(&mut self.actions, drop_in.actions, "the action")
+    fn of_part(mut part: Part) -> Result<Self> {
+        part.add_ready_made()?;
+        let config = Self {
+            url: part.url,
+            heartbeat: part.heartbeat.unwrap_or(Span(DEFAULT_INTERVAL)),
+            courier: part.courier.unwrap_or_default(),
+            join_file: part.join_file,
+            owner_key: part.owner_key,
+            actions: part.actions,
+            files: part.files,
+            ..Self::default()
+        };
+        config.check()?;
+        Ok(config)
     }
 
     /// What can be had from a file that does not load: no actions, and each setting whose own line is right.
     /// The box then stays within reach, and says what is wrong.
     pub fn salvage(path: Option<&Path>, error: &anyhow::Error) -> Self {
         let text = path
-            .and_then(|path| files::read_text(path).ok())
+            .and_then(|path| roost_host::files::read_text(path).ok())
             .unwrap_or_default();
-        let usable = |text: &str| {
-            settings::parse::<Self>(text)
-                .ok()
-                .filter(|config| config.check().is_ok())
-        };
         let mut config = Self::default();
         let mut kept = String::new();
         let top_level = text
@@ -151,7 +165,7 @@ impl Config {
             .take(32)
         {
             let tried = format!("{kept}{line}\n");
-            if let Some(better) = usable(&tried) {
+            if let Ok(better) = Part::parse(&tried).and_then(Self::of_part) {
                 config = better;
                 kept = tried;
             }
@@ -162,6 +176,7 @@ impl Config {
         );
         Self {
             actions: BTreeMap::new(),
+            files: Files::default(),
             mistake: Some(mistake),
             ..config
         }
@@ -199,7 +214,6 @@ impl Config {
             self.actions.len() <= MAX_ACTIONS,
             "a box has at most {MAX_ACTIONS} actions"
         );
-
         let described = roost_proto::Encoding::Json.encode(&self.describe()).len();
         ensure!(
             described <= roost_proto::HEAD_BYTES,
@@ -214,26 +228,4 @@ impl Config {
             .map(|(name, action)| (name.clone(), action.describe()))
             .collect()
     }
-}
-
-fn check_actions(actions: &BTreeMap<Name, Action>) -> Result<()> {
-    for (name, action) in actions {
-        name.check_unreserved()?;
-        ensure!(
-            !builtin::ALL.contains(&&**name),
-            "`{name}` is built in; give your action another name"
-        );
-        action
-            .check()
-            .with_context(|| format!("in actions.{name}"))?;
-    }
-    Ok(())
-}
-
-fn add_new<T>(known: &mut BTreeMap<Name, T>, more: BTreeMap<Name, T>, kind: &str) -> Result<()> {
-    for (name, value) in more {
-        let earlier = known.insert(name.clone(), value);
-        ensure!(earlier.is_none(), "{kind} `{name}` is there a second time");
-    }
-    Ok(())
 }

@@ -5,15 +5,16 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use anyhow::Result;
 use roost_client::{Client, Event, Events, Failure, Incoming, Message, Profile, Receipt};
 use roost_host::report;
-use roost_proto::{Digest, Encoding, Name, Reply, Topic, live::Answer, property};
+use roost_proto::{Digest, Encoding, Name, Reply, Route, Topic, live::Answer, property};
 use roost_text::quoted;
 use tokio::{
-    sync::{oneshot, watch},
+    sync::{Mutex, oneshot, watch},
     time::{Instant, interval, sleep_until},
 };
 
 use crate::{
     Config, Runners,
+    errand::{Errands, needs_content},
     heartbeat::heart::Health,
     intake::{arrival::Arrival, deadline::Clock, question::Question},
     journal::{Admission, Effects, Journal, Login, Seq, Step},
@@ -36,6 +37,7 @@ pub(crate) struct Link {
     pub(crate) client: Client,
     pub(crate) events: Events,
     pub(crate) profile: Profile,
+    pub(crate) errands: Errands,
 }
 
 pub(crate) struct Dispatcher {
@@ -57,6 +59,7 @@ pub(crate) struct Dispatcher {
     /// A step is due at the next tick.
     waiting: bool,
     running: RunningActions,
+    comparing: Arc<Mutex<()>>,
     /// The latest kinds of failure in this outage, which have been logged.
     failures: VecDeque<Failure>,
 }
@@ -93,7 +96,7 @@ impl Dispatcher {
             is_subscribed: false,
             running: RunningActions::new(
                 journal.runs.clone(),
-                link.as_ref().map(|link| link.client.clone()),
+                link.as_ref().map(|link| link.errands.clone()),
             ),
             journal,
             config,
@@ -105,6 +108,7 @@ impl Dispatcher {
             step_due: true,
             waiting: false,
             failures: VecDeque::new(),
+            comparing: Arc::default(),
         }
     }
 
@@ -122,7 +126,7 @@ impl Dispatcher {
             let stopping = !self.next.may_start;
             let overdue = abandon_at.is_some_and(|at| at <= Instant::now());
             let is_done = match abandon_at {
-                Some(_) => self.running.are_all_rebooting(),
+                Some(_) => self.running.can_all_be_left(),
                 None => self.running.count() == 0,
             };
             if stopping && (overdue || is_done && self.outbox.as_ref().is_none_or(Outbox::is_idle))
@@ -226,9 +230,7 @@ impl Dispatcher {
         self.note_admission();
         match Topic::parse(&message.topic) {
             Some(Topic::Command(route)) if route.agent == self.next.agent && message.is_live() => {
-                if let Some(question) = Question::read(route, &message) {
-                    self.running.ask(question);
-                }
+                self.on_live(route, &message)
             }
             Some(Topic::Command(route))
                 if route.agent == self.next.agent && self.next.arrivals.len() < MAX_UNJOURNALED =>
@@ -261,6 +263,35 @@ impl Dispatcher {
             self.next.anchor || !self.next.arrivals.is_empty() || !self.receipts.is_empty();
     }
 
+    fn on_live(&mut self, route: Route, message: &Message) {
+        let Some(Link {
+            client, errands, ..
+        }) = &self.link
+        else {
+            return;
+        };
+        if route.sender.is_fleet() && errands.awaited.deliver(message) {
+            return;
+        }
+        let Some(question) = Question::read(route, message) else {
+            return;
+        };
+        let Some(put) = question.put().cloned() else {
+            return self.running.ask(question);
+        };
+        let (client, config) = (client.clone(), self.config.borrow().clone());
+        let turn = self.comparing.clone().try_lock_owned();
+        tokio::spawn(async move {
+            // It reads the whole file, so only one at a time.
+            let needs_content = turn.is_err() || needs_content(&config, put).await;
+            client.announce(
+                question
+                    .answer_to
+                    .live_message(&Answer::Compared { needs_content }),
+            );
+        });
+    }
+
     fn note_admission(&mut self) {
         if let (Some(Link { client, .. }), Some(login)) = (&self.link, &mut self.next.login)
             && client.is_admitted()
@@ -288,6 +319,14 @@ impl Dispatcher {
             News::Sign(seq, Sign::Output(piece, done)) => self.pass_on_output(seq, *piece, done),
             News::Sign(_, Sign::Printed(printed, to, done)) => {
                 self.send_large(vec![to.live_message(&Answer::Printed(printed))], done)
+            }
+            News::Sign(seq, Sign::Moved { bytes, of }) => {
+                if let Some((link, running)) = self.link.as_ref().zip(self.running.get(seq)) {
+                    for follower in running.watchers.iter().filter(|it| it.follow.is_some()) {
+                        link.client
+                            .announce(follower.live_message(&Answer::Moved { bytes, of }));
+                    }
+                }
             }
             News::Sign(_, Sign::Rebooting) => {}
             News::Ended(seq, outcome) => {
@@ -433,7 +472,7 @@ impl Dispatcher {
             self.acknowledge();
         }
         for start in starts {
-            self.running.start(start, self.next.config.runners);
+            self.running.start(start, self.next.config.clone());
         }
         self.running.release_ended();
         if has_recovered {

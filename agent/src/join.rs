@@ -14,11 +14,13 @@ use roost_proto::Token;
 use crate::Config;
 
 const LOGIN_FILE: &str = "login.toml";
+/// Under the package it is not believed, and root keeps its own.
+pub const OWNER_DIR: &str = "owner";
 pub(crate) const COURIER_KEY_FILE: &str = "courier.key";
 /// Raspberry Pi OS mounts its boot partition at the first, and most others at the second.
 const BOOT_DIRS: [&str; 2] = ["/boot/firmware", "/boot"];
 /// Notepad adds the second `.txt`, and Windows hides it.
-const JOIN_FILES: [&str; 2] = ["roost-join.txt", "roost-join.txt.txt"];
+pub(crate) const JOIN_FILES: [&str; 2] = ["roost-join.txt", "roost-join.txt.txt"];
 /// The longest pause between tries while the broker cannot be reached.
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// A refusal seldom passes, and each try is a line in the broker's log.
@@ -57,9 +59,12 @@ pub async fn join(data: &Path, token: &Token) -> Result<Profile> {
     files::create_dir(data)?;
     let offer = KeyOffer::generate();
     let public = offer.public();
-    let save_key = |theirs: Option<_>| match theirs {
-        Some(theirs) => files::write(&data.join(COURIER_KEY_FILE), offer.agree(&theirs)?.0),
-        None => Ok(()),
+    let save_key = |theirs: Option<_>| {
+        crate::keep_owner_of(token, &data.join(OWNER_DIR))?;
+        match theirs {
+            Some(theirs) => files::write(&data.join(COURIER_KEY_FILE), offer.agree(&theirs)?.0),
+            None => Ok(()),
+        }
     };
     roost_client::join(token, &data.join(LOGIN_FILE), Some(public), save_key).await
 }

@@ -15,10 +15,11 @@ mod stored_reply;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use anyhow::Result;
 use roost_courier::PackedCommand;
+use roost_host::files;
 use roost_proto::{Digest, Reply};
 use roost_store::db::{self, Cached, Columns, Db, Format};
 
@@ -42,6 +43,33 @@ const FORMAT: Format = Format {
                Never put back an older copy: it could run commands again",
 };
 
+const FILE: &str = "journal.db";
+
+/// Only while no agent runs. The copy appears whole or not at all.
+pub(crate) fn copy(data: &Path, copy: &Path) -> Result<()> {
+    let draft = copy.with_added_extension("part");
+    for old in [copy, &draft] {
+        _ = fs::remove_file(old);
+    }
+    db::back_up(&data.join(FILE), &draft).inspect_err(|_| _ = fs::remove_file(&draft))?;
+    fs::rename(draft, copy)?;
+    Ok(files::sync_parent(copy)?)
+}
+
+/// Only if no command has been taken since the copy was made. Safe to repeat.
+pub(crate) fn put_back(data: &Path, copy: &Path) -> Result<()> {
+    if !copy.try_exists()? {
+        return Ok(());
+    }
+    for log in ["wal", "shm"].map(|suffix| data.join(format!("{FILE}-{suffix}"))) {
+        if log.try_exists()? {
+            files::remove(&log)?;
+        }
+    }
+    fs::rename(copy, data.join(FILE))?;
+    Ok(files::sync_parent(copy)?)
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Journal {
     db: Db,
@@ -53,7 +81,7 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub(crate) async fn open(data: &Path) -> Result<Self> {
-        let db = Db::open(&data.join("journal.db"), FORMAT)?;
+        let db = Db::open(&data.join(FILE), FORMAT)?;
         let read = |db: &mut rusqlite::Connection| {
             db.execute_batch("PRAGMA cache_size = -256")?;
             Ok(db.query_row("SELECT id, age FROM journal", [], |row| row.try_into())?)

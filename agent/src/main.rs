@@ -6,7 +6,8 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use roost_agent::{Authority, Sleeper, join, renamed};
+use roost_agent::{Authority, Places, Sleeper, join, renamed, upgrade};
+use roost_client::Profile;
 use roost_host::report::{self, Hinted};
 use roost_program::{
     manual::Page,
@@ -50,6 +51,12 @@ struct Cli {
     /// Check the system's config as root, and keep a copy for runners
     #[arg(long, hide = true, exclusive = true)]
     keep_config: bool,
+    /// Note, as root, the owner that the token on standard input names
+    #[arg(long, hide = true, exclusive = true)]
+    keep_owner: bool,
+    /// The old agent starts a new one so before it installs that. Every release must take this, with --data and --config
+    #[arg(long, hide = true)]
+    trial: bool,
     /// The ready-made action `wake` starts it so
     #[arg(long, hide = true, exclusive = true)]
     wake: Option<Sleeper>,
@@ -57,6 +64,17 @@ struct Cli {
 
 fn main() -> ExitCode {
     report::exit(block_on(run(Cli::parse())))
+}
+
+/// Under the package only root can say who the owner is. The join itself reports a token that cannot be read.
+fn keep_owner_for_package(token: &str) -> Result<()> {
+    let dir = Places::of_package()
+        .owner
+        .filter(|dir| dir.exists() && rustix::process::geteuid().is_root());
+    match token.parse().ok().zip(dir) {
+        Some((token, dir)) => roost_agent::keep_owner_of(&token, &dir),
+        None => Ok(()),
+    }
 }
 
 async fn run(cli: Cli) -> Result<()> {
@@ -75,6 +93,16 @@ async fn run(cli: Cli) -> Result<()> {
     if let Some(sleeper) = cli.wake {
         return sleeper.wake();
     }
+    if cli.keep_owner {
+        return keep_owner_for_package(&std::io::read_to_string(std::io::stdin())?);
+    }
+    if let Some(token) = cli
+        .join
+        .as_ref()
+        .filter(|_| cli.data.is_none() || cli.data == Places::of_package().data)
+    {
+        keep_owner_for_package(token)?;
+    }
     init_logging()?;
     let home = Home::find(cli.data, cli.config, cli.join.is_some())?;
     if cli.check {
@@ -84,6 +112,11 @@ async fn run(cli: Cli) -> Result<()> {
             roost_text::listed(config.describe().keys().map(|name| &**name))
         );
         return Ok(());
+    }
+    if cli.trial {
+        home.load_config()?;
+        let login = Profile::from_environment()?.context("a trial needs ROOST_URL")?;
+        return upgrade::trial(&home.data, login).await;
     }
     if let Some(drive) = cli.courier {
         let config = home.load_config()?;

@@ -5,7 +5,6 @@ mod follow;
 pub(crate) mod launch;
 pub(crate) mod orphan;
 pub(crate) mod outcome;
-mod pace;
 mod readers;
 pub(crate) mod running;
 pub(crate) mod runs;

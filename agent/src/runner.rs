@@ -18,8 +18,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use roost_program::service::{Asked, Signals};
+use anyhow::{Context, Result, bail};
+use roost_program::service::Signals;
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -33,7 +33,10 @@ use self::{
     talk::Talk,
     wire::{Channel, Handover, Launch},
 };
-pub(crate) use self::{process::inherited_env, supervise::cancelled};
+pub(crate) use self::{
+    process::{as_user, inherited_env},
+    supervise::cancelled,
+};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -42,7 +45,7 @@ pub async fn run_as_program(authority: Authority) -> Result<()> {
     // A signal to the agent's group, as from its terminal, is not for its actions.
     _ = rustix::process::setsid();
     let mut signals = Signals::listen()?;
-    let stop = async { while signals.next().await != Asked::Stop {} };
+    let stop = signals.until_stop();
     let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
     run(socket.into(), authority, stop).await
 }
@@ -53,10 +56,28 @@ pub(crate) async fn run(
     authority: Authority,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let (mut channel, Handover { listener, record }) = Channel::accept(socket).await?;
+    // The agent sends it before it does anything else.
+    let (wanted, mut fds) = wire::receive_first_byte(&socket)?;
+    match (wanted, authority) {
+        (wire::ACTION, _) => {}
+        (wire::TASK, Authority::SystemConfig) => {
+            return crate::privileged::answer(&socket, fds.pop().map(Into::into));
+        }
+        _ => bail!("the agent speaks another format"),
+    }
+    let (
+        mut channel,
+        Handover {
+            listener,
+            record,
+            input,
+        },
+    ) = Channel::accept(socket, fds)?;
     let launch: Launch = channel.receive().await.context("the agent has gone")?;
     let progress = watch::Sender::new(Progress::new(launch.awaits_reader));
-    let program = authority.program_for(launch, channel.peers_uid()?);
+    let program = authority
+        .program_for(launch, input.is_some(), channel.peers_uid()?)
+        .map(|program| (program, input));
     let cancel = watch::Sender::new(false);
     let mut stop = std::pin::pin!(stop);
     let mut is_stopped = false;

@@ -8,10 +8,24 @@ pub(crate) fn read(path: &str) -> Option<String> {
         .map(|text| text.trim().to_owned())
 }
 
-pub(crate) fn facts() -> BTreeMap<String, String> {
+/// As `packaging/static-agent` names them. The kernel's own name would be wrong for a 32-bit system on a 64-bit Pi.
+fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "arm" if cfg!(target_feature = "v7") => "armv7",
+        "arm" => "armv6",
+        other => other,
+    }
+}
+
+pub(crate) fn facts(is_packaged: bool) -> BTreeMap<String, String> {
+    let kind = if is_packaged { " package" } else { "" };
     let uname = rustix::system::uname();
     let release = read("/etc/os-release").unwrap_or_default();
     let facts = [
+        (
+            roost_proto::Info::BUILD,
+            Some(format!("{}{kind}", architecture())),
+        ),
         ("host", Some(roost_host::host_name())),
         (
             "os",

@@ -61,8 +61,12 @@ impl Commands {
     }
 
     /// The reply to a command of a removed login is not for a new login of that name.
-    fn route_reply(&self, publication: &mut Publication) -> Routing {
+    fn route_other(&self, publication: &mut Publication) -> Routing {
         let message = &publication.message;
+        if message.topic.starts_with(topic::FILE_REQUESTS) {
+            publication.qos = QoS::AtMostOnce;
+            return Routing::Bulk;
+        }
         let Some(sender) = topic::reply_recipient(&message.topic) else {
             return Routing::Plain;
         };
@@ -75,6 +79,8 @@ impl Commands {
             Routing::HiddenFrom(sender.into())
         } else if is_live && *sender != *Name::fleet() {
             Routing::HiddenFrom(Name::fleet().to_string())
+        } else if is_live {
+            Routing::Bulk
         } else {
             Routing::Plain
         }
@@ -85,9 +91,9 @@ impl Commands {
         let message = &publication.message;
         let is_ask = message.size() <= live::MAX_ASK_BYTES
             && Encoding::Cbor.decode::<live::Ask>(&message.payload).is_ok();
-        if !is_ask {
-            let reason =
-                "a live message to a box is `read`, `leave` or `peek`, in CBOR, of at most 2 KiB";
+        // The fleet service also sends pieces of files.
+        if !is_ask && !route.sender.is_fleet() {
+            let reason = "a live message to a box is `read`, `leave`, `peek` or `compare`, in CBOR, of at most 8 KiB";
             return Err(Fault::new(Code::NotAuthorized, reason));
         }
         let incarnation = self.incarnation_of(&route.sender);
@@ -145,7 +151,7 @@ impl Policy for Commands {
 
     fn admit(&self, publication: &mut Publication, now: &Now) -> Result<Routing, Fault> {
         if topic::addressee(&publication.message.topic).is_none() {
-            return Ok(self.route_reply(publication));
+            return Ok(self.route_other(publication));
         }
         let Some(route) = route_of(&publication.message.topic) else {
             let reason = "a command's topic is roost/cmd/<agent>/<action>/<sender>, in lower case";

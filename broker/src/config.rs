@@ -41,6 +41,8 @@ pub struct Config {
     pub limits: Limits,
     #[cfg(feature = "fleet")]
     pub history: roost_fleet::Retention,
+    #[cfg(feature = "fleet")]
+    pub files: roost_fleet::FileLimits,
 }
 
 impl Default for Config {
@@ -59,6 +61,8 @@ impl Default for Config {
             limits: Limits::default(),
             #[cfg(feature = "fleet")]
             history: roost_fleet::Retention::default(),
+            #[cfg(feature = "fleet")]
+            files: roost_fleet::FileLimits::default(),
         }
     }
 }

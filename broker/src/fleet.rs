@@ -97,6 +97,7 @@ impl Launch {
                 .collect::<Result<_, _>>()?,
             verifier,
             retention: config.history,
+            files: config.files,
             was_copied,
         })
         .await?;

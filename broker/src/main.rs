@@ -127,6 +127,7 @@ async fn run(cli: Cli) -> Result<()> {
                 rules,
                 web,
                 history,
+                files,
                 ..
             } = config;
             let web = web.bind("--web")?;
@@ -137,6 +138,7 @@ async fn run(cli: Cli) -> Result<()> {
                 logins,
                 web,
                 retention: history,
+                files,
             }
             .run()
             .await

@@ -10,6 +10,7 @@ use roost_proto::{
     needs::Component,
     verbs::{Answer, Verb},
 };
+use serde::de::DeserializeOwned;
 
 use crate::{
     Accepted, Client, Connected, Event, Events, Failure, Incoming, Message, Options, Profile,
@@ -78,6 +79,24 @@ impl From<Unanswered> for anyhow::Error {
     fn from(unanswered: Unanswered) -> Self {
         unanswered.report
     }
+}
+
+/// Reads what the fleet service has answered.
+pub fn read_answer<T: DeserializeOwned>(answer: &Message) -> Result<T, Unanswered> {
+    let (kind, hint) = match answer.encoding().decode(&answer.payload) {
+        Ok(Answer::Ok(answer)) => return Ok(answer),
+        Ok(Answer::Error {
+            cause,
+            hint,
+            failed: true,
+        }) => (AskError::Failed(cause), hint),
+        Ok(Answer::Error { cause, hint, .. }) => (AskError::Declined(cause), hint),
+        Err(unreadable) => (AskError::Failed(unreadable.to_string()), None),
+    };
+    Err(match hint {
+        Some(hint) => kind.alone().hint(hint),
+        None => kind.alone(),
+    })
 }
 
 #[derive(Debug)]
@@ -197,20 +216,7 @@ impl Caller {
             return Err(AskError::NoAnswer.alone().hint(hint));
         };
         let answer = answer?;
-        let (kind, hint) = match answer.encoding().decode(&answer.payload) {
-            Ok(Answer::Ok(answer)) => return Ok(answer),
-            Ok(Answer::Error {
-                cause,
-                hint,
-                failed: true,
-            }) => (AskError::Failed(cause), hint),
-            Ok(Answer::Error { cause, hint, .. }) => (AskError::Declined(cause), hint),
-            Err(unreadable) => (AskError::Failed(unreadable.to_string()), None),
-        };
-        Err(match hint {
-            Some(hint) => kind.alone().hint(hint),
-            None => kind.alone(),
-        })
+        read_answer(&answer)
     }
 
     async fn exchange(&mut self, request: Message) -> Result<Message, Unanswered> {
@@ -254,6 +260,8 @@ impl Caller {
                     {
                         return Ok(message);
                     }
+                    // It may be a piece of a file, for another `ctl` of this login.
+                    Event::Message(incoming) if incoming.message.is_live() => {}
                     Event::Message(_) if self.set_aside.len() >= MAX_SET_ASIDE => {}
                     other => self.set_aside.push_back(other),
                 }

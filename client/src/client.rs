@@ -123,9 +123,12 @@ impl Client {
         async { answered.await.is_ok() }
     }
 
-    /// The largest packet that the broker takes, while there is a connection.
-    pub fn max_packet(&self) -> Option<usize> {
-        Some(self.link()?.granted.max_packet() as usize)
+    /// How much data fits a packet to this broker, with room for the rest of one of Roost's messages.
+    pub fn max_payload(&self) -> usize {
+        let max_packet = self
+            .link()
+            .map_or(u32::MAX, |link| link.granted.max_packet()) as usize;
+        max_packet.saturating_sub(2_048).max(max_packet / 2)
     }
 
     fn link(&self) -> Option<Arc<Link>> {

@@ -18,6 +18,7 @@
 //! # Ok(()) }
 //! ```
 
+mod awaited;
 mod backoff;
 mod caller;
 mod client;
@@ -36,7 +37,8 @@ mod outgoing;
 mod profile;
 pub mod tls;
 
-pub use caller::{AskError, Caller, Unanswered};
+pub use awaited::Awaited;
+pub use caller::{AskError, Caller, Unanswered, read_answer};
 pub use client::{Client, Events};
 pub use event::{Event, Incoming, Receipt};
 pub use failure::Failure;

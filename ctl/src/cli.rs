@@ -37,6 +37,18 @@ pub(crate) struct Cli {
 pub(crate) enum Task {
     /// Run an action on boxes, now or when they come back
     Send(Send),
+    /// Copy a file to boxes, now or when they come back
+    Put(Put),
+    /// Copy a file from a box
+    Get(Get),
+    /// Make or show the owner's key, which signs configs and upgrades
+    #[command(subcommand)]
+    Key(KeyTask),
+    /// Give boxes actions and settings
+    #[command(subcommand)]
+    Config(ConfigTask),
+    /// Replace the agent on boxes. One that fails goes back by itself
+    Upgrade(Upgrade),
     /// List the boxes
     Agents {
         /// Only these: names, globs and @tags, with commas between
@@ -109,6 +121,97 @@ pub(crate) struct Send {
     pub(crate) action: Name,
     #[arg(value_name = "KEY=VALUE")]
     pub(crate) args: Vec<String>,
+    /// Give the action this program's standard input. It does not enter the history
+    #[arg(long)]
+    pub(crate) stdin: bool,
+    /// Show all output as it comes, each line behind its box's name. Ctrl-C then cancels
+    #[arg(long, short, conflicts_with = "detach")]
+    pub(crate) follow: bool,
+    #[command(flatten)]
+    pub(crate) job: JobOptions,
+    #[command(flatten)]
+    pub(crate) batches: Batches,
+}
+
+#[derive(Args)]
+pub(crate) struct Put {
+    /// Names, globs and @tags, with commas between
+    pub(crate) target: String,
+    /// The file here, or - for the standard input
+    pub(crate) local: PathBuf,
+    /// Its path on the boxes, which must list that under [files]. With a / at the end it keeps its name
+    pub(crate) remote: String,
+    #[command(flatten)]
+    pub(crate) job: JobOptions,
+    #[command(flatten)]
+    pub(crate) batches: Batches,
+}
+
+#[derive(Args)]
+pub(crate) struct Get {
+    #[arg(value_name = "BOX")]
+    pub(crate) agent: Name,
+    /// The file's path on the box, which must list that under [files]
+    pub(crate) remote: String,
+    /// A file or a directory here, or - for the standard output
+    pub(crate) local: PathBuf,
+    #[command(flatten)]
+    pub(crate) job: JobOptions,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum KeyTask {
+    /// Make ~/.config/roost/owner.key
+    New,
+    /// Print the line that makes a box trust that key
+    Show,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ConfigTask {
+    /// Replace what has been pushed to boxes. It adds to each box's own config
+    Push {
+        /// Names, globs and @tags, with commas between
+        target: String,
+        file: PathBuf,
+        /// The name that the box had before you renamed it. It is needed once
+        #[arg(long, value_name = "NAME")]
+        was: Option<Name>,
+        #[command(flatten)]
+        job: JobOptions,
+        #[command(flatten)]
+        batches: Batches,
+    },
+    /// Print what has been pushed to a box
+    Show {
+        #[arg(value_name = "BOX")]
+        agent: Name,
+        /// The name that the box had before you renamed it
+        #[arg(long, value_name = "NAME")]
+        was: Option<Name>,
+        #[command(flatten)]
+        job: JobOptions,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Upgrade {
+    /// Names, globs and @tags, with commas between
+    pub(crate) target: String,
+    /// A directory of builds, or one file for all boxes [default: /usr/share/roost/agents, else ctl's own directory]
+    #[arg(long, value_name = "PATH")]
+    pub(crate) from: Option<PathBuf>,
+    /// The name that the box had before you renamed it. It is needed once
+    #[arg(long, value_name = "NAME")]
+    pub(crate) was: Option<Name>,
+    #[command(flatten)]
+    pub(crate) job: JobOptions,
+    #[command(flatten)]
+    pub(crate) batches: Batches,
+}
+
+#[derive(Args)]
+pub(crate) struct JobOptions {
     /// Sending again under the same id never runs it again [default: random]
     #[arg(long)]
     pub(crate) id: Option<CommandId>,
@@ -119,17 +222,18 @@ pub(crate) struct Send {
     #[arg(long, value_name = "DURATION")]
     pub(crate) wait: Option<Span>,
     /// Return once the broker has stored it
-    #[arg(long, conflicts_with_all = ["wait", "batch", "follow"])]
+    #[arg(long, conflicts_with = "wait")]
     pub(crate) detach: bool,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct Batches {
     /// Send to this many boxes at a time, and stop unless all of them say ok
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", conflicts_with = "detach")]
     pub(crate) batch: Option<std::num::NonZeroUsize>,
     /// Pass over the boxes that are down at their turn, and queue nothing for them
     #[arg(long)]
     pub(crate) skip_down: bool,
-    /// Show all output as it comes, each line behind its box's name. Ctrl-C then cancels
-    #[arg(long, short)]
-    pub(crate) follow: bool,
 }
 
 #[derive(Subcommand)]
@@ -250,6 +354,9 @@ pub(crate) struct Enroll {
     /// Give an existing name, and its queue, to a box that was flashed anew
     #[arg(long, requires = "name", conflicts_with = "reusable")]
     pub(crate) replace: bool,
+    /// Let the box take configs and upgrades that are signed with this machine's owner's key
+    #[arg(long)]
+    pub(crate) managed: bool,
     /// The role of the new login
     #[arg(long, default_value = "agent")]
     pub(crate) role: Name,

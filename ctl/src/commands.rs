@@ -6,6 +6,7 @@ pub(crate) mod boxes;
 pub(crate) mod clients;
 pub(crate) mod courier;
 pub(crate) mod jobs;
+pub(crate) mod owner;
 mod plan;
 pub(crate) mod run;
 pub(crate) mod send;

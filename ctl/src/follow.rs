@@ -11,6 +11,6 @@ mod tracker;
 
 pub(crate) use self::{
     cancel::PATIENCE as CANCEL_PATIENCE,
-    order::{Order, Past, Wait},
+    order::{Order, Part, Past, Wait},
     tracker::{Recall, Tracker, Update},
 };

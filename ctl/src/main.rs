@@ -1,13 +1,15 @@
 //! `ctl`: Roost's command line. `cli` says what it takes, and `commands/` does each of those.
-//! `follow/` sends a command and waits for its outcome, and `output/` shows things.
+//! A `delivery` takes a `shipment` to its boxes, batch by batch. `follow/` waits for the outcomes, and `output/` shows things.
 
 mod cli;
 mod commands;
+mod delivery;
 mod exit;
 mod follow;
 mod outcome;
 mod output;
 mod session;
+mod shipment;
 
 use std::process::ExitCode;
 
@@ -18,7 +20,9 @@ use roost_program::service;
 
 use crate::{
     cli::{Cli, Task},
-    commands::{acl, actions, boxes, clients, courier, jobs, run, send, tokens, users, watch},
+    commands::{
+        acl, actions, boxes, clients, courier, jobs, owner, run, send, tokens, users, watch,
+    },
     exit::Exit,
     output::terminal,
     session::Session,
@@ -43,6 +47,11 @@ async fn run(
     let done = |outcome: Result<()>| outcome.map(|()| Exit::Ok);
     match task {
         Task::Send(send) => send::send(&session, send).await,
+        Task::Put(put) => send::put(&session, put).await,
+        Task::Get(get) => send::get(&session, get).await,
+        Task::Key(task) => done(owner::key(&session, task)),
+        Task::Config(task) => owner::config(&session, task).await,
+        Task::Upgrade(upgrade) => owner::upgrade(&session, upgrade).await,
         Task::Agents { target } => done(boxes::agents(&session, target).await),
         Task::Watch => done(watch::watch(&session).await),
         Task::Actions { target } => done(actions::list(&session, target).await),

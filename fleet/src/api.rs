@@ -5,6 +5,7 @@
 mod boxes;
 mod clients;
 mod courier;
+mod files;
 mod jobs;
 mod lanes;
 mod logins;
@@ -13,6 +14,7 @@ mod paging;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use bytes::Bytes;
 use roost_client::{Message, PublishError};
 use roost_host::report::{self, Hinted};
 use roost_proto::{
@@ -21,7 +23,55 @@ use roost_proto::{
 };
 
 pub(crate) use self::lanes::{Entry, Lanes, REQUESTS};
-use crate::{link::Unavailable, parts::Parts};
+use crate::{
+    link::{Unavailable, live_topic},
+    parts::Parts,
+};
+
+fn too_busy() -> anyhow::Error {
+    anyhow!(Unavailable(
+        "this login has too many requests to the fleet service at once"
+    ))
+    .hint("try again")
+}
+
+/// A box can only ask for files, and does so by live messages. One that is too busy gets no answer, and asks again.
+pub(crate) async fn answer_box(
+    parts: &Parts,
+    agent: &Name,
+    asked: verbs::Files,
+    correlation: Option<Bytes>,
+) {
+    let _room = parts.room_for_pieces.acquire().await;
+    let payload = match files::for_box(parts, agent, asked).await {
+        Ok(stepped) => Encoding::Cbor.encode(&Answer::Ok(stepped)),
+        Err(error) => failure(&error, Encoding::Cbor),
+    };
+    send_live(
+        parts,
+        answer_on(live_topic(agent), Encoding::Cbor, correlation, payload),
+    )
+    .await;
+}
+
+fn answer_on(
+    topic: impl ToString,
+    encoding: Encoding,
+    correlation: Option<Bytes>,
+    payload: Vec<u8>,
+) -> Message {
+    Message {
+        content_type: Some(encoding.content_type().into()),
+        correlation,
+        ..Message::new(topic, payload)
+    }
+}
+
+/// Returns once it has left this process.
+async fn send_live(parts: &Parts, answer: Message) {
+    parts.link.client().announce(answer.live());
+    parts.link.client().flush().await;
+}
 
 pub(crate) async fn answer(
     parts: &Arc<Parts>,
@@ -31,11 +81,14 @@ pub(crate) async fn answer(
     is_busy: bool,
 ) {
     let encoding = request.encoding();
+    let is_for_files = &**verb == verbs::Files::NAME;
+    let _room = if is_for_files && !is_busy {
+        Some(parts.room_for_pieces.acquire().await)
+    } else {
+        None
+    };
     let answer = if is_busy {
-        Err(anyhow!(Unavailable(
-            "this login has too many requests to the fleet service at once"
-        ))
-        .hint("try again"))
+        Err(too_busy())
     } else {
         dispatch(parts, verb, sender, encoding, &request.payload).await
     };
@@ -44,15 +97,15 @@ pub(crate) async fn answer(
         .response_topic
         .filter(|topic| branch.is_branch_of(topic))
         .unwrap_or(branch.to_string());
-    let reply = |payload: Vec<u8>| {
-        parts.link.client().publish(Message {
-            content_type: Some(encoding.content_type().into()),
-            correlation: request.correlation.clone(),
-            expiry: request.expiry,
-            ..Message::new(&topic, payload)
-        })
+    let message = |payload| Message {
+        expiry: request.expiry,
+        ..answer_on(&topic, encoding, request.correlation.clone(), payload)
     };
+    let reply = |payload| parts.link.client().publish(message(payload));
     let payload = answer.unwrap_or_else(|error| failure(&error, encoding));
+    if is_for_files {
+        return send_live(parts, message(payload)).await;
+    }
     if let Err(refusal @ PublishError::Refused { .. }) = reply(payload).await {
         let error = refusal
             .explain()
@@ -88,6 +141,7 @@ async fn dispatch(
         Jobs => jobs::list,
         Cancel => jobs::cancel,
         Run => jobs::run,
+        Files => files::for_sender,
         Rules => logins::rules,
         Denials => logins::denials,
         Users => logins::users,

@@ -21,6 +21,7 @@ pub struct Config {
     pub web: Vec<TcpListener>,
     pub verifier: Arc<Verifier>,
     pub retention: Retention,
+    pub files: FileLimits,
     /// The data directory has never been used where it is now, so a store in it comes from a backup.
     pub was_copied: bool,
 }
@@ -39,6 +40,25 @@ impl Default for Retention {
         Self {
             max_age: Span(Duration::from_secs(90 * 86_400)),
             max_bytes: 1 << 30,
+        }
+    }
+}
+
+/// For files on their way to and from boxes.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FileLimits {
+    /// Of one file.
+    pub max_bytes: u64,
+    /// Of all together. Each login has a share.
+    pub spool_bytes: u64,
+}
+
+impl Default for FileLimits {
+    fn default() -> Self {
+        Self {
+            max_bytes: 4 << 30,
+            spool_bytes: 16 << 30,
         }
     }
 }

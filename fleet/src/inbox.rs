@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Instant};
 use futures_util::FutureExt;
 use roost_client::{Event, Events, Message, Profile};
 use roost_host::report;
-use roost_proto::{Encoding, Heartbeat, Name, Topic, live, topic, verbs};
+use roost_proto::{
+    Encoding, Heartbeat, Name, Topic, live, topic,
+    verbs::{self, Verb},
+};
 
 use crate::{
     api::{self, Entry, Lanes},
@@ -18,6 +21,8 @@ struct Inbox {
     parts: Arc<Parts>,
     announcer: Arc<Announcer>,
     lanes: Lanes,
+    /// Pieces of files are large, and must not crowd their login's other requests.
+    file_lanes: Lanes,
 }
 
 pub(crate) async fn listen(
@@ -31,6 +36,7 @@ pub(crate) async fn listen(
         parts,
         announcer,
         lanes: Lanes::default(),
+        file_lanes: Lanes::default(),
     };
     let mut last_failure = None;
     while let Some(event) = events.next().await {
@@ -66,9 +72,8 @@ impl Inbox {
         match Topic::parse(&message.topic) {
             Some(Topic::Heartbeat(name)) => self.on_heartbeat(name, message),
             Some(Topic::Request { verb, sender }) => self.on_request(verb, sender, message),
-            Some(Topic::Reply { agent, .. }) if message.is_live() => {
-                self.parts.peeks.on_answer(agent, message)
-            }
+            Some(Topic::Reply { agent, .. }) if message.is_live() => self.on_live(agent, message),
+            Some(Topic::Command(route)) if message.is_live() && route.sender.is_fleet() => {}
             // Another broker passes on any message that has the property, and an older agent would run a command.
             Some(Topic::Command(_)) if message.is_live() => {
                 return Encoding::Cbor
@@ -100,18 +105,46 @@ impl Inbox {
         }
     }
 
+    fn on_live(&mut self, agent: Name, message: &Message) {
+        let is_for_fleet = topic::reply_recipient(&message.topic) == Some(&Name::fleet());
+        if !is_for_fleet || self.parts.awaited.deliver(message) {
+            return;
+        }
+        if let Entry::Admitted(place) =
+            self.file_lanes
+                .enter(&agent, message.payload.len(), Instant::now())
+        {
+            let (parts, message) = (self.parts.clone(), message.clone());
+            tokio::spawn(place.run(async move {
+                if let Ok(live::Answer::Files(asked)) = Encoding::Cbor.decode(&message.payload) {
+                    api::answer_box(&parts, &agent, asked, message.correlation).await;
+                }
+            }));
+        }
+    }
+
+    fn enter(&mut self, verb: &Name, sender: &Name, message: &Message) -> Entry {
+        if &**verb == verbs::Files::NAME {
+            return self
+                .file_lanes
+                .enter(sender, message.payload.len(), Instant::now());
+        }
+        let entry = self
+            .lanes
+            .enter(sender, message.payload.len(), Instant::now());
+        if entry.is_over_share() {
+            self.parts
+                .link
+                .note_excess(sender, api::REQUESTS, &self.parts.store.now());
+        }
+        entry
+    }
+
     fn on_request(&mut self, verb: Name, sender: Name, message: &Message) {
         if &*verb == verbs::SYNC || message.retain {
             return;
         }
-        let entry = self
-            .lanes
-            .enter(&sender, message.payload.len(), Instant::now());
-        if entry.is_over_share() {
-            self.parts
-                .link
-                .note_excess(&sender, api::REQUESTS, &self.parts.store.now());
-        }
+        let entry = self.enter(&verb, &sender, message);
         let parts = self.parts.clone();
         let message = message.clone();
         // Boxed, since its kilobytes are needed only once it is its turn.

@@ -6,10 +6,11 @@
 mod cancels;
 mod catch_up;
 mod entry;
+mod files;
 mod gap;
 mod journals;
 mod ledger;
-mod peeks;
+mod peek;
 mod prune;
 mod query;
 mod reconcile;
@@ -22,10 +23,11 @@ mod standing;
 pub(crate) use self::{
     catch_up::{RecorderInbox, recorder_channel},
     entry::Report,
+    files::OpenJob,
     gap::Origin,
     journals::ask_for_info,
     ledger::{Jobs, Marked},
-    peeks::Peeks,
+    peek::peek,
     prune::Pruner,
     query::Search,
     reconcile::Reconciler,

@@ -7,8 +7,8 @@
 //! ```no_run
 //! # async fn run() -> anyhow::Result<()> {
 //! let profile = "mqtt://fleet:secret@127.0.0.1:1883".parse()?;
-//! let (data, retention) = ("/var/lib/roost".into(), Default::default());
-//! roost_fleet::Standalone { data, profile, rules: None, logins: None, web: vec![], retention }.run().await
+//! let (data, retention, files) = ("/var/lib/roost".into(), Default::default(), Default::default());
+//! roost_fleet::Standalone { data, profile, rules: None, logins: None, web: vec![], retention, files }.run().await
 //! # }
 //! ```
 
@@ -17,6 +17,7 @@ mod boxes;
 mod broker;
 mod config;
 mod enrolment;
+mod files;
 mod home_assistant;
 mod inbox;
 mod jobs;
@@ -29,7 +30,7 @@ mod web;
 
 pub use self::{
     broker::{Broker, BrokerMetrics, CopyKey, KnownCommand},
-    config::{Config, Retention},
+    config::{Config, FileLimits, Retention},
     service::Fleet,
     standalone::Standalone,
     store::back_up,

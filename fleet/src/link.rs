@@ -131,3 +131,12 @@ pub(crate) fn own_command(
         ..Message::encoded(topic, Encoding::Cbor, &command)
     }
 }
+
+/// Where live messages to a box go. Every version of the rules lets the fleet service publish there.
+pub(crate) fn live_topic(agent: &Name) -> Topic {
+    Topic::Command(Route {
+        agent: agent.clone(),
+        action: Name::known(roost_proto::builtin::INFO),
+        sender: Name::fleet(),
+    })
+}

@@ -11,6 +11,7 @@ use tokio::{sync::Mutex, task::JoinSet};
 use crate::{
     boxes,
     config::{Config, Retention},
+    files::{Spool, keep_sweeping},
     home_assistant::Announcer,
     inbox,
     jobs::{self, Origin, Pruner, Reconciler, Recorder},
@@ -48,6 +49,7 @@ impl Fleet {
             web,
             verifier,
             retention,
+            files,
             ..
         } = config;
         let store = Store::open(&data).await?;
@@ -61,6 +63,7 @@ impl Fleet {
             Parts::load(
                 Link::new(client, directory, broker),
                 store,
+                Spool::load(&data, files)?,
                 to_recorder.clone(),
             )
             .await?,
@@ -90,6 +93,11 @@ impl Fleet {
         tasks.spawn(boxes::keep_time(link.clone(), store.clone(), boxes.clone()));
         tasks.spawn(boxes.clone().keep_saving());
         tasks.spawn(announcer.run());
+        tasks.spawn(keep_sweeping(
+            parts.spool.clone(),
+            link.clone(),
+            jobs.clone(),
+        ));
         tasks.spawn(tidy(parts.clone(), retention));
         if !web.is_empty() {
             tasks.spawn(web::serve(parts.clone(), verifier, web));

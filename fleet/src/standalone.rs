@@ -14,7 +14,7 @@ use roost_program::service::{self, Asked, Signals};
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
-    config::{Config, Retention},
+    config::{Config, FileLimits, Retention},
     service::Fleet,
 };
 
@@ -28,6 +28,7 @@ pub struct Standalone {
     pub logins: Option<PathBuf>,
     pub web: Vec<std::net::TcpListener>,
     pub retention: Retention,
+    pub files: FileLimits,
 }
 
 impl Standalone {
@@ -40,6 +41,7 @@ impl Standalone {
             logins,
             web,
             retention,
+            files,
         } = self;
         ensure!(
             profile.name.is_fleet(),
@@ -77,6 +79,7 @@ impl Standalone {
                 .collect::<Result<_, _>>()?,
             verifier: Arc::default(),
             retention,
+            files,
             was_copied: false,
         })
         .await?;

@@ -9,7 +9,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // No mutation gets past a token's checksum, so the input also stands for what is behind it.
     let inside = Encoding::Cbor
         .decode(input)
-        .map(|(addresses, pin, login, secret)| Token {
+        .map(|(addresses, pin, login, secret, owner)| Token {
+            owner,
             addresses,
             pin,
             login,

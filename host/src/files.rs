@@ -72,16 +72,21 @@ pub fn sync_parent(path: &Path) -> std::io::Result<()> {
 
 /// Replaces a file at once and durably. Only its owner can read it.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
-    replace(path, content.as_ref(), None)
+    replace(path, content.as_ref(), 0o600, None)
+}
+
+/// The same for a file that the directory's group can read too.
+pub fn write_for_group(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, content.as_ref(), 0o640, None)
 }
 
 /// The same for a file that a person keeps. If it exists, it keeps its owner, its permissions and any link to it.
 pub fn rewrite(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
-    replace(&path, content.as_ref(), path.metadata().ok())
+    replace(&path, content.as_ref(), 0o600, path.metadata().ok())
 }
 
-fn replace(path: &Path, content: &[u8], like: Option<fs::Metadata>) -> Result<()> {
+fn replace(path: &Path, content: &[u8], mode: u32, like: Option<fs::Metadata>) -> Result<()> {
     let write = || {
         let mut file = tempfile::Builder::new()
             .permissions(fs::Permissions::from_mode(0o600))
@@ -91,7 +96,13 @@ fn replace(path: &Path, content: &[u8], like: Option<fs::Metadata>) -> Result<()
                 _ = fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
                 file.as_file().set_permissions(old.permissions())?;
             }
-            None => give_to_owner_of_dir(file.path())?,
+            None => {
+                give_to_owner_of_dir(file.path())?;
+                // Whatever the umask is. FAT has no permissions.
+                _ = file
+                    .as_file()
+                    .set_permissions(fs::Permissions::from_mode(mode));
+            }
         }
         file.as_file_mut().write_all(content)?;
         file.as_file().sync_all()?;

@@ -59,6 +59,10 @@ impl Signals {
         })
     }
 
+    pub async fn until_stop(&mut self) {
+        while self.next().await != Asked::Stop {}
+    }
+
     pub async fn next(&mut self) -> Asked {
         tokio::select! {
             _ = self.hangup.recv() => Asked::Reload,

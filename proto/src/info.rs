@@ -32,6 +32,13 @@ pub struct ActionInfo {
     pub repeatable: bool,
     pub parallel: bool,
     pub reboots: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stdin: bool,
+}
+
+impl Info {
+    /// In `system`: what kind of agent it is, as `aarch64` or `aarch64 package`. An agent without it runs no errands.
+    pub const BUILD: &str = "build";
 }
 
 impl ActionInfo {

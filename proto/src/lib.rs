@@ -13,8 +13,10 @@
 
 mod argument;
 mod command;
+pub mod content;
 mod deadline;
 mod encoding;
+pub mod errand;
 pub mod filter;
 mod heartbeat;
 mod info;
@@ -23,6 +25,7 @@ pub mod live;
 mod login_name;
 mod name;
 pub mod needs;
+pub mod owner;
 mod presence;
 pub mod property;
 mod reply;
@@ -35,6 +38,7 @@ pub mod verbs;
 
 pub use argument::Argument;
 pub use command::{Args, Command, CommandId, Digest, MAX_COMMAND_BYTES, Request, Scalar, builtin};
+pub use content::Content;
 pub use deadline::{ID_MEMORY, MAX_TTL, Ttl};
 pub use encoding::{Blob, DecodeError, Encoding};
 pub use heartbeat::{Clock, DEFAULT_INTERVAL, Heartbeat, Vital, patience};
@@ -46,5 +50,5 @@ pub use presence::Presence;
 pub use reply::{HEAD_BYTES, JOURNAL_SHARE, Reply, Status, TAIL_BYTES};
 pub use secret::{Incarnation, Pin, Secret, SecretHash, random_bytes, random_id};
 pub use target::Term;
-pub use token::Token;
+pub use token::{Owner, Token};
 pub use topic::{Dropped, Route, Topic};

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, CommandId, Name, Reply};
+use crate::{Blob, CommandId, Name, Reply, errand::Put, verbs};
 
 /// How long a box keeps output for a reader that it does not hear from. Two reconnects fit in it.
 pub const HOLD: Duration = Duration::from_secs(30);
 /// Of an [`Ask`], with its topic and properties.
-pub const MAX_ASK_BYTES: usize = 2_048;
+pub const MAX_ASK_BYTES: usize = 8_192;
 
 /// What the sender of a command wants to hear while it is open, beyond `running`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,12 +52,16 @@ pub enum Ask {
     Peek {
         id: CommandId,
     },
+    /// Before a `put` is sent: would it need its content?
+    Compare(Put),
 }
 
 impl Ask {
-    pub fn id(&self) -> &CommandId {
+    /// Of the running command that it is about.
+    pub fn id(&self) -> Option<&CommandId> {
         match self {
-            Self::Read(Read { id, .. }) | Self::Leave { id, .. } | Self::Peek { id } => id,
+            Self::Read(Read { id, .. }) | Self::Leave { id, .. } | Self::Peek { id } => Some(id),
+            Self::Compare(_) => None,
         }
     }
 }
@@ -79,12 +83,23 @@ pub struct Read {
 }
 
 /// From a box.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Answer {
     Piece(Piece),
     /// To a peek: `running`, with as much output as a final reply would have.
     Printed(Box<Reply>),
+    /// Not if the file is there already, or the `put` would be refused.
+    Compared {
+        needs_content: bool,
+    },
+    /// Unasked: so much of the command's file has crossed the box's link.
+    Moved {
+        bytes: u64,
+        of: u64,
+    },
+    /// To the fleet service, which answers with a live message that has the same Correlation Data.
+    Files(verbs::Files),
     /// Unasked: the command waits for another. Only its own sender is told which.
     Waiting {
         behind: Option<(Name, CommandId)>,

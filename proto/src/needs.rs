@@ -173,7 +173,7 @@ pub fn sync_topic() -> Topic {
     }
 }
 
-/// The requests that give no power over other logins.
+/// The requests that an operator needs. They give no power over other logins, and nor does `files`.
 pub const OPERATOR_VERBS: [&str; 6] = {
     use verbs::*;
     [

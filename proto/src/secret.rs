@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use data_encoding::{BASE32_DNSSEC, HEXLOWER};
-use ring::{digest, rand::SecureRandom};
+use ring::{digest, pbkdf2, rand::SecureRandom};
 use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, name::text_type};
@@ -39,6 +39,21 @@ impl Secret {
     /// 160 random bits: too many to guess, so one round of SHA-256 is enough to store it.
     pub fn generate() -> Self {
         Self(BASE32_DNSSEC.encode(&random_bytes::<20>()))
+    }
+
+    /// Bytes that only its holder can make again. For one that a person may have chosen that is slow, as guessing then is.
+    pub fn derive(&self, purpose: &str) -> [u8; 32] {
+        let rounds = if self.0.len() < 32 { 200_000 } else { 1 };
+        let rounds = std::num::NonZero::new(rounds).expect("not 0");
+        let mut bytes = [0; 32];
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            rounds,
+            purpose.as_bytes(),
+            self.0.as_bytes(),
+            &mut bytes,
+        );
+        bytes
     }
 
     /// The hash of a generated secret. A password that a person chose needs argon2.

@@ -14,6 +14,8 @@ pub const COMMANDS: &str = "roost/cmd/#";
 pub const REPLIES: &str = "roost/reply/#";
 /// Every request to the fleet service.
 pub const REQUESTS: &str = "roost/fleet/#";
+/// The start of those with the verb `files`.
+pub const FILE_REQUESTS: &str = "roost/fleet/files/";
 /// Every notice of a dropped command.
 pub const DROPPED: &str = "roost/dropped/#";
 /// Where Home Assistant says that it has started.

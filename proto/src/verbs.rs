@@ -11,8 +11,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Args, Blob, CommandId, Digest, Heartbeat, Info, JobNumber, LoginName, Name, Pin, Reply,
-    SecretHash, Status, usage::Usage,
+    Args, Blob, CommandId, Content, Digest, Heartbeat, Info, JobNumber, LoginName, Name, Pin,
+    Reply, SecretHash, Status,
+    content::{Step, Stepped},
+    usage::Usage,
 };
 
 pub trait Verb: Serialize + DeserializeOwned {
@@ -105,6 +107,14 @@ verbs! {
     /// Starts or resumes a plan's run, adds `notes` to one of its steps, and answers with all notes of that step.
     "run" Run { pub id: Name, pub plan: Digest, pub step: String, pub notes: BTreeMap<Name, Note> }
         -> BTreeMap<Name, Note>;
+
+    /// One step of moving a command's file. `ctl` writes before it sends the command, and reads what a `get` has fetched.
+    "files" Files {
+        /// Of a box, the command's sender and id. Of `ctl`, the box and the id of a `get`, or none for its own file.
+        pub job: Option<(Name, CommandId)>,
+        pub content: Content,
+        pub step: Step,
+    } -> Stepped;
 
     /// The rules in force, and the role of a login.
     "rules" Rules { pub login: Option<LoginName> } -> RulesInForce;

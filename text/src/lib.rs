@@ -57,6 +57,18 @@ pub fn quoted(text: &str) -> String {
     format!("`{}`", printable(&clipped(text, 80)))
 }
 
+/// Such as `512 B` or `3.4 GiB`.
+pub fn size(bytes: u64) -> String {
+    let power = bytes.max(1).ilog(1_024).min(4);
+    match power {
+        0 => format!("{bytes} B"),
+        _ => {
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+            format!("{:.1} {unit}", bytes as f64 / 1_024_f64.powi(power as i32))
+        }
+    }
+}
+
 /// The items with commas between them, or "none".
 pub fn listed<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<_> = items

@@ -17,22 +17,21 @@ const SETS: [&str; 8] = [
 ];
 
 /// What all of a config's files say of ready-made actions.
-#[derive(Debug, Default)]
-pub(super) struct Choice {
-    pub(super) sets: Vec<String>,
-    pub(super) units: Vec<String>,
-    pub(super) containers: Vec<String>,
-    pub(super) wake: BTreeMap<Name, Sleeper>,
+pub(super) struct Choice<'a> {
+    pub(super) sets: &'a [String],
+    pub(super) units: &'a [String],
+    pub(super) containers: &'a [String],
+    pub(super) wake: &'a BTreeMap<Name, Sleeper>,
 }
 
-impl Choice {
+impl Choice<'_> {
     pub(super) fn actions(&self) -> Result<BTreeMap<Name, Action>> {
         let mut actions = BTreeMap::new();
-        for set in &self.sets {
+        for set in self.sets {
             let text = self.text_of(set).context("in `use`")?;
             actions.append(&mut settings::parse(&text)?);
         }
-        super::check_actions(&actions)?;
+
         Ok(actions)
     }
 
@@ -42,15 +41,10 @@ impl Choice {
             "poweroff" => include_str!("ready/poweroff.toml").into(),
             "apt" => include_str!("ready/apt.toml").into(),
             "logs" => include_str!("ready/logs.toml").into(),
-            "systemd" => with_listed(
-                include_str!("ready/systemd.toml"),
-                set,
-                "units",
-                &self.units,
-            )?,
+            "systemd" => with_listed(include_str!("ready/systemd.toml"), set, "units", self.units)?,
             "docker" | "podman" => {
                 let text = include_str!("ready/containers.toml").replace("$SET", set);
-                with_listed(&text, set, "containers", &self.containers)?
+                with_listed(&text, set, "containers", self.containers)?
             }
             "wake" => self.wake_text()?,
             _ => match roost_text::closest(set, SETS) {
@@ -105,6 +99,7 @@ mod tests {
         let sources = Sources {
             main: main.into(),
             drop_ins: vec![("agent.d/more.toml".into(), drop_in.into())],
+            ..Sources::default()
         };
         Config::of(&sources).map_err(|error| format!("{error:#}"))
     }

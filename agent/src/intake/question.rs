@@ -3,6 +3,7 @@
 use roost_client::Message;
 use roost_proto::{
     Encoding, Incarnation, Name, Reply, Route,
+    errand::{PUT, Put},
     live::{Ask, MAX_ASK_BYTES},
     property,
 };
@@ -42,6 +43,14 @@ impl Question {
         })
     }
 
+    /// The `put` that it asks about, if it does so on the topic of one.
+    pub(crate) fn put(&self) -> Option<&Put> {
+        match &self.ask {
+            Ask::Compare(put) if self.action.as_deref() == Some(PUT) => Some(put),
+            _ => None,
+        }
+    }
+
     /// `notice` names the command.
     pub(crate) fn is_about(
         &self,
@@ -54,7 +63,10 @@ impl Question {
         };
         self.sender == *sender
             && is_same_login
-            && notice.id.as_ref() == Some(self.ask.id())
+            && self
+                .ask
+                .id()
+                .is_some_and(|id| notice.id.as_ref() == Some(id))
             && (self.action.is_none() || self.action == notice.action)
     }
 }

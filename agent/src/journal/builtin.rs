@@ -13,7 +13,7 @@ use super::{
     share::Standing,
     step::Turn,
 };
-use crate::{intake::arrival::Arrival, reply::address::ReplyTo, system};
+use crate::{Runners, intake::arrival::Arrival, reply::address::ReplyTo, system};
 
 /// More would not fit a reply. The fleet service asks again later.
 const MAX_OPEN_LISTED: usize = 900;
@@ -80,7 +80,7 @@ impl Turn<'_> {
         let info = Info {
             version: env!("CARGO_PKG_VERSION").into(),
             journal: self.journal_id.into(),
-            system: system::facts(),
+            system: system::facts(self.step.config.runners == Runners::Systemd),
             actions: self.step.config.describe(),
             open: open.filter(|open| open.len() <= MAX_OPEN_LISTED),
         };

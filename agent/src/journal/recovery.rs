@@ -1,12 +1,15 @@
 //! What becomes of a started command: when its runner has gone, and when an earlier agent has left it.
 
 use anyhow::Result;
-use roost_proto::{Reply, Status};
+use roost_proto::{
+    Reply, Status,
+    errand::{self, Errand},
+};
 use roost_store::clock::BOOT_ID;
 
 use super::{
-    rows::{AfterCrash, Entry},
-    step::{Start, Turn, Work},
+    rows::{AfterCrash, Entry, Pending},
+    step::{Start, Turn, Work, launch_of},
 };
 use crate::run::{
     orphan,
@@ -42,20 +45,42 @@ impl Turn<'_> {
         entry.save(self.db)
     }
 
+    fn work_to_resume(&self, entry: &Entry, is_same_boot: bool) -> Work {
+        let Pending {
+            args, is_cancelled, ..
+        } = &entry.pending;
+        if let Some(Ok(errand)) = Errand::of(&entry.action, args) {
+            return Work::Errand {
+                errand: errand.into(),
+                is_resumed: true,
+                is_cancelled: *is_cancelled,
+            };
+        }
+        let action = self.step.config.actions.get(&entry.action);
+        let invocation = action
+            .filter(|_| errand::needs_spool(args))
+            .and_then(|action| action.invoke(args).ok());
+        Work::Adopt {
+            origin: if is_same_boot {
+                Origin::EarlierAgent
+            } else {
+                Origin::EarlierBoot
+            },
+            is_cancelled: *is_cancelled,
+            launch: invocation.map(|invocation| launch_of(entry, invocation)),
+        }
+    }
+
     pub(super) fn recover(&mut self, mut entry: Entry) -> Result<()> {
         let is_same_boot = entry.pending.boot.as_ref() == Some(&BOOT_ID);
         if entry.pending.has_runner {
-            let work = Work::Adopt {
-                origin: if is_same_boot {
-                    Origin::EarlierAgent
-                } else {
-                    Origin::EarlierBoot
-                },
-                is_cancelled: entry.pending.is_cancelled,
-            };
-            self.effects
-                .starts
-                .push(Start::new(entry, work, &self.step.agent));
+            // A courier's pass leaves it to the agent, which has a broker.
+            if self.step.login.is_some() || !errand::needs_spool(&entry.pending.args) {
+                let work = self.work_to_resume(&entry, is_same_boot);
+                self.effects
+                    .starts
+                    .push(Start::new(entry, work, &self.step.agent));
+            }
             return Ok(());
         }
         if let Some(process) = entry.pending.process.take().filter(|_| is_same_boot) {

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use roost_proto::{
     Digest, Incarnation, Name, Reply, Status, builtin,
+    errand::{self, Errand},
     live::{Answer, Follow},
 };
 use roost_store::{
@@ -64,7 +65,41 @@ pub(crate) enum Work {
     Adopt {
         origin: Origin,
         is_cancelled: bool,
+        /// For an action with input, in case that was still being fetched.
+        launch: Option<Box<Launch>>,
     },
+    Errand {
+        errand: Box<Errand>,
+        /// An earlier agent has started it.
+        is_resumed: bool,
+        is_cancelled: bool,
+    },
+}
+
+/// What a command that may start comes to.
+enum Allowed {
+    Action(Box<Invocation>),
+    Errand(Box<Errand>),
+}
+
+impl Allowed {
+    fn is_parallel(&self) -> bool {
+        match self {
+            Self::Action(invocation) => invocation.action.parallel,
+            // What is sent after a config or an upgrade must find that in place.
+            Self::Errand(errand) => errand.path().is_some(),
+        }
+    }
+}
+
+pub(super) fn launch_of(entry: &Entry, invocation: Invocation) -> Box<Launch> {
+    let mut callers = entry.pending.callers.iter();
+    Box::new(Launch {
+        action: entry.action.clone(),
+        args: entry.pending.args.clone(),
+        program: invocation.into_program(),
+        awaits_reader: callers.any(|caller| caller.follow == Some(Follow::Output)),
+    })
 }
 
 #[derive(Debug)]
@@ -346,8 +381,10 @@ impl Turn<'_> {
             Ok(_) if self.step.config.has_mistake() && arrival.is_backlog => {
                 return entry.insert(self.db, true, false);
             }
-            Ok(_) => match self.invocation(&entry) {
-                Ok(invocation) => return entry.insert(self.db, true, invocation.action.parallel),
+            Ok(_) => match self.judge(&entry) {
+                Ok(allowed) => return entry.insert(self.db, true, allowed.is_parallel()),
+                // The config that is on its way may allow it.
+                Err(_) if self.awaits_config()? => return entry.insert(self.db, true, false),
                 Err(refusal) => Reply::because(Status::Refused, refusal),
             },
         };
@@ -363,11 +400,22 @@ impl Turn<'_> {
     }
 
     /// It is judged on arrival, so that a refusal does not queue, and again at the start, since the config may have changed.
-    fn invocation(&self, entry: &Entry) -> Result<Invocation, String> {
+    fn judge(&self, entry: &Entry) -> Result<Allowed, String> {
         if let Some(mistake) = &self.step.config.mistake {
             return Err(mistake.clone());
         } else if Digest::of_command(&entry.action, &entry.pending.args) != entry.digest {
             return Err("it was damaged on the box's disk".into());
+        }
+        if entry.id.is_none() && errand::needs_spool(&entry.pending.args) {
+            return Err("the command has no `id`, and its file needs one".into());
+        } else if let Some(errand) = Errand::of(&entry.action, &entry.pending.args) {
+            if self.step.config.actions.contains_key(&entry.action) {
+                return Err(format!(
+                    "this box has an action of its own called `{}`",
+                    entry.action
+                ));
+            }
+            return Ok(Allowed::Errand(errand?.into()));
         }
         let action = roost_proto::find_action(&self.step.config.actions, &entry.action)?;
         if !action.repeatable && entry.id.is_none() {
@@ -377,7 +425,15 @@ impl Turn<'_> {
         } else if !action.repeatable && entry.pending.starts > 0 {
             return Err("the action is no longer repeatable".into());
         }
-        action.invoke(&entry.pending.args)
+        Ok(Allowed::Action(action.invoke(&entry.pending.args)?.into()))
+    }
+
+    fn awaits_config(&self) -> Result<bool> {
+        let sql = "SELECT 1 FROM command WHERE state < 2 AND parallel = 0 AND action = ?1";
+        Ok(self
+            .db
+            .first(sql, [errand::PUSH_CONFIG], |_| Ok(()))?
+            .is_some())
     }
 
     /// Tells the next few commands in the queue of their deadline without making them wait for their turn. A step
@@ -441,41 +497,41 @@ impl Turn<'_> {
             )?
             .pop()
         {
-            match (self.timing(&entry), self.invocation(&entry)) {
+            match (self.timing(&entry), self.judge(&entry)) {
                 (Timing::Passed, _) => self.finish(&entry, expired())?,
                 (Timing::Undecided, _) => break,
                 _ if !is_welcome && !entry.pending.by_drive => break,
+                _ if self.step.login.is_none() && errand::needs_spool(&entry.pending.args) => break,
                 (_, Err(refusal)) => {
                     self.finish(&entry, Reply::because(Status::Refused, refusal))?
                 }
-                (Timing::Unknown, Ok(invocation)) if invocation.action.ttl().is_some() => {
+                (Timing::Unknown, Ok(Allowed::Action(invocation)))
+                    if invocation.action.ttl().is_some() =>
+                {
                     let reason = "the box's clock is not set, so it cannot tell that the action's `ttl` has not passed";
                     self.finish(&entry, Reply::because(Status::Expired, reason))?;
                 }
-                (timing, Ok(invocation)) => {
+                (timing, Ok(allowed)) => {
                     entry.started = true;
                     let pending = &mut entry.pending;
                     pending.starts += 1;
                     pending.has_runner = true;
                     pending.boot = Some(BOOT_ID.clone());
                     pending.caveat = caveat(timing).map(Into::into);
-                    pending.after_crash = if invocation.action.repeatable {
-                        AfterCrash::Repeat
-                    } else {
-                        AfterCrash::Interrupted
+                    pending.after_crash = match &allowed {
+                        Allowed::Action(it) if it.action.repeatable => AfterCrash::Repeat,
+                        _ => AfterCrash::Interrupted,
                     };
                     entry.save(self.db)?;
-                    let launch = Launch {
-                        action: entry.action.clone(),
-                        args: entry.pending.args.clone(),
-                        program: invocation.into_program(),
-                        awaits_reader: entry
-                            .pending
-                            .callers
-                            .iter()
-                            .any(|caller| caller.follow == Some(Follow::Output)),
+                    let work = match allowed {
+                        Allowed::Action(invocation) => Work::Launch(launch_of(&entry, *invocation)),
+                        Allowed::Errand(errand) => Work::Errand {
+                            errand,
+                            is_resumed: false,
+                            is_cancelled: false,
+                        },
                     };
-                    let start = Start::new(entry, Work::Launch(launch.into()), &self.step.agent);
+                    let start = Start::new(entry, work, &self.step.agent);
                     self.effects.starts.push(start);
                     running += 1;
                 }

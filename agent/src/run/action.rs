@@ -29,6 +29,7 @@ pub(crate) struct Action {
     pub(crate) repeatable: bool,
     pub(crate) parallel: bool,
     pub(crate) reboots: bool,
+    stdin: bool,
 }
 
 impl Default for Action {
@@ -46,6 +47,7 @@ impl Default for Action {
             repeatable: false,
             parallel: false,
             reboots: false,
+            stdin: false,
         }
     }
 }
@@ -163,6 +165,7 @@ impl Action {
             repeatable: self.repeatable,
             parallel: self.parallel,
             reboots: self.reboots,
+            stdin: self.stdin,
         }
     }
 
@@ -185,7 +188,8 @@ impl Action {
 
     /// The error is the reason for a refusal.
     pub(crate) fn invoke(&self, given: &Args) -> Result<Invocation, String> {
-        let values = roost_proto::bind(&self.args, given)?;
+        let (given, _) = roost_proto::errand::split_stdin(given, self.stdin)?;
+        let values = roost_proto::bind(&self.args, &given)?;
         let is_plain = |c: char| c.is_alphanumeric() || " _-./:=@,+%".contains(c);
         for (&name, value) in &values {
             if !self.args[name].is_closed()

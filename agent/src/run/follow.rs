@@ -1,9 +1,19 @@
 //! Following one runner to its command's outcome, and passing its output on meanwhile.
 
-use std::time::Duration;
+use std::{
+    fs::File,
+    io::{Seek, SeekFrom},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
 
 use roost_host::report;
-use roost_proto::{Blob, Reply, Status};
+use roost_proto::{
+    Blob, CommandId, Content, Name, Reply, Status,
+    errand::{Errand, STDIN_SALT_BYTES, content_for},
+};
 use roost_store::clock::uptime_ms;
 use tokio::{
     sync::{oneshot, watch},
@@ -11,14 +21,15 @@ use tokio::{
 };
 
 use super::{
-    launch::Runners,
     orphan,
     outcome::{self, Origin, Outcome},
     readers::Readers,
     runs::Runs,
 };
 use crate::{
-    journal::Seq,
+    Config,
+    errand::{self, Cancelled, Errands, unless_cancelled},
+    journal::{Seq, Work},
     reply::address::ReplyTo,
     runner::{
         cancelled,
@@ -41,6 +52,8 @@ pub(crate) enum Sign {
     Output(Box<Reply>, oneshot::Sender<()>),
     /// The answer to a peek, which counts as under way until the sender has been dropped.
     Printed(Box<Reply>, ReplyTo, oneshot::Sender<()>),
+    /// So much of its file has crossed. That is no sign that it has started.
+    Moved { bytes: u64, of: u64 },
     /// It has ended, and only the box's reboot is still to come.
     Rebooting,
 }
@@ -50,31 +63,103 @@ pub(super) struct Follower<T> {
     pub(super) seq: Seq,
     pub(super) cancel: watch::Receiver<bool>,
     pub(super) readers: Readers,
+    pub(super) config: Arc<Config>,
+    /// With the command's sender and id. A courier's pass has none, and starts nothing that needs them.
+    pub(super) errands: Option<(Errands, Name, CommandId)>,
     pub(super) tell: T,
 }
 
 /// The runner stays until the channel is dropped, and then makes its record durable unless that has been removed.
 pub(super) type Ending = (Outcome, Option<Channel>);
 
-impl<T: Fn(Sign)> Follower<T> {
-    pub(super) async fn launch(self, runners: Runners, launch: Launch) -> Ending {
-        let start_runner = || runners.launch(&launch.program, self.runs.prepare(self.seq)?);
-        match start_runner() {
-            Ok(mut channel) => {
-                channel.send(&launch).await;
-                self.follow(Some(channel), Origin::ThisAgent).await
-            }
-            Err(error) => {
-                let reason = report::line(&error.context("cannot start its runner"));
-                (
-                    Outcome::Ended(Reply::because(Status::Refused, reason)),
-                    None,
-                )
-            }
+impl<T: Fn(Sign) + Sync> Follower<T> {
+    pub(super) async fn work(self, work: Work) -> Ending {
+        match work {
+            Work::Launch(launch) => self.launch(*launch).await,
+            Work::Adopt { launch, .. } if self.runs.has_draft(self.seq) => match launch {
+                Some(launch) if self.runs.reserve(self.seq).is_ok() => self.launch(*launch).await,
+                _ => (Outcome::NeverStarted, None),
+            },
+            Work::Adopt { origin, .. } => self.follow(None, origin).await,
+            Work::Errand {
+                errand, is_resumed, ..
+            } => (
+                Outcome::Ended(self.run_errand(*errand, is_resumed).await),
+                None,
+            ),
         }
     }
 
-    pub(super) async fn follow(mut self, mut channel: Option<Channel>, origin: Origin) -> Ending {
+    fn channel(&self) -> Result<(&Errands, errand::Channel<'_>)> {
+        let (errands, sender, id) = self
+            .errands
+            .as_ref()
+            .context("it needs a broker, and an id")?;
+        Ok((
+            errands,
+            errand::Channel::new(errands, sender.clone(), id.clone(), &self.tell),
+        ))
+    }
+
+    async fn run_errand(&self, errand: Errand, is_resumed: bool) -> Reply {
+        let (errands, channel) = match self.channel() {
+            Ok(found) => found,
+            Err(error) => return Reply::because(Status::Refused, report::line(&error)),
+        };
+        let task = errand::Task {
+            errands,
+            config: self.config.clone(),
+            runs: &self.runs,
+            seq: self.seq,
+            channel,
+            cancel: self.cancel.clone(),
+            is_resumed,
+        };
+        task.carry_out(errand).await
+    }
+
+    async fn fetch_input(&self, content: Content) -> Result<File> {
+        let draft = self.runs.open_draft(self.seq)?;
+        let (_, channel) = self.channel()?;
+        unless_cancelled(&mut self.cancel.clone(), channel.download(&draft, content)).await?;
+        let (runs, seq) = (self.runs.clone(), self.seq);
+        let mut input = roost_transfer::blocking(move || runs.take_input(seq)).await?;
+        input.seek(SeekFrom::Start(STDIN_SALT_BYTES as u64))?;
+        Ok(input)
+    }
+
+    async fn start_runner(&self, launch: &Launch) -> Result<Channel> {
+        let input = match content_for(&launch.args) {
+            Some(content) => Some(
+                self.fetch_input(content)
+                    .await
+                    .context("cannot fetch its input")?,
+            ),
+            None => None,
+        };
+        let start = || {
+            self.config
+                .runners
+                .launch(&launch.program, self.runs.prepare(self.seq, input)?)
+        };
+        start().context("cannot start its runner")
+    }
+
+    async fn launch(self, launch: Launch) -> Ending {
+        let reply = match self.start_runner(&launch).await {
+            Ok(mut channel) => {
+                channel.send(&launch).await;
+                return self.follow(Some(channel), Origin::ThisAgent).await;
+            }
+            Err(error) if error.is::<Cancelled>() => {
+                Reply::withdrawn("it was cancelled before its input had arrived")
+            }
+            Err(error) => Reply::because(Status::Refused, report::line(&error)),
+        };
+        (Outcome::Ended(reply), None)
+    }
+
+    async fn follow(mut self, mut channel: Option<Channel>, origin: Origin) -> Ending {
         let found = loop {
             if let Some(open) = &mut channel {
                 if let Some(record) = self.talk(open).await {

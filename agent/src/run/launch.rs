@@ -32,15 +32,18 @@ pub enum Runners {
 impl Runners {
     pub const SOCKET: &str = "/run/roost-runner.socket";
 
+    /// Has systemd start one.
+    pub(crate) fn connect() -> Result<UnixStream> {
+        UnixStream::connect(Self::SOCKET).context("roost-runner.socket is not active")
+    }
+
     pub(super) fn launch(self, program: &Program, handover: Handover) -> Result<Channel> {
         ensure!(
             self != Self::Tasks || program.argv[0] != OWN_PROGRAM,
             "this action needs the program roost-agent, and the agent is part of another"
         );
         if self == Self::Systemd {
-            let socket =
-                UnixStream::connect(Self::SOCKET).context("roost-runner.socket is not active")?;
-            return Channel::offer(socket, handover);
+            return Channel::offer(Self::connect()?, handover);
         }
         let (ours, theirs) = UnixStream::pair()?;
         let channel = Channel::offer(ours, handover)?;

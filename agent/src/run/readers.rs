@@ -1,21 +1,27 @@
 //! Passing live messages between one runner and those who read its output.
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use std::pin::Pin;
+
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use roost_client::Client;
 use roost_proto::{
     Blob, Encoding,
-    live::{Answer, Ask, MAX_ASK_BYTES, Piece},
+    live::{Answer, Ask, Piece},
 };
+use roost_transfer::Pace;
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
 };
 
-use super::pace::Pace;
 use crate::{intake::question::Question, reply::address::ReplyTo, runner::wire::Order};
 
 /// While so many answers are on their way, further ones are dropped, and questions wait. Past as many of those, they are dropped too.
 const MAX_UNDER_WAY: usize = 16;
+/// A runner holds a piece three times over while it sends it.
+const MAX_PIECE_BYTES: usize = 256 * 1024;
+
+type UnderWay = Pin<Box<dyn Future<Output = Option<(usize, Instant)>> + Send + Sync>>;
 
 pub(super) struct Readers {
     /// A courier's pass has none.
@@ -23,7 +29,7 @@ pub(super) struct Readers {
     questions: mpsc::Receiver<Question>,
     pace: Pace,
     /// A piece that has arrived gives its size, and when it left.
-    under_way: FuturesUnordered<BoxFuture<'static, Option<(usize, Instant)>>>,
+    under_way: FuturesUnordered<UnderWay>,
 }
 
 impl Readers {
@@ -32,7 +38,7 @@ impl Readers {
         let readers = Self {
             client,
             questions,
-            pace: Pace::new(),
+            pace: Pace::new(MAX_PIECE_BYTES),
             under_way: FuturesUnordered::new(),
         };
         (ask, readers)
@@ -62,10 +68,7 @@ impl Readers {
         }: Question,
     ) -> Order {
         if let Ask::Read(read) = &mut ask {
-            let max_packet = self.client.as_ref().and_then(Client::max_packet);
-            let fitting = max_packet.map_or(usize::MAX, |max| {
-                max.saturating_sub(MAX_ASK_BYTES).max(max / 2)
-            });
+            let fitting = self.client.as_ref().map_or(usize::MAX, Client::max_payload);
             read.max_bytes = read.max_bytes.min(self.pace.bytes()).min(fitting);
         }
         Order::Ask(ask, Blob(Encoding::Cbor.encode(&answer_to)))
@@ -80,13 +83,13 @@ impl Readers {
         let arrived = client
             .flush()
             .map(move |has_arrived| has_arrived.then_some(sent));
-        self.under_way.push(arrived.boxed());
+        self.under_way.push(Box::pin(arrived));
     }
 
     /// Counts an answer that another sends, until the result is dropped.
     pub(super) fn count_answer(&mut self) -> oneshot::Sender<()> {
         let (done, under_way) = oneshot::channel();
-        self.under_way.push(under_way.map(|_| None).boxed());
+        self.under_way.push(Box::pin(under_way.map(|_| None)));
         done
     }
 

@@ -1,8 +1,7 @@
 //! The actions that are running, and who watches each.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
-use roost_client::Client;
 use roost_proto::{Incarnation, Name, Reply};
 use tokio::{
     sync::{mpsc, watch},
@@ -12,12 +11,13 @@ use tokio::{
 pub(crate) use super::follow::Sign;
 use super::{
     follow::{Ending, Follower},
-    launch::Runners,
     outcome::Outcome,
     readers::Readers,
     runs::Runs,
 };
 use crate::{
+    Config,
+    errand::Errands,
     intake::question::Question,
     journal::{Seq, Start, Work},
     reply::address::ReplyTo,
@@ -36,7 +36,8 @@ pub(crate) struct Running {
     cancel: watch::Sender<bool>,
     questions: mpsc::Sender<Question>,
     pub(crate) has_started: bool,
-    is_rebooting: bool,
+    /// The next agent goes on with it as well as this one would.
+    can_be_left: bool,
     /// The reply that says that it is running.
     pub(crate) notice: Reply,
     pub(crate) sender: (Name, Option<Incarnation>),
@@ -45,7 +46,7 @@ pub(crate) struct Running {
 }
 
 pub(crate) struct RunningActions {
-    client: Option<Client>,
+    errands: Option<Errands>,
     runs: Runs,
     by_seq: HashMap<Seq, Running>,
     followers: JoinSet<(Seq, Ending)>,
@@ -57,10 +58,10 @@ pub(crate) struct RunningActions {
 }
 
 impl RunningActions {
-    pub(crate) fn new(runs: Runs, client: Option<Client>) -> Self {
+    pub(crate) fn new(runs: Runs, errands: Option<Errands>) -> Self {
         let (tell, signs) = mpsc::unbounded_channel();
         Self {
-            client,
+            errands,
             runs,
             by_seq: HashMap::new(),
             followers: JoinSet::new(),
@@ -70,9 +71,9 @@ impl RunningActions {
         }
     }
 
-    /// Whether each only waits for the box to go down.
-    pub(crate) fn are_all_rebooting(&self) -> bool {
-        self.all().all(|running| running.is_rebooting)
+    /// Whether each only waits for the box to go down, or moves a file.
+    pub(crate) fn can_all_be_left(&self) -> bool {
+        self.all().all(|running| running.can_be_left)
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -87,7 +88,7 @@ impl RunningActions {
         self.by_seq.values()
     }
 
-    pub(crate) fn start(&mut self, start: Start, runners: Runners) {
+    pub(crate) fn start(&mut self, start: Start, config: Arc<Config>) {
         let Start {
             seq,
             work,
@@ -97,38 +98,44 @@ impl RunningActions {
         } = start;
         let action = notice.action.as_deref().unwrap_or_default();
         let id = notice.id.as_deref().unwrap_or("none");
-        let (cancel, cancelled) = watch::channel(false);
+        let (is_new, is_cancelled) = match work {
+            Work::Launch(_) => (true, false),
+            Work::Adopt { is_cancelled, .. } => (false, is_cancelled),
+            Work::Errand {
+                is_resumed,
+                is_cancelled,
+                ..
+            } => (!is_resumed, is_cancelled),
+        };
+        tracing::info!(
+            "{} `{action}`, id {id}",
+            if is_new { "running" } else { "taking over" }
+        );
+        let can_be_left = matches!(work, Work::Errand { .. });
+        let (cancel, cancelled) = watch::channel(is_cancelled);
         let tell = self.tell.clone();
-        let (questions, readers) = Readers::new(self.client.clone());
+        let (questions, readers) =
+            Readers::new(self.errands.as_ref().map(|it| it.awaited.client().clone()));
         let follower = Follower {
             readers,
+            config,
+            errands: self
+                .errands
+                .clone()
+                .zip(notice.id.clone())
+                .map(|(errands, id)| (errands, sender.0.clone(), id)),
             runs: self.runs.clone(),
             seq,
             cancel: cancelled,
             tell: move |sign| _ = tell.send((seq, sign)),
         };
-        match work {
-            Work::Launch(launch) => {
-                tracing::info!("running `{action}`, id {id}");
-
-                self.followers
-                    .spawn(async move { (seq, follower.launch(runners, *launch).await) });
-            }
-            Work::Adopt {
-                origin,
-                is_cancelled,
-            } => {
-                tracing::info!("taking over `{action}`, id {id}");
-                cancel.send_replace(is_cancelled);
-                self.followers
-                    .spawn(async move { (seq, follower.follow(None, origin).await) });
-            }
-        }
+        self.followers
+            .spawn(async move { (seq, follower.work(work).await) });
         let running = Running {
             questions,
             cancel,
             has_started: false,
-            is_rebooting: false,
+            can_be_left,
             notice,
             sender,
             watchers,
@@ -141,9 +148,8 @@ impl RunningActions {
             biased;
             Some((seq, sign)) = self.signs.recv() => {
                 if let Some(running) = self.by_seq.get_mut(&seq) {
-                    // Each sign says so.
-                    running.has_started = true;
-                    running.is_rebooting |= matches!(sign, Sign::Rebooting);
+                    running.has_started |= !matches!(sign, Sign::Moved { .. });
+                    running.can_be_left |= matches!(sign, Sign::Rebooting);
                 }
                 Some(News::Sign(seq, sign))
             }

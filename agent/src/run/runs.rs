@@ -1,4 +1,4 @@
-//! The directory `runs/`, with a record and a socket for each started command.
+//! The directory `runs/`, with a record and a socket for each started command, and what it has fetched.
 
 use std::{
     fs::{self, File},
@@ -29,6 +29,10 @@ use crate::{
 
 const RECORD: &str = "record";
 const SOCKET: &str = "socket";
+/// While a command has this, its action has certainly not started.
+const DRAFT: &str = "draft";
+const INPUT: &str = "input";
+const KINDS: [&str; 4] = [RECORD, SOCKET, DRAFT, INPUT];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Runs {
@@ -98,7 +102,7 @@ impl Runs {
 
     /// Makes a blank record. It must be there before the journal says that the command has started.
     pub(crate) fn reserve(&self, seq: Seq) -> Result<()> {
-        self.remove(seq);
+        self.remove_kinds(seq, &[RECORD, SOCKET]);
         let made = File::options()
             .write(true)
             .create_new(true)
@@ -108,8 +112,28 @@ impl Runs {
             .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
-    pub(super) fn prepare(&self, seq: Seq) -> io::Result<Handover> {
+    /// For a command's content, with what has been fetched of it.
+    pub(crate) fn open_draft(&self, seq: Seq) -> io::Result<File> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        options.open(self.path.join(self.name(seq, DRAFT)))
+    }
+
+    pub(super) fn has_draft(&self, seq: Seq) -> bool {
+        self.path.join(self.name(seq, DRAFT)).exists()
+    }
+
+    /// Makes the finished draft an action's input, durably.
+    pub(super) fn take_input(&self, seq: Seq) -> io::Result<File> {
+        let [draft, input] = [DRAFT, INPUT].map(|kind| self.path.join(self.name(seq, kind)));
+        fs::rename(draft, &input)?;
+        self.dir.sync_all()?;
+        File::open(input)
+    }
+
+    pub(super) fn prepare(&self, seq: Seq, input: Option<File>) -> io::Result<Handover> {
         Ok(Handover {
+            input,
             record: File::options().write(true).open(self.record(seq))?,
             listener: UnixListener::bind(self.socket(seq))?,
         })
@@ -136,7 +160,11 @@ impl Runs {
 
     /// What this fails to remove goes at the next start.
     pub(super) fn remove(&self, seq: Seq) {
-        for kind in [RECORD, SOCKET] {
+        self.remove_kinds(seq, &KINDS);
+    }
+
+    fn remove_kinds(&self, seq: Seq, kinds: &[&str]) {
+        for kind in kinds {
             _ = fs::remove_file(self.path.join(self.name(seq, kind)));
         }
     }
@@ -145,7 +173,7 @@ impl Runs {
     pub(super) fn remove_all_but(&self, kept: &[Seq]) {
         let names = kept
             .iter()
-            .flat_map(|&seq| [RECORD, SOCKET].map(|kind| self.name(seq, kind)));
+            .flat_map(|&seq| KINDS.map(|kind| self.name(seq, kind)));
         let names: Vec<_> = names.collect();
         for entry in self.path.read_dir().into_iter().flatten().flatten() {
             if !names.iter().any(|name| entry.file_name() == **name) {

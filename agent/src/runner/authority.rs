@@ -5,11 +5,14 @@ use std::{os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use roost_host::{files, report::Hinted};
 
-use super::wire::{Launch, Program};
-use crate::{Config, config::sources::Sources};
+use roost_proto::errand;
 
-/// The only config that the package's runners read.
-pub const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
+use super::wire::{Launch, Program};
+use crate::{
+    Config, Places,
+    config::sources::{SYSTEM_CONFIG, Sources},
+};
+
 /// As it was at the service's last start or reload. It stays in force while the file is edited.
 const KEPT_CONFIG: &str = "/run/roost-runner.json";
 
@@ -21,13 +24,22 @@ pub enum Authority {
 }
 
 impl Authority {
-    pub(super) fn program_for(self, launch: Launch, agents_uid: u32) -> Result<Program> {
+    pub(super) fn program_for(
+        self,
+        launch: Launch,
+        has_input: bool,
+        agents_uid: u32,
+    ) -> Result<Program> {
+        ensure!(
+            has_input == launch.args.contains_key(errand::STDIN),
+            "its input has not been handed over"
+        );
         if let Self::Agent = self {
             return Ok(launch.program);
         }
         // A SIGHUP has the agent read the file, and leaves the kept one as it was.
         if !kept_config().is_ok_and(|config| lists(&config, &launch)) {
-            let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
+            let sources = system_sources()?;
             // Its error may quote the file, which the sender must not see.
             let is_listed = Config::of(&sources).is_ok_and(|config| lists(&config, &launch));
             ensure!(
@@ -37,12 +49,32 @@ impl Authority {
         }
         let mut program = launch.program;
         if program.user.is_none() {
-            let agent =
-                uzers::get_user_by_uid(agents_uid).context("the agent's user has no name")?;
-            program.user = Some(agent.name().to_string_lossy().into());
+            program.user = Some(name_of_user(agents_uid)?);
         }
         Ok(program)
     }
+}
+
+pub(crate) fn name_of_user(uid: u32) -> Result<String> {
+    let user = uzers::get_user_by_uid(uid).context("the agent's user has no name")?;
+    Ok(user.name().to_string_lossy().into())
+}
+
+pub(crate) fn system_sources() -> Result<Sources> {
+    Sources::read(&Places::of_package(), check_is_roots)
+}
+
+/// As it is on disk, or as it was last kept while that has a mistake.
+pub(crate) fn system_config() -> Result<Config> {
+    let config = system_sources()
+        .and_then(|sources| Config::of(&sources))
+        .or_else(|_| kept_config());
+    Ok(Config {
+        places: Places::of_package(),
+        ..config.ok().context(
+            "root cannot use the box's config; `systemctl reload roost-agent` there says why",
+        )?
+    })
 }
 
 /// Whether the config makes just this program of the action and its arguments.
@@ -54,7 +86,7 @@ fn lists(config: &Config, launch: &Launch) -> bool {
 
 /// Fails if runners could not use the system's config.
 pub fn keep_system_config() -> Result<()> {
-    let sources = Sources::read(SYSTEM_CONFIG.as_ref(), check_is_roots)?;
+    let sources = system_sources()?;
     Config::of(&sources).with_context(|| format!("cannot use the config file {SYSTEM_CONFIG}"))?;
     files::write(KEPT_CONFIG.as_ref(), serde_json::to_vec(&sources)?)
 }
@@ -89,7 +121,7 @@ mod tests {
     #[test]
     fn a_launch_that_differs_from_the_config_in_any_way_is_not_listed() {
         let text = "[actions.show]\nrun = ['cat', '{file}']\nargs.file.one_of = ['a']";
-        let config: Config = roost_host::settings::parse(text).unwrap();
+        let config = Config::of_own_and_pushed(&Sources::default(), Some(text)).unwrap();
         let is_listed = |change: fn(&mut Launch)| {
             let args = Args([("file".into(), "a".into())].into());
             let program = config.actions["show"].invoke(&args).unwrap().into_program();

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsString,
+    fs::File,
     io,
     os::fd::AsFd,
     process::{ExitStatus, Stdio},
@@ -103,7 +104,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub(super) fn spawn(program: &Program) -> Result<Self> {
+    pub(super) fn spawn(program: &Program, input: Option<File>) -> Result<Self> {
         let Program {
             argv,
             env,
@@ -115,21 +116,15 @@ impl Process {
         let mut command = Command::new(path);
         command.args(arguments).process_group(0);
         command
-            .stdin(Stdio::null())
+            .stdin(input.map_or(Stdio::null(), Into::into))
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command.env_clear().env("PATH", DEFAULT_PATH);
         command.envs(inherited_env());
-        let mut other_user = None;
         if let Some(name) = user {
-            let user = uzers::get_user_by_name(name)
-                .with_context(|| format!("the box has no user `{name}`"))?;
-            command.env("HOME", user.home_dir()).env("USER", name);
-            other_user = Some(user).filter(|user| user.uid() != geteuid().as_raw());
-            ensure!(
-                other_user.is_none() || geteuid().is_root(),
-                "only the packaged service, or an agent that runs as root, can run it as `{name}`; use sudo in `run` instead"
-            );
+            command
+                .env("HOME", user_named(name)?.home_dir())
+                .env("USER", name);
         }
         ensure!(
             dir.is_dir(),
@@ -137,11 +132,14 @@ impl Process {
             dir.display()
         );
         command.current_dir(dir).envs(env.iter().cloned());
-        let spawned = match &other_user {
-            Some(user) => spawn_as(user, &mut command),
-            None => command.spawn(),
-        };
-        let mut child = spawned.with_context(|| format!("cannot start `{path}`"))?;
+        let runtime = tokio::runtime::Handle::current();
+        // A child has the user and the groups of the thread that starts it. `Command` has no stable way to give it groups.
+        let mut child = as_user(user.as_deref(), || {
+            let _runtime = runtime.enter();
+            command
+                .spawn()
+                .with_context(|| format!("cannot start `{path}`"))
+        })?;
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
         Ok(Self {
             group: group.context("it has no process id")?,
@@ -217,13 +215,27 @@ impl Drop for Process {
     }
 }
 
-/// A child has the user and the groups of the thread that starts it. `Command` has no stable way to give it groups.
-fn spawn_as(user: &User, command: &mut Command) -> io::Result<Child> {
-    let runtime = tokio::runtime::Handle::current();
-    let spawn = || {
-        let _runtime = runtime.enter();
-        roost_program::service::act_as(user)?;
-        command.spawn()
+fn user_named(name: &str) -> Result<User> {
+    uzers::get_user_by_name(name).with_context(|| format!("the box has no user `{name}`"))
+}
+
+/// Works with a user's rights and groups, on a thread of its own if those are not this one's.
+pub(crate) fn as_user<T: Send>(
+    name: Option<&str>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let user = name.map(user_named).transpose()?;
+    let Some(user) = user.filter(|user| user.uid() != geteuid().as_raw()) else {
+        return work();
     };
-    std::thread::scope(|scope| scope.spawn(spawn).join().expect("it does not panic"))
+    ensure!(
+        geteuid().is_root(),
+        "only the packaged service, or an agent that runs as root, can act as `{}`",
+        user.name().display()
+    );
+    let work = || {
+        roost_program::service::act_as(&user)?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(work).join().expect("it does not panic"))
 }

@@ -1,6 +1,7 @@
 //! Following an action from its start to its ending, and keeping its record.
 
 use std::{
+    fs::File,
     os::unix::process::ExitStatusExt,
     pin::{Pin, pin},
     time::Duration,
@@ -81,7 +82,7 @@ impl Sink for watch::Sender<Progress> {
 
 /// Gives the process, whose pipes may still be open.
 pub(super) async fn supervise(
-    program: Result<Program>,
+    program: Result<(Program, Option<File>)>,
     writer: &mut Writer,
     progress: &watch::Sender<Progress>,
     cancel: watch::Receiver<bool>,
@@ -99,7 +100,8 @@ pub(super) async fn supervise(
     };
     let mut stop = pin!(stop.fuse());
     let to_the_end = async {
-        let spawned = program.and_then(|program| Ok((run.spawn(&program)?, program.reboots)));
+        let spawned =
+            program.and_then(|(program, input)| Ok((run.spawn(&program, input)?, program.reboots)));
         let (end, process) = match spawned {
             Ok((mut process, reboots)) => (
                 run.follow(&mut process, reboots, stop.as_mut()).await,
@@ -150,13 +152,13 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn spawn(&mut self, program: &Program) -> Result<Process> {
+    fn spawn(&mut self, program: &Program, input: Option<File>) -> Result<Process> {
         self.record.limit_ms = program.limit_ms;
         // A blank record tells the next agent that nothing has started.
         self.writer
             .write(&self.record)
             .context("its runner cannot write to the box's disk")?;
-        let process = Process::spawn(program)?;
+        let process = Process::spawn(program, input)?;
         let id = process.id();
         self.record.process = system::process_start(id).map(|started| (id, started));
         _ = self.writer.write(&self.record);

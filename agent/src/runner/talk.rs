@@ -95,6 +95,7 @@ impl<'a> Talk<'a> {
             Order::Ask(Ask::Leave { reader, .. }, _) => {
                 self.progress.send_modify(|it| it.spool.leave(reader));
             }
+            Order::Ask(Ask::Compare(_), _) => {}
             Order::Ask(Ask::Peek { .. }, address) => {
                 let mut record = Box::<Record>::default();
                 self.progress.borrow().spool.copy_excerpts_to(&mut record);

@@ -2,35 +2,83 @@
 
 use std::{
     fs::File,
-    io::{IoSlice, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::{fd::AsFd, unix::net},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net,
+    },
     path::PathBuf,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::{SinkExt, StreamExt};
 use roost_proto::{
     Args, Blob, Encoding, Name,
     live::{Ask, Piece},
 };
+use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::{io::Interest, net::UnixStream};
+use tokio::net::UnixStream;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::record::Record;
 
-/// The first byte, which carries the handover.
-const FORMAT: u8 = 1;
-const HANDOVER_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
+/// The first byte says what the agent wants, and carries the files for that.
+pub(super) const ACTION: u8 = 1;
+pub(crate) const TASK: u8 = 2;
+const HANDOVER_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
+
+/// A new socket has room for it.
+pub(crate) fn send_first_byte(
+    socket: impl AsFd,
+    byte: u8,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    sendmsg(
+        socket,
+        &[IoSlice::new(&[byte])],
+        &mut control,
+        SendFlags::NOSIGNAL,
+    )?;
+    Ok(())
+}
+
+pub(crate) fn receive_first_byte(socket: impl AsFd) -> io::Result<(u8, Vec<OwnedFd>)> {
+    let mut byte = [0];
+    let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    retry_on_intr(|| {
+        recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(&mut byte)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    })?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    Ok((byte[0], fds))
+}
 
 pub(crate) struct Handover {
     pub(crate) listener: net::UnixListener,
     pub(crate) record: File,
+    /// What the action reads.
+    pub(crate) input: Option<File>,
 }
 
 /// The first message.
@@ -82,50 +130,30 @@ impl Channel {
         Self(Framed::new(socket, LengthDelimitedCodec::new()))
     }
 
-    /// The agent's side of a new socket, which has room for the first byte.
+    /// The agent's side of a new socket.
     pub(crate) fn offer(socket: net::UnixStream, handover: Handover) -> Result<Self> {
-        let fds = [handover.listener.as_fd(), handover.record.as_fd()];
-        let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&fds));
-        sendmsg(
-            &socket,
-            &[IoSlice::new(&[FORMAT])],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
+        let mut fds = vec![handover.listener.as_fd(), handover.record.as_fd()];
+        fds.extend(handover.input.as_ref().map(AsFd::as_fd));
+        send_first_byte(&socket, ACTION, &fds)?;
         socket.set_nonblocking(true)?;
         Ok(Self::new(socket.try_into()?))
     }
 
-    /// The runner's side.
-    pub(super) async fn accept(socket: net::UnixStream) -> Result<(Self, Handover)> {
-        socket.set_nonblocking(true)?;
-        let socket = UnixStream::try_from(socket)?;
-        let mut format = [0];
-        let mut fds = Vec::new();
-        let receive = || {
-            let mut space = [MaybeUninit::uninit(); HANDOVER_BYTES];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let bytes = &mut [IoSliceMut::new(&mut format)];
-            recvmsg(&socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC)?;
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(rights) = message {
-                    fds.extend(rights);
-                }
-            }
-            Ok(())
-        };
-        socket.async_io(Interest::READABLE, receive).await?;
-        ensure!(format == [FORMAT], "the agent speaks another format");
-        let [listener, record] = fds
-            .try_into()
-            .ok()
+    /// The runner's side, with what the first byte has carried.
+    pub(super) fn accept(socket: net::UnixStream, fds: Vec<OwnedFd>) -> Result<(Self, Handover)> {
+        let mut fds = fds.into_iter();
+        let (listener, record) = fds
+            .next()
+            .zip(fds.next())
             .context("the agent has handed nothing over")?;
-        let listener = net::UnixListener::from(listener);
-        listener.set_nonblocking(true)?;
-        let record = record.into();
-        Ok((Self::new(socket), Handover { listener, record }))
+        let handover = Handover {
+            listener: listener.into(),
+            record: record.into(),
+            input: fds.next().map(Into::into),
+        };
+        handover.listener.set_nonblocking(true)?;
+        socket.set_nonblocking(true)?;
+        Ok((Self::new(socket.try_into()?), handover))
     }
 
     pub(super) fn peers_uid(&self) -> Result<u32> {

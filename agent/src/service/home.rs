@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use roost_agent::{Config, Runners, SYSTEM_CONFIG};
+use roost_agent::{Config, Places, Runners, SYSTEM_CONFIG, join};
 use roost_host::{files, report::Hinted};
 
 pub(crate) const JOIN_HINT: &str = "run `ctl enroll` on the broker's machine and paste the line that it prints here, or set ROOST_URL";
@@ -17,6 +17,8 @@ const NAME: &str = "roost-agent";
 pub(crate) struct Home {
     pub(crate) data: PathBuf,
     config: Option<PathBuf>,
+    /// As it was at the start. Once the file has been replaced, the kernel no longer tells.
+    pub(crate) program: Option<PathBuf>,
 }
 
 impl Home {
@@ -28,6 +30,7 @@ impl Home {
         joining: bool,
     ) -> Result<Self> {
         let system = files::system_data_dir(NAME);
+        let program = std::env::current_exe().ok();
         let user = rustix::process::geteuid().as_raw();
         let is_meant = data.as_ref().is_none_or(|data| *data == system);
         let service = system
@@ -38,7 +41,7 @@ impl Home {
             Some(dir) if user == 0 || user == dir.uid() => {
                 // The service's user can write its data directory, so that must not say what may run.
                 let config = config.or(Path::new(SYSTEM_CONFIG).exists().then(|| SYSTEM_CONFIG.into()));
-                let home = Self { data: system, config };
+                let home = Self { data: system, config, program };
                 if user != 0 || home.is_occupied() {
                     return Ok(home);
                 }
@@ -48,7 +51,7 @@ impl Home {
             }
             Some(_) if joining => Err(anyhow!("this box's agent is a system service")
                 .hint("put sudo before the line; or name a directory with --data, for an agent of your own")),
-            _ => Ok(Self { data: data.unwrap_or_else(|| files::default_data_dir(NAME)), config }),
+            _ => Ok(Self { data: data.unwrap_or_else(|| files::default_data_dir(NAME)), config, program }),
         }
     }
 
@@ -60,9 +63,21 @@ impl Home {
     }
 
     pub(crate) fn load_config(&self) -> Result<Config> {
-        let mut config = Config::load(self.config_file().as_deref())?;
+        let mut config = Config::load_from(self.places())?;
         config.runners = self.runners();
         Ok(config)
+    }
+
+    fn places(&self) -> Places {
+        match self.runners() {
+            Runners::Systemd => Places::of_package(),
+            _ => Places {
+                config: self.config_file(),
+                data: Some(self.data.clone()),
+                owner: Some(self.data.join(join::OWNER_DIR)),
+                program: self.program.clone(),
+            },
+        }
     }
 
     fn runners(&self) -> Runners {
@@ -84,6 +99,7 @@ impl Home {
     /// For a config that has failed to load with this error.
     pub(crate) fn salvage_config(&self, error: &anyhow::Error) -> Config {
         let mut config = Config::salvage(self.config_file().as_deref(), error);
+        config.places = self.places();
         config.runners = self.runners();
         config
     }

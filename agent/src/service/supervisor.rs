@@ -1,12 +1,13 @@
 //! Getting a login, and obeying signals and changes of that login.
 
-use std::time::Duration;
+use std::{os::unix::process::CommandExt, process::Command, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use roost_agent::{
-    Agent, Config,
+    Agent, Config, Request, Runners,
     join::{self, FileTries},
     renamed,
+    upgrade::{self, Candidate},
 };
 use roost_client::Profile;
 use roost_host::report::{self, Hinted};
@@ -26,6 +27,13 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 const LOGIN_PATIENCE: Duration = Duration::from_secs(10);
 /// The first looks come sooner, so that a `url` that works is remembered at once.
 const FIRST_LOOK: Duration = Duration::from_millis(20);
+
+/// Why an agent is stopped.
+enum Next {
+    Stop,
+    Login(Profile),
+    Upgrade(Candidate),
+}
 
 /// One agent after another, each for as long as its login is the box's.
 pub(crate) struct Supervisor {
@@ -58,7 +66,7 @@ impl Supervisor {
         let _occupied = self.home.occupy()?;
         let mut login = tokio::select! {
             login = first_login(&self.home, &self.config, &self.fallback, &mut self.tries, token) => Some(login?),
-            () = async { while self.signals.next().await != Asked::Stop {} } => None,
+            () = self.signals.until_stop() => None,
         };
         // The wait for a login may have been long.
         if let Ok(config) = self.home.load_config() {
@@ -68,11 +76,49 @@ impl Supervisor {
             // Not always `profile`: a token on the command line outranks ROOST_URL for this run.
             let wanted = self.fallback.wanted(&self.config).ok().flatten();
             let present = renamed::apply(&self.home.data, profile.clone())?;
-            let agent = Agent::start(&self.home.data, present, self.config_for(&profile)).await?;
-            login = self.serve(&agent, &profile, wanted).await;
+            tokio::select! {
+                settled = upgrade::settle(&self.home.data, &self.config, &present) => settled?,
+                () = self.signals.until_stop() => break,
+            }
+            let agent =
+                Agent::start(&self.home.data, present.clone(), self.config_for(&profile)).await?;
+            let next = self.serve(&agent, &profile, wanted).await;
             agent.stop().await?;
+            login = match next {
+                Next::Stop => None,
+                Next::Login(next) => Some(next),
+                Next::Upgrade(candidate) => {
+                    self.upgrade(&present, candidate).await?.then_some(profile)
+                }
+            };
         }
         Ok(())
+    }
+
+    /// True if this program is to go on as the agent.
+    async fn upgrade(&mut self, login: &Profile, candidate: Candidate) -> Result<bool> {
+        let attempt = upgrade::attempt(&self.home.data, self.config.clone(), login, candidate);
+        let is_installed = tokio::select! {
+            is_installed = attempt => is_installed?,
+            () = self.signals.until_stop() => return Ok(false),
+        };
+        if !is_installed {
+            return Ok(true);
+        }
+        // The package's installer restarts the service, however it ends.
+        if self.config.runners == Runners::Systemd {
+            self.signals.until_stop().await;
+            return Ok(false);
+        }
+        let program = self
+            .home
+            .program
+            .as_ref()
+            .context("the agent cannot tell which file it is")?;
+        Err(Command::new(program)
+            .args(std::env::args_os().skip(1))
+            .exec())
+        .context("cannot start the new agent")
     }
 
     /// A mistake stops the start only if the box would be out of reach in any case.
@@ -100,6 +146,7 @@ impl Supervisor {
     fn config_for(&self, login: &Profile) -> Config {
         let mut config = self.config.clone();
         config.notices.extend(self.reload_failure.clone());
+        config.joined_as = Some(login.name.clone());
         let told = join::login(&self.home.data, &config).ok().flatten();
         let is_fallback = told
             .is_none_or(|told| self.fallback.in_place_of(&told, &config).as_ref() == Some(login));
@@ -111,13 +158,7 @@ impl Supervisor {
         config
     }
 
-    /// Ends with the login to use next, or with none when it is time to stop.
-    async fn serve(
-        &mut self,
-        agent: &Agent,
-        login: &Profile,
-        wanted: Option<Profile>,
-    ) -> Option<Profile> {
+    async fn serve(&mut self, agent: &Agent, login: &Profile, wanted: Option<Profile>) -> Next {
         let mut last_error = String::new();
         let mut last_admitted = Instant::now();
         let mut pause = FIRST_LOOK;
@@ -140,23 +181,27 @@ impl Supervisor {
                             && agent.is_idle()
                             && self.fallback.in_place_of(wanted, &self.config).as_ref() == Some(login)
                         {
-                            return Some(wanted.clone());
+                            return Next::Login(wanted.clone());
                         }
                     }
+                },
+                Some(request) = agent.next_request() => match request {
+                    Request::Reload(_done) => self.reload(agent, login),
+                    Request::Upgrade(candidate) => return Next::Upgrade(candidate),
                 },
                 tried = look => tried.unwrap_or_else(|error| complain(&error)),
             }
             pause = LOOK_INTERVAL.min(2 * pause);
             if let Some(name) = agent.new_name().filter(|_| agent.is_idle()) {
                 match renamed::note(&self.home.data, login, &name) {
-                    Ok(()) => return Some(login.clone()),
+                    Ok(()) => return Next::Login(login.clone()),
                     Err(error) => complain(&error),
                 }
             }
             match self.fallback.wanted(&self.config) {
                 Ok(Some(new)) if Some(&new) != wanted.as_ref() && new != *login => {
                     tracing::info!("the login has changed to `{}` at {}", new.name, new.hosts());
-                    return Some(new);
+                    return Next::Login(new);
                 }
                 Err(error) if report::line(&error) != last_error => {
                     last_error = report::line(&error);
@@ -171,14 +216,14 @@ impl Supervisor {
                 && let Some(wanted) = &wanted
                 && let Some(worked) = self.fallback.in_place_of(wanted, &self.config)
             {
-                return Some(if login == wanted {
+                return Next::Login(if login == wanted {
                     worked
                 } else {
                     wanted.clone()
                 });
             }
         }
-        None
+        Next::Stop
     }
 
     fn note_if_admitted(&mut self, agent: &Agent, login: &Profile) -> bool {

@@ -91,6 +91,8 @@ pub(crate) enum Treatment {
 pub(crate) enum Routing {
     /// To each subscriber.
     Plain,
+    /// The same, for a large message at QoS 0 that is little work to take. Its size slows its publisher only if it has to wait.
+    Bulk,
     /// To each subscriber but this login.
     HiddenFrom(String),
     /// To each subscriber, if the addressee is among them. If not, the function makes the refusal.

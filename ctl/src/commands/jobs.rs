@@ -35,7 +35,7 @@ fn command_line(job: &Job) -> String {
     let args = job
         .args
         .iter()
-        .map(|(key, value)| format!(" {key}={}", terminal::shell_word(value)));
+        .filter_map(|(key, value)| terminal::argument(key, value));
     job.reply
         .action
         .iter()

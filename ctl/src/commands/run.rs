@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Result, ensure};
 use roost_proto::{
     CommandId, Digest, Name, Status,
-    verbs::{self, Addressee, Note},
+    verbs::{self, Note},
 };
 use roost_text::listed;
 use serde_json::json;
 
-use super::plan::{Call, Plan, Step};
+use super::plan::{Call, Pace, Plan, Step};
 use crate::{
     cli::{Run, Verdict},
     exit::Exit,
@@ -75,7 +75,7 @@ pub(crate) async fn run(
     plan.check(&mut caller).await?;
     if dry_run {
         for (step, number) in plan.steps.iter().zip(1..) {
-            let call = |call: &Call| json!({ "action": call.action, "args": call.args, "agents": call.boxes.iter().map(|it| &it.name).collect::<Vec<_>>() });
+            let call = |call: &Call| json!({ "action": call.shipment.action, "args": call.shipment.args(), "agents": call.boxes.iter().map(|it| &it.name).collect::<Vec<_>>() });
             match session.json {
                 true => terminal::json_lines([
                     json!({ "step": number, "do": call(&step.call), "undo": step.undo.as_ref().map(call) }),
@@ -103,21 +103,27 @@ pub(crate) async fn run(
         runner.id, runner.resume
     ));
     // From here on steps may have run, so no error may read as "nothing was sent".
-    Ok(runner.forward(&plan.steps).await.unwrap_or_else(|error| {
-        terminal::note(roost_host::report::render(&error).trim_end());
-        terminal::note(format!("the run is paused; `{}` resumes it", runner.resume));
-        Exit::Unreached
-    }))
+    Ok(runner
+        .forward(&mut plan.steps)
+        .await
+        .unwrap_or_else(|error| {
+            terminal::note(roost_host::report::render(&error).trim_end());
+            terminal::note(format!("the run is paused; `{}` resumes it", runner.resume));
+            Exit::Unreached
+        }))
 }
 
 impl Runner<'_> {
-    async fn forward(&mut self, steps: &[Step]) -> Result<Exit> {
+    async fn forward(&mut self, steps: &mut [Step]) -> Result<Exit> {
         let mut succeeded = Vec::new();
-        for (step, number) in steps.iter().zip(1..) {
-            terminal::note(format!("step {number} of {}: {}", steps.len(), step.call));
-            let standing = self
-                .carry_out(&number.to_string(), step, &step.call, &step.call.boxes)
-                .await?;
+        for number in 1..=steps.len() {
+            terminal::note(format!(
+                "step {number} of {}: {}",
+                steps.len(),
+                steps[number - 1].call
+            ));
+            let Step { call, pace, .. } = &mut steps[number - 1];
+            let standing = self.carry_out(&number.to_string(), *pace, call).await?;
             succeeded.push(standing.succeeded);
             match standing.exit {
                 Exit::Ok => {}
@@ -130,11 +136,11 @@ impl Runner<'_> {
     }
 
     /// Undoes each step where it succeeded, the last one first.
-    async fn back(&mut self, steps: &[Step], succeeded: Vec<Vec<Name>>) -> Result<Exit> {
+    async fn back(&mut self, steps: &mut [Step], succeeded: Vec<Vec<Name>>) -> Result<Exit> {
         let failed = succeeded.len();
         terminal::note(format!("step {failed} has failed"));
         for (index, (step, names)) in steps
-            .iter()
+            .iter_mut()
             .zip(succeeded)
             .enumerate()
             .rev()
@@ -145,21 +151,16 @@ impl Runner<'_> {
             if step.no_undo {
                 continue;
             }
-            let Some(undo) = &step.undo else {
+            let Some(undo) = &mut step.undo else {
                 terminal::note(format!(
                     "undoing stops here: step {number} has no undo. It stays in effect on {on}, and so do the steps before it"
                 ));
                 return Ok(Exit::Failed);
             };
             terminal::note(format!("undoing step {number}: {undo}"));
-            let boxes: Vec<_> = undo
-                .boxes
-                .iter()
-                .filter(|it| names.binary_search(&it.name).is_ok())
-                .cloned()
-                .collect();
+            undo.boxes.retain(|it| names.contains(&it.name));
             match self
-                .carry_out(&format!("{number}.undo"), step, undo, &boxes)
+                .carry_out(&format!("{number}.undo"), step.pace, undo)
                 .await?
                 .exit
             {
@@ -236,19 +237,21 @@ impl Runner<'_> {
         }
     }
 
-    async fn carry_out(
-        &mut self,
-        key: &str,
-        step: &Step,
-        call: &Call,
-        boxes: &[Addressee],
-    ) -> Result<Standing> {
+    async fn carry_out(&mut self, key: &str, pace: Pace, call: &mut Call) -> Result<Standing> {
+        let standing = self.send_batches(key, pace, call).await;
+        call.shipment.release(self.tracker.caller()).await;
+        standing
+    }
+
+    async fn send_batches(&mut self, key: &str, pace: Pace, call: &mut Call) -> Result<Standing> {
         let mut notes = self.notes_after_verdict(key).await?;
-        let wait = self.wait.or(step.wait).map_or(Wait::WhileUp, Wait::For);
+        let wait = self.wait.or(pace.wait).map_or(Wait::WhileUp, Wait::For);
+        let what = call.to_string();
+        let Call { shipment, boxes } = call;
         let order = Order {
-            action: &call.action,
-            args: &call.args,
-            ttl: step.ttl,
+            action: &shipment.action.clone(),
+            patience_if_down: shipment.patience_if_down(false),
+            ttl: pace.ttl,
             wait,
             past: Past::Resume,
             printing: None,
@@ -262,7 +265,7 @@ impl Runner<'_> {
             succeeded: Vec::new(),
             exit: Exit::Ok,
         };
-        for batch in boxes.chunks(step.batch) {
+        for batch in boxes.chunks(pace.batch) {
             let note = |notes: &BTreeMap<Name, Note>, name: &Name| {
                 notes.get(name).copied().unwrap_or_default()
             };
@@ -285,7 +288,13 @@ impl Runner<'_> {
                     )),
                 }
             }
-            let outcomes = self.tracker.follow(&order, &to_send, &mut show).await;
+            let outcomes = shipment
+                .send(&mut self.tracker, &order, &to_send, &mut show)
+                .await;
+            ensure!(
+                outcomes.iter().all(|it| it.flaw.is_none()),
+                "`{what}` is not done until its file has been collected"
+            );
             let finished = outcomes.iter().filter(|outcome| outcome.is_final());
             let finished: BTreeMap<_, _> = finished
                 .map(|it| {
@@ -319,7 +328,7 @@ impl Runner<'_> {
             standing.exit = if !interrupted.is_empty() {
                 let on = listed(interrupted.iter().map(|name| &***name));
                 terminal::note(format!(
-                    "nobody knows how `{call}` ended on {on}. Check there, then run\n  {} --interrupted done|failed|retry",
+                    "nobody knows how `{what}` ended on {on}. Check there, then run\n  {} --interrupted done|failed|retry",
                     self.resume
                 ));
                 Exit::Interrupted

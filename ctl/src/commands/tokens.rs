@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use roost_host::{files, report::Hinted};
 use roost_proto::{
-    Name, Secret, Token,
+    Name, Owner, Secret, Token,
     needs::Component,
     verbs::{self, Invitation, TokenInfo, Whereabouts},
 };
@@ -20,6 +20,7 @@ use crate::{
         terminal,
     },
     session::{Session, own_profile},
+    shipment::Signer,
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -33,8 +34,16 @@ pub(crate) async fn enroll(
         replace,
         role,
         ttl,
+        managed,
     }: Enroll,
 ) -> Result<()> {
+    let owner = managed
+        .then(|| Signer::load(None))
+        .transpose()?
+        .map(|signer| Owner {
+            key: signer.public(),
+            name: name.clone().filter(|_| !reusable),
+        });
     let (login, secret): (Name, _) = (
         format!("join-{:.10}", roost_proto::random_id()).parse()?,
         Secret::generate(),
@@ -68,6 +77,7 @@ pub(crate) async fn enroll(
         pin,
         login: login.clone(),
         secret,
+        owner,
     }
     .encode();
     if !session.json {

@@ -5,21 +5,19 @@ mod tests;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    rc::Rc,
     time::{Duration, Instant},
 };
 
 use roost_client::{Accepted, Message, PublishError};
 use roost_proto::{
-    Command, CommandId, Digest, Encoding, Name, Reply, Route, Status, Topic, Ttl,
-    live::Follow,
-    property,
-    verbs::{Addressee, Job},
+    Args, Command, CommandId, Digest, Encoding, Name, Reply, Route, Status, Topic, Ttl,
+    live::Follow, property, verbs::Job,
 };
 
 use super::{
-    order::{Order, Past, Wait},
+    order::{Order, Part, Past, Wait},
     presences::Presences,
-    readings::Readings,
 };
 use crate::outcome::{Earlier, Outcome, Reach};
 
@@ -58,7 +56,7 @@ pub(super) enum Effect {
 pub(super) struct Situation<'a> {
     pub(super) now: Instant,
     pub(super) presences: &'a Presences,
-    pub(super) readings: &'a Readings,
+
     pub(super) is_connected: bool,
     pub(super) can_hear_replies: bool,
 }
@@ -72,7 +70,11 @@ pub(super) enum Ending {
 struct Track {
     outcome: Outcome,
     id: CommandId,
+    args: Rc<Args>,
+    digest: Digest,
     ttl: Ttl,
+    /// When its box was last not known to be down.
+    last_up: Instant,
     /// How long the box is waited for, if the action is meant to take it down.
     reboot_patience: Duration,
     /// How many copies may have left.
@@ -86,10 +88,20 @@ struct Track {
     tell_delay_at: Option<Instant>,
 }
 
+impl Track {
+    /// The same for every copy of the command, so that an agent answers them all with one reply.
+    fn correlation(&self) -> String {
+        format!("{} {}", self.digest.0, self.id)
+    }
+
+    fn is_answered_by(&self, reply: &Reply) -> bool {
+        reply.id.as_ref() == Some(&self.id) && reply.digest.as_ref() == Some(&self.digest)
+    }
+}
+
 pub(super) struct Flight<'a> {
     order: &'a Order<'a>,
     sender: Name,
-    digest: Digest,
     started: Instant,
     tracks: Vec<Track>,
     by_agent: HashMap<Name, TrackId>,
@@ -109,11 +121,15 @@ impl<'a> Flight<'a> {
     pub(super) fn new(
         order: &'a Order<'a>,
         sender: Name,
-        boxes: &[(&Addressee, CommandId)],
+        boxes: &[Part<'_>],
         now: Instant,
     ) -> Self {
-        let digest = Digest::of_command(order.action, order.args);
-        let track = |(addressee, id): &(&Addressee, CommandId)| {
+        let track = |Part {
+                         addressee,
+                         id,
+                         args,
+                     }: &Part<'_>| {
+            let digest = Digest::of_command(order.action, args);
             let own_ttl = addressee
                 .ttl_s
                 .map(|seconds| Duration::from_secs(seconds.into()));
@@ -121,6 +137,9 @@ impl<'a> Flight<'a> {
             Track {
                 outcome: Outcome::new(addressee.name.clone(), Reach::Unsent, reply),
                 id: id.clone(),
+                args: args.clone(),
+                digest,
+                last_up: now,
                 ttl: Ttl::asked(order.ttl).under(own_ttl),
                 reboot_patience: Duration::from_secs(addressee.reboot_s.unwrap_or(0)),
                 copies: 0,
@@ -138,9 +157,8 @@ impl<'a> Flight<'a> {
             by_agent: boxes
                 .iter()
                 .enumerate()
-                .map(|(index, (it, _))| (it.name.clone(), TrackId(index)))
+                .map(|(index, it)| (it.addressee.name.clone(), TrackId(index)))
                 .collect(),
-            digest,
             first_open: 0,
             trouble: None,
             recall_again: None,
@@ -192,7 +210,7 @@ impl<'a> Flight<'a> {
             .as_ref()
             .and_then(|agent| self.by_agent.get(agent))
             .copied();
-        let Some(id) = found.filter(|id| self.is_about(&self.tracks[id.0], &job.reply)) else {
+        let Some(id) = found.filter(|id| self.tracks[id.0].is_answered_by(&job.reply)) else {
             return;
         };
         let track = &mut self.tracks[id.0];
@@ -272,9 +290,7 @@ impl<'a> Flight<'a> {
     }
 
     fn message(&self, track: &Track) -> Message {
-        let Order {
-            action, args, past, ..
-        } = *self.order;
+        let Order { action, past, .. } = *self.order;
         let route = Route {
             agent: track.outcome.agent.clone(),
             action: action.clone(),
@@ -282,22 +298,17 @@ impl<'a> Flight<'a> {
         };
         let command = Command {
             id: Some(track.id.clone()),
-            args: args.clone(),
+            args: Args::clone(&track.args),
             progress: true,
         };
         let message = Message {
             response_topic: Some(route.reply_topic().to_string()),
-            correlation: Some(self.correlation(track).into()),
+            correlation: Some(track.correlation().into()),
             ..Message::encoded(Topic::Command(route), Encoding::Cbor, &command)
         };
         message
             .with_property(property::FRESH, (past == Past::Fresh).then_some(""))
             .with_property(property::FOLLOW, Some(self.order.follow().as_str()))
-    }
-
-    /// The same for every copy of the command, so that an agent answers them all with one reply.
-    fn correlation(&self, track: &Track) -> String {
-        format!("{} {}", self.digest.0, track.id)
     }
 
     pub(super) fn on_answer(
@@ -376,8 +387,8 @@ impl<'a> Flight<'a> {
         };
         let track = &self.tracks[id.0];
         let is_ours = match &message.correlation {
-            Some(correlation) => *correlation == self.correlation(track),
-            None => self.is_about(track, &reply),
+            Some(correlation) => *correlation == track.correlation(),
+            None => track.is_answered_by(&reply),
         };
         if !is_ours || track.outcome.is_final() {
             return;
@@ -407,6 +418,14 @@ impl<'a> Flight<'a> {
         self.settle(id, reply, None);
     }
 
+    /// Whether a live message is about that box's command, which is still open.
+    pub(super) fn is_awaiting(&self, from: &Name, message: &Message) -> bool {
+        let track = self.by_agent.get(from).map(|id| &self.tracks[id.0]);
+        track.is_some_and(|it| {
+            !it.outcome.is_final() && message.correlation == Some(it.correlation().into())
+        })
+    }
+
     /// A box says that it waits `behind` another command.
     pub(super) fn on_delay(
         &mut self,
@@ -415,13 +434,12 @@ impl<'a> Flight<'a> {
         behind: Option<(Name, CommandId)>,
         now: Instant,
     ) {
-        let Some(&TrackId(index)) = self.by_agent.get(from) else {
+        if !self.is_awaiting(from, message) {
             return;
-        };
-        let correlation = self.correlation(&self.tracks[index]);
-        let track = &mut self.tracks[index];
+        }
+        let track = &mut self.tracks[self.by_agent[from].0];
         let reply = &mut track.outcome.reply;
-        if reply.status != Status::Queued || message.correlation != Some(correlation.into()) {
+        if reply.status != Status::Queued {
             return;
         }
         let reason = match behind {
@@ -433,8 +451,11 @@ impl<'a> Flight<'a> {
         }
     }
 
-    pub(super) fn tell_delays(&mut self, now: Instant) {
+    pub(super) fn on_tick(&mut self, Situation { now, presences, .. }: Situation<'_>) {
         for (index, track) in self.tracks.iter_mut().enumerate() {
+            if presences.may_be_up(&track.outcome.agent, now) {
+                track.last_up = now;
+            }
             let is_due = track.tell_delay_at.take_if(|at| *at <= now).is_some();
             if is_due && track.outcome.reply.status == Status::Queued {
                 self.effects.push(Effect::Delayed(TrackId(index)));
@@ -442,15 +463,11 @@ impl<'a> Flight<'a> {
         }
     }
 
-    fn is_about(&self, track: &Track, reply: &Reply) -> bool {
-        reply.id.as_ref() == Some(&track.id) && reply.digest.as_ref() == Some(&self.digest)
-    }
-
     fn settle(&mut self, id: TrackId, reply: Reply, hint: Option<String>) {
         let track = &mut self.tracks[id.0];
         if !track.outcome.is_final() {
             track.outcome.reach = Reach::Answered;
-            track.outcome.reply = reply.about(Some(&track.id), self.order.action, &self.digest);
+            track.outcome.reply = reply.about(Some(&track.id), self.order.action, &track.digest);
             track.outcome.hint = hint;
             self.effects.push(Effect::Settled(id));
         }
@@ -485,13 +502,11 @@ impl<'a> Flight<'a> {
             _ if self.is_cancelled => false,
             Wait::UntilStored => true,
             Wait::WhileUp => {
-                let is_rebooting = track.outcome.reply.status == Status::Running
-                    && situation.now - self.started < track.reboot_patience;
+                let is_expected_back = track.outcome.reply.status == Status::Running
+                    && (situation.now - self.started < track.reboot_patience
+                        || situation.now - track.last_up < self.order.patience_if_down);
                 situation.is_connected
-                    && !is_rebooting
-                    && !situation
-                        .readings
-                        .may_resume(&track.outcome.agent, situation.now)
+                    && !is_expected_back
                     && !situation
                         .presences
                         .may_be_up(&track.outcome.agent, situation.now)

@@ -1,21 +1,31 @@
 //! What to send, and how long to wait for it.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
-use roost_proto::{Args, Name, live::Follow};
+use roost_proto::{Args, CommandId, Name, live::Follow, verbs::Addressee};
 use tokio::sync::watch;
 
 use crate::output::printer::Backlog;
 
 pub(crate) struct Order<'a> {
     pub(crate) action: &'a Name,
-    pub(crate) args: &'a Args,
+
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Wait,
     pub(crate) past: Past,
     /// With this, all output is read from the boxes, as fast as it is printed.
     pub(crate) printing: Option<watch::Receiver<Backlog>>,
     pub(crate) cancels_at_ctrl_c: bool,
+    /// How long a box is waited for that drops out while the command runs.
+    pub(crate) patience_if_down: Duration,
+}
+
+/// One box's command.
+#[derive(Clone)]
+pub(crate) struct Part<'a> {
+    pub(crate) addressee: &'a Addressee,
+    pub(crate) id: CommandId,
+    pub(crate) args: Rc<Args>,
 }
 
 impl Order<'_> {

@@ -10,7 +10,7 @@ use std::{
 
 use roost_proto::{
     CommandId, Name,
-    live::{Ask, HOLD, Piece, Read},
+    live::{Ask, Piece, Read},
 };
 
 const RENEWAL: Duration = Duration::from_secs(2);
@@ -31,7 +31,6 @@ struct Reading {
     read: Read,
     state: State,
     spoke: Instant,
-    heard: Instant,
 }
 
 impl Reading {
@@ -69,7 +68,6 @@ impl Readings {
     /// A box says so again after its agent or its link has been away, when a request may have been lost.
     pub(super) fn on_running(&mut self, agent: &Name, id: &CommandId, reader: u64, now: Instant) {
         if let Some(reading) = self.by_box.get_mut(agent) {
-            reading.heard = now;
             return self.asks.push((agent.clone(), reading.renewal(now)));
         }
         let read = Read {
@@ -84,7 +82,6 @@ impl Readings {
             read,
             state: State::Idle,
             spoke: now,
-            heard: now,
         };
         self.by_box.insert(agent.clone(), reading);
         self.idle.push(agent.clone());
@@ -99,7 +96,7 @@ impl Readings {
         else {
             return false;
         };
-        reading.heard = now;
+
         if reading.state != State::Asking || piece.turn != reading.read.turn {
             return false;
         }
@@ -150,13 +147,6 @@ impl Readings {
         self.asks.extend(farewells);
         self.idle.clear();
     }
-
-    /// Whether a box that has dropped out still holds its output.
-    pub(super) fn may_resume(&self, agent: &Name, now: Instant) -> bool {
-        self.by_box
-            .get(agent)
-            .is_some_and(|reading| now - reading.heard < HOLD)
-    }
 }
 
 #[cfg(test)]
@@ -199,6 +189,5 @@ mod tests {
         assert!(!readings.on_piece(&pi1, &piece(2, ""), now));
         readings.ask_for_more(now);
         assert_eq!(reads(&mut readings), [(3, 4, true)]);
-        assert!(readings.may_resume(&pi1, now) && !readings.may_resume(&pi1, now + HOLD));
     }
 }

@@ -1,13 +1,16 @@
 //! A connection on which commands are sent and followed.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use roost_client::{Accepted, AskError, Caller, Event, Message, PublishError};
 use roost_host::report;
 use roost_proto::{
-    CommandId, Encoding, Heartbeat, Name, Reply, Route, Topic,
+    Encoding, Heartbeat, Name, Reply, Route, Topic,
     live::{self, Piece},
     verbs::{self, Addressee},
 };
@@ -19,7 +22,7 @@ use tokio::{
 use super::{
     cancel,
     flight::{Effect, Ending, Flight, Situation, TrackId},
-    order::{Order, Past},
+    order::{Order, Part, Past},
     presences::Presences,
     readings::Readings,
 };
@@ -66,6 +69,9 @@ pub(crate) struct Tracker {
     presences: Presences,
     readings: Readings,
     reader: u64,
+    progress: Progress,
+    /// For each box that is moving a file: so many of so many bytes.
+    moved: HashMap<Name, (u64, u64)>,
 }
 
 impl Tracker {
@@ -78,6 +84,8 @@ impl Tracker {
             is_interrupted: false,
             presences: Presences::new(Instant::now()),
             readings: Readings::default(),
+            progress: Progress::new(),
+            moved: HashMap::new(),
             reader: u64::from_le_bytes(roost_proto::random_bytes()),
         })
     }
@@ -94,12 +102,19 @@ impl Tracker {
     /// `None` if Ctrl-C comes first.
     pub(crate) async fn unless_interrupted<T>(
         &mut self,
-        work: impl Future<Output = T>,
+        work: impl AsyncFnOnce(&mut Caller) -> T,
     ) -> Option<T> {
-        tokio::select! {
-            done = work => Some(done),
+        let started = Instant::now();
+        let done = tokio::select! {
+            done = work(&mut self.caller) => Some(done),
             _ = self.ctrl_c.recv() => None,
+        };
+        self.is_interrupted |= done.is_none();
+        // No heartbeat has been heard meanwhile.
+        if started.elapsed() > TICK {
+            self.presences.excuse_outage(Instant::now());
         }
+        done
     }
 
     pub(crate) fn may_be_up(&mut self, addressee: &Addressee) -> bool {
@@ -110,12 +125,13 @@ impl Tracker {
     pub(crate) async fn follow(
         &mut self,
         order: &Order<'_>,
-        boxes: &[(&Addressee, CommandId)],
+        boxes: &[Part<'_>],
         show: &mut dyn FnMut(Update<'_>),
     ) -> Vec<Outcome> {
-        for (addressee, _) in boxes {
-            self.presences.expect(addressee);
+        for part in boxes {
+            self.presences.expect(part.addressee);
         }
+        self.progress = Progress::new();
         let mut flight = Flight::new(order, self.caller.name.clone(), boxes, Instant::now());
         let recalled = self.recall(&mut flight, order.past).await;
         self.is_interrupted |= self.ctrl_c.recv().now_or_never().is_some();
@@ -123,6 +139,7 @@ impl Tracker {
             flight.send_all(order.past, recalled, Instant::now());
         }
         let ending = self.wait(order, &mut flight, show).await;
+        self.progress.clear();
         flight.conclude(&ending, self.situation());
         self.readings.leave_all();
         if self.send_asks(order) {
@@ -139,14 +156,7 @@ impl Tracker {
         show: &mut dyn FnMut(Update<'_>),
     ) -> Ending {
         let mut printing = order.printing.clone();
-        // The boxes' own output is their progress.
-        let progress = (flight.outcomes().len() > 1 && printing.is_none()).then(Progress::new);
-        let mut show = |update: Update<'_>| match &progress {
-            Some(progress) if matches!(update, Update::Settled(_) | Update::Delayed(_)) => {
-                progress.make_way_for(|| show(update))
-            }
-            _ => show(update),
-        };
+
         let mut answers = FuturesUnordered::new();
         let mut ticks = interval_at(tokio::time::Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -154,7 +164,7 @@ impl Tracker {
         let mut leave_at = None;
         let mut last_turn = Instant::now();
         loop {
-            self.carry_out(flight, &mut answers, &mut show);
+            self.carry_out(flight, &mut answers, show);
             if std::mem::replace(&mut last_turn, Instant::now()).elapsed() > ABSENCE {
                 self.presences.excuse_outage(last_turn);
             }
@@ -183,11 +193,11 @@ impl Tracker {
                 }
                 Some((track, answer)) = answers.next() => flight.on_answer(track, answer, Instant::now()),
                 _ = ticks.tick() => {
-                    if let Some(trouble) = self.on_tick(flight, progress.as_ref()).await {
+                    if let Some(trouble) = self.on_tick(order, flight).await {
                         return Ending::GaveUp(trouble);
                     }
                 }
-                event = self.caller.next() => self.on_event(flight, event, &mut show).await,
+                event = self.caller.next() => self.on_event(flight, event, show).await,
                 Some(()) = async { printing.as_mut()?.changed().await.ok() } => {}
             }
         }
@@ -229,7 +239,7 @@ impl Tracker {
         Situation {
             now: Instant::now(),
             presences: &self.presences,
-            readings: &self.readings,
+
             is_connected: self.caller.client.is_connected(),
             can_hear_replies: self.caller.check_can_hear_replies().is_ok(),
         }
@@ -242,6 +252,9 @@ impl Tracker {
         show: &mut dyn FnMut(Update<'_>),
     ) {
         for effect in flight.take_effects() {
+            if !matches!(effect, Effect::Publish { .. }) {
+                self.progress.clear();
+            }
             match effect {
                 Effect::Publish {
                     track,
@@ -251,6 +264,7 @@ impl Tracker {
                 Effect::Delayed(track) => show(Update::Delayed(flight.outcome(track))),
                 Effect::Readable(track, id) => {
                     let agent = &flight.outcome(track).agent;
+                    self.moved.remove(agent);
                     self.readings
                         .on_running(agent, &id, self.reader, Instant::now());
                 }
@@ -259,6 +273,7 @@ impl Tracker {
                 }
                 Effect::Settled(track) => {
                     self.readings.on_finished(&flight.outcome(track).agent);
+                    self.moved.remove(&flight.outcome(track).agent);
                     show(Update::Settled(flight.outcome(track)));
                 }
             }
@@ -279,25 +294,38 @@ impl Tracker {
         })
     }
 
-    /// Gives the reason to give up, if there is one.
-    async fn on_tick(
-        &mut self,
-        flight: &mut Flight<'_>,
-        progress: Option<&Progress>,
-    ) -> Option<String> {
-        if let Some(progress) = progress {
-            let names: Vec<&str> = flight
-                .awaited(self.situation())
-                .take(NAMES_SHOWN)
-                .map(|name| &**name)
-                .collect();
-            if !names.is_empty() {
-                let so_far = summary(flight.outcomes());
-                progress.show(format!("{so_far}; waiting for {}", names.join(" ")));
-            }
+    fn show_progress(&mut self, order: &Order<'_>, flight: &Flight<'_>) {
+        let bytes = self
+            .moved
+            .values()
+            .copied()
+            .reduce(|(done, all), (bytes, of)| {
+                (done.saturating_add(bytes), all.saturating_add(of))
+            });
+        let names: Vec<&str> = flight
+            .awaited(self.situation())
+            .take(NAMES_SHOWN)
+            .map(|name| &**name)
+            .collect();
+        let names = names.join(" ");
+        let is_one = flight.outcomes().len() == 1;
+        // Otherwise the boxes' own output is their progress.
+        if is_one && bytes.is_some() {
+            self.progress
+                .show(format!("between the broker and {names}"), bytes);
+        } else if !is_one && order.printing.is_none() && !names.is_empty() {
+            self.progress.show(
+                format!("{}; waiting for {names}", summary(flight.outcomes())),
+                bytes,
+            );
         }
+    }
+
+    /// Gives the reason to give up, if there is one.
+    async fn on_tick(&mut self, order: &Order<'_>, flight: &mut Flight<'_>) -> Option<String> {
+        self.show_progress(order, flight);
         self.readings.on_tick(Instant::now());
-        flight.tell_delays(Instant::now());
+        flight.on_tick(self.situation());
         if self.caller.client.is_behind() {
             self.presences.excuse_silence(Instant::now());
         }
@@ -335,6 +363,9 @@ impl Tracker {
             {
                 Ok(live::Answer::Piece(piece)) if self.readings.on_piece(&agent, &piece, now) => {
                     show(Update::Piece(&agent, piece))
+                }
+                Ok(live::Answer::Moved { bytes, of }) if flight.is_awaiting(&agent, &message) => {
+                    self.moved.insert(agent, (bytes, of));
                 }
                 Ok(live::Answer::Waiting { behind }) => {
                     flight.on_delay(&agent, &message, behind, now)

@@ -89,6 +89,20 @@ pub(crate) fn relay(stdout: &[u8], stderr: &[u8]) {
     or_give_up(try_relay(stdout, stderr));
 }
 
+/// The same for a file's content.
+pub(crate) fn copy_out(file: std::fs::File) {
+    let mut lines = io::BufReader::with_capacity(256 * 1024, file);
+    loop {
+        let piece = io::BufRead::fill_buf(&mut lines).unwrap_or_else(|error| give_up(&error));
+        let length = piece.len();
+        if length == 0 {
+            return;
+        }
+        relay(piece, &[]);
+        io::BufRead::consume(&mut lines, length);
+    }
+}
+
 pub(super) fn try_relay(stdout: &[u8], stderr: &[u8]) -> io::Result<()> {
     fn relay(stream: impl Write + IsTerminal, output: &[u8]) -> io::Result<()> {
         if stream.is_terminal() {
@@ -130,4 +144,16 @@ pub(crate) fn shell_word(word: &str) -> String {
     shlex::try_quote(&word.replace('\0', r"\0"))
         .expect("no NUL")
         .into_owned()
+}
+
+/// One argument of a command, with a space before it. Of an errand's, only what tells a person something.
+pub(crate) fn argument(key: &str, value: &str) -> Option<String> {
+    let Some(own) = key.strip_prefix('@') else {
+        return Some(format!(" {key}={}", shell_word(value)));
+    };
+    match value.parse::<roost_proto::Content>() {
+        Ok(_) if key == roost_proto::errand::STDIN => Some(" --stdin".into()),
+        Ok(content) => Some(format!(" ({})", roost_text::size(content.bytes))),
+        Err(_) => (own == "path").then(|| format!(" {}", shell_word(value))),
+    }
 }

@@ -12,6 +12,8 @@ pub(crate) enum Flaw {
     Restart,
     /// `ctl` has ended with some of it unwritten.
     Unprinted,
+    /// The file of a `get` is still with the broker.
+    Uncollected,
 }
 
 /// What to print next.

@@ -81,7 +81,7 @@ impl Stream {
 
     /// Takes from a finished box's outcome what has been shown of it, and says what was wrong with that.
     pub(crate) fn amend(&self, outcome: &mut Outcome) {
-        outcome.flaw = self.flaws.get(&outcome.agent).copied();
+        outcome.flaw = outcome.flaw.or(self.flaws.get(&outcome.agent).copied());
         outcome.reply.forget_output();
         outcome.reply.truncated = outcome.flaw.is_some();
     }
@@ -92,10 +92,10 @@ impl Stream {
         if let Some(flaw) = flaw {
             self.write_held_back(agent);
             self.note(match flaw {
-                Flaw::Gap | Flaw::Unprinted => format!("note: output of {agent} is missing here"),
                 Flaw::Restart => {
                     format!("note: the action has started again on {agent}, and so does its output")
                 }
+                _ => format!("note: output of {agent} is missing here"),
             });
         }
         let source = self.sources.entry(agent.clone()).or_default();

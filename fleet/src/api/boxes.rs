@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use roost_acl::Operation;
 use roost_host::report::Hinted;
 use roost_proto::{
-    Args, Info, Name, Route, Topic, builtin,
+    Args, Info, Name, Route, Topic, builtin, errand,
     verbs::{self, Addressee, Agent, Page, State},
 };
 
@@ -121,8 +121,16 @@ fn judge(parts: &Parts, route: Route, args: &Args, info: Option<&Info>) -> Resul
         return Err(refusal.cause);
     }
     if let Some(info) = info.filter(|_| !builtin::ALL.contains(&&*route.action)) {
-        let action = roost_proto::find_action(&info.actions, &route.action)?;
-        roost_proto::bind(&action.args, args)?;
+        if errand::needs_spool(args) && !info.system.contains_key(Info::BUILD) {
+            return Err(
+                "its agent is too old to take or send files; upgrade it by hand once".into(),
+            );
+        }
+        if errand::Errand::of(&route.action, args).is_none() {
+            let action = roost_proto::find_action(&info.actions, &route.action)?;
+            let (args, _) = errand::split_stdin(args, action.stdin)?;
+            roost_proto::bind(&action.args, &args)?;
+        }
     }
     Ok(())
 }

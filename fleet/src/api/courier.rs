@@ -8,7 +8,7 @@ use roost_acl::Operation;
 use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot};
 use roost_host::report::Hinted;
 use roost_proto::{
-    Blob, Digest, JobNumber, Name, Reply, Route, Topic,
+    Blob, Digest, JobNumber, Name, Reply, Route, Topic, errand,
     verbs::{self, Job, Page, Parcel, State},
 };
 
@@ -185,6 +185,7 @@ fn packable(
         reply.digest == Some(Digest::of_command(&action, &args)),
         "its payload is not a valid command"
     );
+    ensure!(!errand::needs_spool(&args), "a file cannot go by courier");
     let topic = Topic::Command(Route {
         agent: agent.clone(),
         action: action.clone(),

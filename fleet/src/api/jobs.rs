@@ -15,7 +15,7 @@ use roost_proto::{
 };
 
 use crate::{
-    jobs::{Marked, Search, runs},
+    jobs::{Marked, Search, peek, runs},
     parts::Parts,
 };
 
@@ -105,8 +105,7 @@ async fn add_output_so_far(
         Some(false) => "its box's agent is too old to show output before the end",
         Some(true) => {
             let login = parts.jobs.login_of_sender(*number).await?;
-            let client = parts.link.client();
-            if let Some(printed) = parts.peeks.ask(client, &agent, (sender, login), id).await {
+            if let Some(printed) = peek(&parts.awaited, &agent, (sender, login), id).await {
                 reply.stdout = printed.stdout;
                 reply.stderr = printed.stderr;
                 reply.truncated = printed.truncated;

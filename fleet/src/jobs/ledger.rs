@@ -21,6 +21,7 @@ use super::{
     cancels::RecentCancels,
     catch_up::{CatchUp, RecorderInbox},
     entry::Report,
+    files::{self, OpenJob},
     prune::{HISTORY, Pass, Pruner},
     query::{self, Search},
     record::{self, Change, News},
@@ -131,6 +132,21 @@ impl Jobs {
 
     pub(super) async fn last_number(&self) -> Result<JobNumber> {
         self.store.read(query::last_number).await
+    }
+
+    pub(crate) async fn open_with_files(&self) -> Result<Vec<OpenJob>> {
+        self.store.read(|tx| files::all(tx.db)).await
+    }
+
+    pub(crate) async fn open_with_id(
+        &self,
+        agent: Name,
+        sender: Name,
+        id: CommandId,
+    ) -> Result<Vec<OpenJob>> {
+        self.store
+            .read(move |tx| files::with_id(tx.db, &agent, &sender, &id))
+            .await
     }
 
     pub(crate) async fn login_of_sender(&self, number: JobNumber) -> Result<Option<Incarnation>> {

@@ -38,6 +38,7 @@ pub(crate) struct Offer<'a> {
     address: Option<Address<'a>>,
     /// Whether the message is in a buffer of its own already.
     is_detached: bool,
+    is_bulk: bool,
     /// For each login that has had to hold it in memory: its first. All share one copy.
     holders: SmallVec<[Rc<HeldMessage>; 2]>,
 }
@@ -51,6 +52,7 @@ impl<'a> Offer<'a> {
             payer,
             address: None,
             is_detached: false,
+            is_bulk: false,
             holders: SmallVec::new(),
         }
     }
@@ -58,6 +60,14 @@ impl<'a> Offer<'a> {
     pub(crate) fn addressed(self, address: Address<'a>) -> Self {
         Self {
             address: Some(address),
+            ..self
+        }
+    }
+
+    /// See [`Routing::Bulk`](crate::mqtt::Routing::Bulk).
+    pub(crate) fn bulk(self) -> Self {
+        Self {
+            is_bulk: true,
             ..self
         }
     }
@@ -85,7 +95,10 @@ impl<'a> Offer<'a> {
             self.enqueue(sender, id, options)
         };
         if let Some(payer) = self.payer.filter(|_| sender.sessions[id].is_guarded()) {
-            sender.sessions[id].note_unread(payer, row, self.message.size(), sender.now);
+            let session = &mut sender.sessions[id];
+            let has_left = self.is_bulk && row.is_none() && !session.queue().has_live();
+            let size = if has_left { 0 } else { self.message.size() };
+            session.note_unread(payer, row, size, sender.now);
         }
         row
     }

@@ -60,7 +60,7 @@ fn route_to(
 ) -> Result<Routed, Fault> {
     let mut envelope = None;
     match routing {
-        Routing::Plain => {}
+        Routing::Plain | Routing::Bulk => {}
         Routing::HiddenFrom(login) => {
             targets.retain(|target| **parts.sessions[target.session].login() != **login)
         }
@@ -79,7 +79,12 @@ fn route_to(
     }
     let is_matched = !targets.is_empty();
     check_room(parts, publication, envelope, targets)?;
-    let has_stored = fan_out(parts, publication, envelope, targets);
+    let has_stored = match routing {
+        Routing::Bulk if !publication.retain => {
+            deliver_each(parts, offer_of(publication).bulk(), targets)
+        }
+        _ => fan_out(parts, publication, envelope, targets),
+    };
     let commit = if has_stored {
         parts.store.barrier()
     } else {
@@ -190,7 +195,7 @@ fn fan_out(
         Some(envelope) => {
             deliver_addressed(parts, publication, envelope, has_one_addressee, targets)
         }
-        None => deliver_each(parts, publication, targets),
+        None => deliver_each(parts, offer_of(publication), targets),
     };
     let has_stored = has_queued || has_retained;
     if unstored.is_empty() {
@@ -210,19 +215,23 @@ fn fan_out(
             unstored.into_iter().map(receiver).collect(),
         );
     } else {
-        deliver_each(parts, publication, &unstored);
+        deliver_each(parts, offer_of(publication), &unstored);
     }
     has_stored
 }
 
-/// True if it is stored for any of them.
 #[inline]
-fn deliver_each(parts: &mut Parts, publication: &Publication, targets: &[Target]) -> bool {
-    let mut offer = Offer::new(
+fn offer_of(publication: &Publication) -> Offer<'_> {
+    Offer::new(
         &publication.message,
         publication.origin,
         Some(&publication.payer),
-    );
+    )
+}
+
+/// True if it is stored for any of them.
+#[inline]
+fn deliver_each(parts: &mut Parts, mut offer: Offer<'_>, targets: &[Target]) -> bool {
     let mut sender = parts.sender();
     let mut has_stored = false;
     for target in targets {

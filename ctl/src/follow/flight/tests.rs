@@ -1,4 +1,4 @@
-use roost_proto::Args;
+use roost_proto::verbs::Addressee;
 
 use super::*;
 
@@ -19,7 +19,7 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
     presences.expect(&addressee);
     let order = Order {
         action: &Name::known("ping"),
-        args: &Args::default(),
+        patience_if_down: Duration::ZERO,
         ttl: None,
         wait: Wait::WhileUp,
         past,
@@ -29,7 +29,11 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
     let mut flight = Flight::new(
         &order,
         Name::known("ana"),
-        &[(&addressee, "7".parse().unwrap())],
+        &[Part {
+            addressee: &addressee,
+            id: "7".parse().unwrap(),
+            args: Rc::default(),
+        }],
         now,
     );
     script(
@@ -37,7 +41,7 @@ fn play(past: Past, script: impl FnOnce(&mut Flight<'_>, Situation<'_>)) {
         Situation {
             now,
             presences: &presences,
-            readings: &Readings::default(),
+
             is_connected: true,
             can_hear_replies: true,
         },

@@ -1,0 +1,135 @@
+//! One file of the config as it is written, and how the files add up.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use roost_client::Profile;
+use roost_host::{report::Hinted, settings};
+use roost_proto::{Name, builtin, owner::OwnerKey};
+use roost_text::time::Span;
+use serde::Deserialize;
+
+use super::{CHECK_HINT, files::Files, ready::Choice};
+use crate::{run::action::Action, wake::Sleeper};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Part {
+    pub(super) url: Option<Profile>,
+    pub(super) join_file: Option<PathBuf>,
+    pub(super) owner_key: Option<OwnerKey>,
+    pub(super) heartbeat: Option<Span>,
+    pub(super) courier: Option<Vec<PathBuf>>,
+    pub(super) actions: BTreeMap<Name, Action>,
+    pub(super) files: Files,
+    #[serde(rename = "use")]
+    sets: Vec<String>,
+    units: Vec<String>,
+    containers: Vec<String>,
+    wake: BTreeMap<Name, Sleeper>,
+}
+
+impl Part {
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let part: Self = settings::parse(text).hint(settings::HINT)?;
+        check_actions(&part.actions).hint(CHECK_HINT)?;
+        Ok(part)
+    }
+
+    /// Fails if it says who the box or its owner is.
+    fn check_is_not_main(&self) -> Result<()> {
+        let keys = [
+            ("url", self.url.is_some()),
+            ("join_file", self.join_file.is_some()),
+            ("owner_key", self.owner_key.is_some()),
+        ];
+        match keys.into_iter().find(|&(_, is_set)| is_set) {
+            Some((key, _)) => bail!("only the box's own agent.toml can set `{key}`"),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn add_drop_in(&mut self, drop_in: Self) -> Result<()> {
+        drop_in.check_is_not_main()?;
+        ensure!(
+            drop_in.heartbeat.is_none() && drop_in.courier.is_none(),
+            "`heartbeat` and `courier` belong in agent.toml"
+        );
+        if let Some(name) = drop_in
+            .actions
+            .keys()
+            .find(|name| self.actions.contains_key(*name))
+        {
+            bail!("the action `{name}` is there a second time");
+        }
+        if let Some(name) = drop_in
+            .wake
+            .keys()
+            .find(|name| self.wake.contains_key(*name))
+        {
+            bail!("the machine `{name}` is there a second time");
+        }
+        self.add(drop_in);
+        Ok(())
+    }
+
+    pub(super) fn add_pushed(&mut self, mut pushed: Self) -> Result<()> {
+        pushed.check_is_not_main()?;
+        let own_ready_made = self.ready_made()?;
+        pushed
+            .actions
+            .retain(|name, _| !own_ready_made.contains_key(name));
+        self.add(pushed);
+        Ok(())
+    }
+
+    /// Lists are joined. Of all else, what is here already stays.
+    fn add(&mut self, more: Self) {
+        self.heartbeat = self.heartbeat.or(more.heartbeat);
+        self.courier = self.courier.take().or(more.courier);
+        self.files.add(more.files);
+        self.sets.extend(more.sets);
+        self.units.extend(more.units);
+        self.containers.extend(more.containers);
+        add_new(&mut self.wake, more.wake);
+        add_new(&mut self.actions, more.actions);
+    }
+
+    pub(super) fn add_ready_made(&mut self) -> Result<()> {
+        let ready_made = self.ready_made()?;
+        add_new(&mut self.actions, ready_made);
+        Ok(())
+    }
+
+    fn ready_made(&self) -> Result<BTreeMap<Name, Action>> {
+        let choice = Choice {
+            sets: &self.sets,
+            units: &self.units,
+            containers: &self.containers,
+            wake: &self.wake,
+        };
+        let actions = choice.actions()?;
+        check_actions(&actions)?;
+        Ok(actions)
+    }
+}
+
+fn check_actions(actions: &BTreeMap<Name, Action>) -> Result<()> {
+    for (name, action) in actions {
+        name.check_unreserved()?;
+        ensure!(
+            !builtin::ALL.contains(&&**name),
+            "`{name}` is built in; give your action another name"
+        );
+        action
+            .check()
+            .with_context(|| format!("in actions.{name}"))?;
+    }
+    Ok(())
+}
+
+fn add_new<T>(known: &mut BTreeMap<Name, T>, more: BTreeMap<Name, T>) {
+    for (name, value) in more {
+        known.entry(name).or_insert(value);
+    }
+}

@@ -27,7 +27,7 @@ impl Sshd {
         }
         let at = dir.path().display();
         let config = format!(
-            "ListenAddress {address}\nHostKey {at}/host\nAuthorizedKeysFile {at}/user.pub\nStrictModes no\nPidFile none\n"
+            "ListenAddress {address}\nHostKey {at}/host\nAuthorizedKeysFile {at}/user.pub\nStrictModes no\nPidFile none\nSubsystem sftp /usr/lib/openssh/sftp-server\n"
         );
         let config_file = dir.path().join("sshd_config");
         fs::write(&config_file, config).unwrap();
@@ -51,6 +51,16 @@ impl Sshd {
         let mut command = Command::new(program);
         command.current_dir(&self.dir).args(options.split(' '));
         command.arg(format!("-oPort={}", self.address.port()));
+        command
+    }
+
+    /// One of the paths starts with a colon, and is the server's.
+    pub(crate) fn scp(&self, paths: [&str; 2]) -> Command {
+        let mut command = self.client("scp");
+        command.args(paths.map(|path| match path.starts_with(':') {
+            true => format!("{}{path}", self.address.ip()),
+            false => path.into(),
+        }));
         command
     }
 

@@ -15,7 +15,8 @@ use crate::{
     stats::{self, count, megabytes, row, short, time, time_process, timed},
 };
 
-const ACTIONS: &str = "actions.true.run = ['true']\nactions.dump.run = ['cat', '$DIR/../data']";
+const ACTIONS: &str = "actions.true.run = ['true']\nactions.dump.run = ['cat', '$DIR/../data']\n\
+    files = { read = ['$DIR/copy'], write = ['$DIR/copy'] }";
 /// Longer than the broker and the agent keep a write that nobody waits for.
 const SETTLE: Duration = Duration::from_secs(4);
 
@@ -29,17 +30,69 @@ fn time_output(runs: usize, command: &mut Command, bytes: u64) -> f64 {
     stats::median((0..runs).map(|_| timed(|| read_all(command))))
 }
 
+/// Gives the file's path.
+fn write_random(lab: &Lab, size_mb: usize) -> String {
+    let mut data = vec![0; size_mb * 1_000_000];
+    fastrand::fill(&mut data);
+    let file = lab.write("data", &data);
+    fs::File::open(&file).unwrap().sync_all().unwrap();
+    file.display().to_string()
+}
+
+/// Each run has new content, so that nothing is there already. scp syncs nothing, so its copy is removed before it is written.
+fn transfers(options: &Options, sshd: &Sshd) {
+    for (size_mb, boxes) in [(1, 1), (100, 1), (1_000, 1), (10, 100)] {
+        let lab = Lab::start();
+        let _agents = start_agents(&lab, boxes);
+        let ctl =
+            |line: &str| time_process(1, &mut lab.ctl_command(&over_tls(&lab, &lab.admin()), line));
+        let scp = |paths: [&str; 2]| {
+            let seconds = time_process(1, &mut sshd.scp(paths));
+            fs::remove_file(paths[1].trim_start_matches(':')).unwrap();
+            seconds
+        };
+        let once = |_| {
+            let data = write_random(&lab, size_mb);
+            let put = ctl("put * data /proc/self/cwd/copy");
+            let put_by_scp = (0..boxes)
+                .map(|_| scp([&data, &format!(":{data}.scp")]))
+                .sum();
+            [
+                put,
+                put_by_scp,
+                ctl("get pi0 /proc/self/cwd/copy back"),
+                scp([&format!(":{data}"), &format!("{data}.scp")]),
+            ]
+        };
+        let runs: Vec<[f64; 4]> = (0..options.runs).map(once).collect();
+        let report = |what: String, at: usize| {
+            let [own, scp] = [at, at + 1].map(|at| stats::median(runs.iter().map(|run| run[at])));
+            row(&[
+                &what,
+                &format!("{} ({}x as fast as scp)", time(own), short(scp / own)),
+            ]);
+        };
+        if boxes == 1 {
+            report(format!("`ctl put` of {size_mb} MB, over TLS"), 0);
+            report(format!("`ctl get` of {size_mb} MB, over TLS"), 2);
+        } else {
+            report(
+                format!("`ctl put` of {size_mb} MB to {boxes} boxes, beside a loop"),
+                0,
+            );
+        }
+    }
+}
+
 fn output(options: &Options, sshd: &Sshd) {
     let lab = Lab::start();
     let _agent = start_agents(&lab, 1);
     for size_mb in [20, 200] {
-        let mut data = vec![0; size_mb * 1_000_000];
-        fastrand::fill(&mut data);
-        let file = lab.write("data", &data);
+        let file = write_random(&lab, size_mb);
         let mut ctl = lab.ctl_command(&over_tls(&lab, &lab.admin()), "send pi0 dump");
-        let mut ssh = sshd.ssh(&format!("cat {}", file.display()));
-        let [ctl, ssh] =
-            [&mut ctl, &mut ssh].map(|it| time_output(options.runs, it, data.len() as u64));
+        let mut ssh = sshd.ssh(&format!("cat {file}"));
+        let [ctl, ssh] = [&mut ctl, &mut ssh]
+            .map(|it| time_output(options.runs, it, size_mb as u64 * 1_000_000));
         row(&[
             &format!("{size_mb} MB of output into a pipe, over TLS"),
             &format!("{} ({}x as fast as ssh)", time(ctl), short(ssh / ctl)),
@@ -118,6 +171,9 @@ pub(crate) fn run(options: &Options) {
             "`ctl send pi1 true`, the whole process, over TLS",
             &format!("{} ({}x faster than ssh)", time(send), short(ssh / send)),
         ]);
+    }
+    if options.wants("transfers") {
+        transfers(options, &sshd);
     }
     if options.wants("output") {
         output(options, &sshd);

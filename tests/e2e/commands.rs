@@ -5,16 +5,19 @@ mod connection;
 mod courier;
 mod deadlines;
 mod edits;
+mod files;
 mod final_status;
 mod history;
 mod journal;
 mod output;
+mod owner;
 mod plans;
 mod protocol;
 mod runners;
 mod send;
 mod stories;
 mod streaming;
+mod upgrades;
 
 use std::fs;
 
@@ -128,6 +131,19 @@ fn column(lines: &[Value], key: &str) -> String {
         .map(|line| line[key].as_str().unwrap())
         .collect::<Vec<_>>()
         .join(" ")
+}
+
+/// Writes so many random bytes to a file of the lab.
+fn write_random(lab: &Lab, file: &str, bytes: usize) -> Vec<u8> {
+    let mut data = vec![0; bytes];
+    fastrand::Rng::with_seed(bytes as u64).fill(&mut data);
+    lab.write(file, &data);
+    data
+}
+
+/// Makes the lab's `ctl` a key, and gives the line with which a box trusts it.
+fn own(lab: &Lab) -> String {
+    lab.ctl("key new").ok().stdout
 }
 
 fn has(piece: &[u8], needle: &str) -> bool {

@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use roost_client::{AskError, Caller, Event, Message, Unanswered};
-use roost_host::report::Hinted;
+use roost_host::report::{self, Hinted};
 use roost_proto::{
     CommandId, Content, Encoding, Name, Route, Topic,
     content::{Step, Stepped},
@@ -45,9 +45,10 @@ fn request(content: Content, job: Option<Job<'_>>, step: Step) -> Files {
 
 fn explain(unanswered: Unanswered) -> anyhow::Error {
     match unanswered.kind {
-        AskError::Denied => unanswered
-            .hint("add \"roost/fleet/files/{id}\" to this role's `publish`, then run `ctl acl reload`")
-            .into(),
+        // Rules that were edited before there were files lack this grant, and it is harmless.
+        AskError::Denied => anyhow!(report::layers(&unanswered.report)[1..].join(": "))
+            .context(unanswered.kind)
+            .hint("add \"roost/fleet/files/{id}\" to this role's `publish`, then run `ctl acl reload`"),
         _ => unanswered.into(),
     }
 }

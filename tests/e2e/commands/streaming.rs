@@ -22,14 +22,6 @@ run = ["yes"]
 timeout = "2s"
 "#;
 
-/// Lets `dump` print so many random bytes.
-fn write_data(lab: &Lab, bytes: usize) -> Vec<u8> {
-    let mut data = vec![0; bytes];
-    fastrand::Rng::with_seed(16).fill(&mut data);
-    lab.write("data", &data);
-    data
-}
-
 /// A live message that claims to be about a command of `admin`.
 fn live(sender: &Sender, action: &str, payload: Vec<u8>) -> Publish {
     let properties = [("roost-live", ""), ("roost-sender", "admin")];
@@ -95,7 +87,7 @@ impl Piped {
 #[test]
 fn a_slow_pipe_gets_every_byte_in_flat_memory_and_none_of_it_is_stored() {
     let lab = Lab::start();
-    let data = write_data(&lab, 60_000_000);
+    let data = write_random(&lab, "data", 60_000_000);
     let mut pi1 = box_with(&lab, "pi1", DUMP);
     let stored = || lab.store_bytes("broker.db") + lab.store_bytes("fleet.db");
     let stored_before = stored();
@@ -120,7 +112,7 @@ fn a_slow_pipe_gets_every_byte_in_flat_memory_and_none_of_it_is_stored() {
 #[test]
 fn output_catches_up_after_a_cut_of_either_link_and_a_crash_of_the_agent_or_the_broker() {
     let mut lab = Lab::start();
-    let data = write_data(&lab, 20_000_000);
+    let data = write_random(&lab, "data", 20_000_000);
     let (mut pi1, boxes_link) = box_behind_proxy(&lab, "pi1", DUMP);
     let own_link = Proxy::to(lab.plain);
     lab.wait_until("pi1", "up");
@@ -141,7 +133,7 @@ fn output_catches_up_after_a_cut_of_either_link_and_a_crash_of_the_agent_or_the_
 #[test]
 fn an_action_goes_on_without_a_reader_that_has_frozen_and_that_one_says_what_it_has_missed() {
     let lab = Lab::start();
-    let data = write_data(&lab, 10_000_000);
+    let data = write_random(&lab, "data", 10_000_000);
     let _pi1 = box_with(&lab, "pi1", DUMP);
     let mut piped = Piped::start(&lab, &lab.admin(), "send pi1 brief --id frozen");
     piped.ctl.signal(Signal::STOP);
@@ -160,7 +152,7 @@ fn an_action_goes_on_without_a_reader_that_has_frozen_and_that_one_says_what_it_
 #[test]
 fn a_reader_that_leaves_holds_up_nothing_and_one_that_stays_does_not_lift_the_time_limit() {
     let lab = Lab::start();
-    write_data(&lab, 10_000_000);
+    write_random(&lab, "data", 10_000_000);
     let _pi1 = box_with(&lab, "pi1", DUMP);
     let Piped { mut ctl, pipe, .. } = Piped::start(&lab, &lab.admin(), "send pi1 dump --id closed");
     drop(pipe);
@@ -180,7 +172,7 @@ fn a_reader_that_leaves_holds_up_nothing_and_one_that_stays_does_not_lift_the_ti
 #[test]
 fn on_a_slow_link_output_leaves_room_for_heartbeats_and_other_commands() {
     let lab = Lab::start();
-    let data = write_data(&lab, 10_000_000);
+    let data = write_random(&lab, "data", 10_000_000);
     let (_pi1, link) = box_behind_proxy(&lab, "pi1", &format!("heartbeat = '2s'\n{DUMP}"));
     lab.wait_until("pi1", "up");
     link.throttle(Some(64));
@@ -283,7 +275,7 @@ fn a_live_message_reads_only_its_senders_output_and_carries_no_command_past_the_
 #[test]
 fn a_flood_of_peeks_at_a_runner_that_is_held_up_does_not_keep_its_job_from_ending() {
     let lab = Lab::start();
-    write_data(&lab, 200_000);
+    write_random(&lab, "data", 200_000);
     let config = "[actions.loud]\nrun = ['sh', '-c', 'cat ../data; cat ../data >&2; sh ../hold.sh a']\ndir = '$DIR'";
     let pi1 = box_with(&lab, "pi1", config);
     lab.ctl("send pi1 loud --id 7 --detach").ok();

@@ -233,3 +233,34 @@ fn all_output_streams_and_a_running_job_shows_its_own() {
     broker.ctl("cancel long").ok();
     assert_eq!(broker.ctl("--json jobs").json().len(), 2);
 }
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn files_and_configs_cross_another_broker_and_without_the_fleet_service_are_refused() {
+    let broker = Mosquitto::start();
+    let key = broker.ctl("key new").ok().stdout;
+    let mut pi1 = broker.agent("pi1");
+    pi1.stop();
+    pi1.configure(&key);
+    pi1.start();
+    let [data, copy, back, config] = ["data", "copy", "back", "pushed.toml"]
+        .map(|name| broker.site.path(name).display().to_string());
+    std::fs::write(&data, "some data ".repeat(500_000)).unwrap();
+    std::fs::write(
+        &config,
+        format!("files = {{ read = ['{copy}'], write = ['{copy}'] }}"),
+    )
+    .unwrap();
+    let lines = [
+        format!("config push pi1 {config}"),
+        format!("put pi1 {data} {copy}"),
+        format!("get pi1 {copy} {back}"),
+    ];
+    for line in &lines {
+        broker.ctl(line).exits(3).says("no fleet service");
+    }
+    let _fleet = broker.fleet();
+    broker.wait_until("pi1", "up");
+    lines.iter().for_each(|line| _ = broker.ctl(line).ok());
+    assert!(std::fs::read(back).unwrap() == std::fs::read(data).unwrap());
+}

@@ -27,8 +27,8 @@ const WINDOW: u16 = 64;
 /// What an errand needs of the program around the agent. Only a config that has [`Places::owner`](crate::Places) leads to one.
 #[derive(Debug)]
 pub enum Request {
-    /// Load the config, [pass it on](Agent::reload), and then drop this.
-    Reload(oneshot::Sender<()>),
+    /// Load the config, [pass it on](Agent::reload), and then say so, or why not.
+    Reload(oneshot::Sender<Result<(), String>>),
     /// Stop the agent, and make the [attempt](crate::upgrade::attempt).
     Upgrade(Candidate),
 }

@@ -37,6 +37,7 @@ const FORMAT: Format = Format {
         include_str!("journal/1.sql"),
         include_str!("journal/2.sql"),
         include_str!("journal/3.sql"),
+        include_str!("journal/4.sql"),
     ],
     page_bytes: 1_024,
     recovery: "move journal.db away and start again; the fleet service then reports its open commands as `interrupted`. \

@@ -114,9 +114,9 @@ async fn run(cli: Cli) -> Result<()> {
         return Ok(());
     }
     if cli.trial {
-        home.load_config()?;
+        let config = home.load_config()?;
         let login = Profile::from_environment()?.context("a trial needs ROOST_URL")?;
-        return upgrade::trial(&home.data, login).await;
+        return upgrade::trial(&home.data, config, login).await;
     }
     if let Some(drive) = cli.courier {
         let config = home.load_config()?;

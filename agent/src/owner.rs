@@ -1,6 +1,6 @@
 //! Whom the box takes for its owner, and what that one has signed so far. It is the file `owner.json`.
 
-use std::path::Path;
+use std::{fs::File, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roost_host::files;
@@ -46,11 +46,20 @@ pub(crate) struct Identity<'a> {
     pub(crate) name: &'a Name,
 }
 
+/// Waits for sole use of the owner's directory, until the result is dropped.
+pub(crate) fn lock(dir: &Path) -> Result<File> {
+    files::create_dir(dir)?;
+    let open = File::open(dir)?;
+    open.lock()?;
+    Ok(open)
+}
+
 /// Notes the owner that a token names, if it names one.
 pub fn keep_owner_of(token: &Token, dir: &Path) -> Result<()> {
     let Some(owner) = &token.owner else {
         return Ok(());
     };
+    let _lock = lock(dir)?;
     let mut trust = Trust::load(dir)?;
     if trust
         .token
@@ -91,7 +100,6 @@ impl Trust {
 
     /// Under the package the directory is root's, and has the agent's group.
     pub(crate) fn save(&self, dir: &Path) -> Result<()> {
-        files::create_dir(dir)?;
         files::write_for_group(&dir.join(FILE), serde_json::to_vec(self)?)
     }
 
@@ -110,7 +118,8 @@ impl Trust {
         self.accepted(configured)?.config.as_deref()
     }
 
-    /// Judges an errand's warrant, and notes its serial. `is_resumed`: this very job may have done so before.
+    /// Judges an errand's warrant, and notes its serial, which counts once this is saved.
+    /// `is_resumed`: this very job may have done so before.
     pub(crate) fn accept(
         &mut self,
         errand: &Errand,
@@ -149,9 +158,9 @@ impl Trust {
             );
         }
         let last = match errand {
-            Errand::PushConfig(..) => &mut accepted.config_serial,
             Errand::Upgrade(..) => &mut accepted.upgrade_serial,
-            _ => return Ok(()),
+            // So a warrant to show a config shows no later one.
+            _ => &mut accepted.config_serial,
         };
         ensure!(
             terms.serial > *last || (terms.serial == *last && is_resumed),
@@ -192,6 +201,44 @@ mod tests {
             serial,
         };
         key.sign(terms, |warrant| Errand::PushConfig(content, warrant))
+    }
+
+    #[test]
+    fn the_first_formats_of_a_managed_token_a_warrant_and_this_file_are_still_read() {
+        let dir = Path::new(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../tests/fixtures/managed-format-1"
+        ));
+        let read = |name| std::fs::read_to_string(dir.join(name)).unwrap();
+        let mut trust = Trust::load(dir).unwrap();
+        assert_eq!(
+            trust.config_for(None),
+            Some("actions.say.run = ['echo', 'pushed']\n")
+        );
+        let token: Token = read("token-format-2.txt").parse().unwrap();
+        assert_eq!(trust.token, Some((token.login, token.owner.unwrap())));
+        let args = serde_json::from_str(&read("config-push.json")).unwrap();
+        let push = Errand::of(&Name::known("config-push"), &args)
+            .unwrap()
+            .unwrap();
+        let identity = Identity {
+            key: None,
+            name: &Name::known("other"),
+        };
+        assert!(trust.accept(&push, identity, false).is_err());
+        trust.accept(&push, identity, true).unwrap();
+        let job =
+            serde_json::from_str::<serde_json::Value>(&read("upgrade.json")).unwrap()["job"].take();
+        let verdict = crate::upgrade::Attempt::load(dir)
+            .unwrap()
+            .verdict_on(job.as_str().unwrap());
+        assert!(
+            verdict
+                .unwrap()
+                .unwrap_err()
+                .to_string()
+                .contains("does not start")
+        );
     }
 
     #[test]

@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     Config, Runners,
     config::sources::Sources,
+    owner,
     runner::{authority, wire},
 };
 
@@ -64,6 +65,8 @@ pub(crate) enum Done {
     Unchanged,
     PushedConfig(Option<String>),
     Candidate(PathBuf),
+    /// A config is in force, but for these actions, which the box has of its own.
+    Pushed(Vec<Name>),
 }
 
 /// By what a task is judged, and as whom it is done.
@@ -84,6 +87,11 @@ impl Scope {
 
     fn perform(&self, task: Task, file: Option<File>) -> Result<(Done, Option<File>)> {
         let done = |()| (Done::Ok, None);
+        // Runners work side by side, and one must not change what another has just checked.
+        let changes_owners_files = matches!(task, Task::Take(_) | Task::Install | Task::Abandon);
+        let _lock = changes_owners_files
+            .then(|| owner::lock(signed::owners_dir(self)?))
+            .transpose()?;
         match task {
             Task::Open(path) => Ok((Done::Ok, Some(files::open(self, &path)?))),
             Task::Compare(put) => files::begin(self, &put, false),

@@ -21,11 +21,15 @@ use roost_host::{
 use roost_proto::{Content, needs::Component};
 use roost_transfer::content_of;
 use serde::{Deserialize, Serialize};
-use tokio::{process::Command, time::timeout};
+use tokio::{
+    process::Command,
+    time::{sleep, timeout},
+};
 
 use crate::{
     Config, Runners,
-    journal::{self, Journal},
+    intake::deadline::Clock,
+    journal::{self, Journal, Step},
     privileged::{Task, perform},
 };
 
@@ -41,6 +45,9 @@ const BACKUP: &str = "journal.before-upgrade";
 const CONFIRMED: &str = "upgrade.confirmed";
 /// In the owner's directory: why `upgrade-package` has put the old package back.
 const PACKAGE_FAILURE: &str = "upgrade-failure";
+
+/// There for as long as `upgrade-package` has work.
+const PACKAGE_SERVICE: &str = "/etc/systemd/system/multi-user.target.wants/roost-upgrade.service";
 
 /// A checked program that is not installed yet.
 #[derive(Debug)]
@@ -92,16 +99,29 @@ impl Attempt {
 
     fn fail(mut self, data: &Path, why: String) -> Result<()> {
         tracing::error!("the upgrade has failed: {why}");
+        let _lock = Lock::take(data, "agent")?;
         journal::put_back(data, &data.join(BACKUP))?;
         self.state = State::Failed(why);
         self.save(data)
     }
 }
 
-/// The life of `roost-agent --trial`.
-pub async fn trial(data: &Path, login: Profile) -> Result<()> {
+/// Nothing may use the journal meanwhile, since that may yet be put back.
+pub(crate) fn is_open(data: &Path) -> bool {
+    Attempt::load(data).is_some_and(|it| it.state == State::Open)
+}
+
+/// The life of `roost-agent --trial`. It starts no command.
+pub async fn trial(data: &Path, config: Config, login: Profile) -> Result<()> {
+    // An old agent that has died needs the journal again when it comes back.
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let _lock = Lock::take(data, "agent")?;
-    drop(Journal::open(data).await?);
+    let first_step = Step {
+        recover: true,
+        may_start: false,
+        ..Step::new(login.name.clone(), config.into(), Clock::new().now())
+    };
+    Journal::open(data).await?.step(first_step).await?;
     reach_broker(login).await?;
     println!("{PASSED}");
     Ok(())
@@ -143,8 +163,10 @@ pub async fn attempt(
     };
     let try_and_install = async |attempt: &mut Attempt| {
         _ = fs::remove_file(data.join(CONFIRMED));
+        let lock = Lock::take(data, "agent")?;
         journal::copy(data, &data.join(BACKUP))?;
         attempt.save(data)?;
+        drop(lock);
         run_trial(&candidate.path, data, &config, login).await?;
         perform(&config, Task::Install, None)
             .await
@@ -225,6 +247,15 @@ pub async fn settle(data: &Path, config: &Config, login: &Profile) -> Result<()>
         .program
         .as_ref()
         .and_then(|path| content_of(&File::open(path).ok()?).ok());
+    // The new agent must not run on while the old package is being put back.
+    if package_failure.is_some() && installed == Some(attempt.new_program) {
+        let put_back = async {
+            while Path::new(PACKAGE_SERVICE).is_symlink() {
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        _ = timeout(30 * PATIENCE, put_back).await;
+    }
     if package_failure.is_some() || installed != Some(attempt.new_program) {
         let why = package_failure
             .unwrap_or("the box or its agent was stopped in the middle of it".into());

@@ -149,6 +149,7 @@ pub(crate) struct Put {
 
 #[derive(Args)]
 pub(crate) struct Get {
+    /// The box's name
     #[arg(value_name = "BOX")]
     pub(crate) agent: Name,
     /// The file's path on the box, which must list that under [files]
@@ -173,6 +174,7 @@ pub(crate) enum ConfigTask {
     Push {
         /// Names, globs and @tags, with commas between
         target: String,
+        /// It has the keys of agent.toml, except url, join_file and owner_key
         file: PathBuf,
         /// The name that the box had before you renamed it. It is needed once
         #[arg(long, value_name = "NAME")]
@@ -184,6 +186,7 @@ pub(crate) enum ConfigTask {
     },
     /// Print what has been pushed to a box
     Show {
+        /// The box's name
         #[arg(value_name = "BOX")]
         agent: Name,
         /// The name that the box had before you renamed it

@@ -59,7 +59,7 @@ async fn resolve(
     let request = Resolve {
         target: target.into(),
         action: shipment.action.clone(),
-        check: shipment.is_errand().then(|| shipment.args()),
+        check: Some(shipment.args()).filter(roost_proto::errand::needs_spool),
     };
     let names = terms.iter().map(|term| {
         if let Term::Name(name) = term {
@@ -142,6 +142,7 @@ impl Delivery {
             let mut caller = session.connect().await?;
             let (boxes, recall) =
                 resolve(&mut caller, &self.target, &self.terms, &shipment).await?;
+            shipment.check_boxes(&self.terms, &boxes)?;
             anyhow::Ok((Tracker::new(caller, recall)?, boxes))
         };
         let (mut tracker, boxes) = prepare

@@ -12,11 +12,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use roost_client::{AskError, Caller};
-use roost_host::{files, report};
+use roost_host::{
+    files,
+    report::{self, Hinted},
+};
 use roost_proto::{
-    Args, CommandId, Content, Digest, Name, Reply, Secret, Status,
+    Args, CommandId, Content, Digest, Name, Reply, Secret, Status, Term,
     errand::{self, Errand, Put},
     live::HOLD,
     verbs::{self, Addressee, Job},
@@ -98,12 +101,18 @@ impl Shipment {
     pub(crate) fn put(local: &Path, remote: &str) -> Result<Self> {
         check_remote(remote)?;
         let source = Source::open(local)?;
-        let name = local
-            .file_name()
-            .and_then(|name| name.to_str())
-            .filter(|_| remote.ends_with('/'));
+        let mut path = remote.to_owned();
+        if remote.ends_with('/') {
+            let name = local
+                .file_name()
+                .and_then(|name| name.to_str())
+                .filter(|_| source.path.is_some());
+            path += name.context(
+                "this has no name that the box could use; end the path on the box with one",
+            )?;
+        }
         let put = Put {
-            path: format!("{remote}{}", name.unwrap_or_default()),
+            path,
             content: source.content,
             mode: source.mode,
         };
@@ -121,9 +130,13 @@ impl Shipment {
 
     pub(crate) fn push_config(file: &Path, signer: Signer) -> Result<Self> {
         let text = files::read_text(file)?;
+        // Its own hint is for a box.
         roost_agent::Config::check_pushed(&text)
-            .with_context(|| format!("cannot push {}", file.display()))?;
-        let source = Source::of_stream(text.as_bytes())?;
+            .map_err(|error| anyhow!(report::layers(&error).join(": ")))
+            .with_context(|| format!("cannot push {}", file.display()))
+            .hint("docs/managing.md says what a pushed config can have")?;
+        let mut source = Source::of_stream(text.as_bytes())?;
+        source.path = file.canonicalize().ok();
         Ok(Self::new(
             Name::known(errand::PUSH_CONFIG),
             Kind::PushConfig(source, signer),
@@ -145,6 +158,20 @@ impl Shipment {
         !matches!(self.kind, Kind::Command(..))
     }
 
+    pub(crate) fn file_read(&self) -> Option<&Path> {
+        match &self.kind {
+            Kind::Put(_, source) | Kind::PushConfig(source, _) => source.path.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn file_written(&self) -> Option<&Path> {
+        match &self.kind {
+            Kind::Get(_, destination) => destination.0.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The arguments that are the same for every box and at every time.
     pub(crate) fn args(&self) -> Args {
         let content = |text: String| Args([(errand::CONTENT.into(), text)].into());
@@ -154,6 +181,24 @@ impl Shipment {
             Kind::Get(path, _) => Errand::Get(path.clone()).args(),
             Kind::PushConfig(source, _) => content(source.content.to_string()),
             Kind::ShowConfig(_) | Kind::Upgrade(..) => content(String::new()),
+        }
+    }
+
+    /// The broker says which boxes a target stands for, and must not get a warrant for one that the owner has not named.
+    pub(crate) fn check_boxes(&self, target: &[Term], boxes: &[Addressee]) -> Result<()> {
+        let is_signed = matches!(
+            self.kind,
+            Kind::PushConfig(..) | Kind::ShowConfig(_) | Kind::Upgrade(..)
+        );
+        match boxes
+            .iter()
+            .find(|it| is_signed && !Term::may_include(target, &it.name))
+        {
+            Some(stranger) => bail!(
+                "the broker counts `{}` among the target, which it is not; nothing was signed",
+                stranger.name
+            ),
+            None => Ok(()),
         }
     }
 
@@ -231,7 +276,9 @@ impl Shipment {
         let reply = Reply {
             id: Some(id.clone()),
             action: Some(self.action.clone()),
-            reason: error.map(|error| report::layers(error).join(": ")),
+            reason: Some(error.map_or("Ctrl-C came first".into(), |error| {
+                report::layers(error).join(": ")
+            })),
             ..Reply::new(status)
         };
         Outcome {
@@ -293,11 +340,14 @@ impl Shipment {
             Past::Fresh => None,
             Past::Retry | Past::Resume => earlier_job(caller, &addressee.name, id).await?,
         };
-        if let Some(objection) = addressee
+        // An action that a box does not list yet may be in a config that is on its way.
+        let objection = addressee
             .objection
             .as_ref()
-            .filter(|_| earlier.is_none() && self.is_errand())
-        {
+            .filter(|it| self.is_errand() || *it == errand::TOO_OLD);
+        if let Some(objection) = objection.filter(|_| earlier.is_none()) {
+            // A fleet service that has no spool objects too.
+            spool::check_access(caller).await?;
             return Err(AskError::Declined(objection.clone()).into());
         }
         let to = &addressee.name;
@@ -362,7 +412,7 @@ async fn earlier_job(caller: &mut Caller, agent: &Name, id: &CommandId) -> Resul
 /// Fetches the file of a `get` that has succeeded, and makes the outcome say so.
 async fn collect(tracker: &mut Tracker, outcome: &mut Outcome, destination: &Destination) {
     let printed = std::mem::take(&mut outcome.reply.stdout);
-    outcome.earlier = None;
+
     let Outcome { agent, reply, .. } = &*outcome;
     let fetch = async |caller: &mut Caller| {
         let content = String::from_utf8_lossy(&printed.0)
@@ -370,22 +420,29 @@ async fn collect(tracker: &mut Tracker, outcome: &mut Outcome, destination: &Des
             .parse()
             .context("the job's result names no file")?;
         let job = (agent, reply.id.as_ref().context("the job has no id")?);
-        destination
+        let to_print = destination
             .receive(content, async |draft| {
                 spool::download(caller, job, draft, content).await
             })
             .await?;
         spool::release(caller, content, Some(job)).await;
+        if let Some(file) = to_print {
+            terminal::copy_out(file);
+        }
         anyhow::Ok(content)
     };
     match tracker.unless_interrupted(fetch).await {
         Some(Ok(content)) => outcome.reply.stdout.0 = destination.receipt(content).into(),
         failure => {
-            if let Some(Err(error)) = failure {
-                terminal::note(
-                    report::render(&error.context("the file has not been collected")).trim_end(),
-                );
-            }
+            let error = failure
+                .and_then(Result::err)
+                .unwrap_or(anyhow!("Ctrl-C came first"));
+            let id = terminal::shell_word(outcome.reply.id.as_deref().unwrap_or_default());
+            let error = match Exit::of_error(&error) {
+                Exit::NeverRan => error,
+                _ => error.hint(format!("the same line with --id {id} goes on with it")),
+            };
+            terminal::note(report::render(&error.context("cannot collect the file")).trim_end());
             outcome.flaw = Some(Flaw::Uncollected);
         }
     }

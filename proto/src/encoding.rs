@@ -102,6 +102,10 @@ impl<'de> Deserialize<'de> for Blob {
                 Ok(Blob(bytes.into()))
             }
 
+            fn visit_byte_buf<E>(self, bytes: Vec<u8>) -> Result<Blob, E> {
+                Ok(Blob(bytes))
+            }
+
             fn visit_str<E>(self, text: &str) -> Result<Blob, E> {
                 Ok(Blob(text.into()))
             }

@@ -24,6 +24,10 @@ pub const STDIN: &str = "@stdin";
 /// That content starts with so many bytes that are not the action's. They keep a secret from being guessed by its hash.
 pub const STDIN_SALT_BYTES: usize = 32;
 
+/// The fleet service's objection, for a box whose agent knows none of this.
+pub const TOO_OLD: &str =
+    "its agent is too old for files, input, pushed configs and upgrades; replace it by hand once";
+
 /// All that a box's output has room for.
 pub const MAX_CONFIG_BYTES: u64 = crate::HEAD_BYTES as u64;
 

@@ -1,6 +1,7 @@
 //! The boxes that a command is for, as people type them.
 
 use roost_text::quoted;
+use wildmatch::WildMatch;
 
 use crate::{Invalid, Name};
 
@@ -24,6 +25,28 @@ impl Term {
             term => term,
         }
     }
+    /// Whether a name is among those that it stands for. `None` for a tag, which only the fleet service can tell.
+    pub fn matcher(&self) -> impl Fn(&Name) -> Option<bool> {
+        let pattern = match self.without_sign() {
+            Self::Name(name) => Some(WildMatch::new(name)),
+            Self::Glob(glob) => Some(WildMatch::new(glob)),
+            Self::Tag(_) | Self::Not(_) => None,
+        };
+        move |name| Some(pattern.as_ref()?.matches(name))
+    }
+
+    /// False if no tags could make a target stand for this name.
+    pub fn may_include(terms: &[Self], name: &Name) -> bool {
+        let (left_out, chosen): (Vec<_>, Vec<_>) =
+            terms.iter().partition(|term| matches!(term, Self::Not(_)));
+        chosen
+            .iter()
+            .any(|term| term.matcher()(name) != Some(false))
+            && left_out
+                .iter()
+                .all(|term| term.matcher()(name) != Some(true))
+    }
+
     /// Reads a comma-separated list of names, globs and `@tag`s, each of which may have a `!` before it.
     pub fn list(target: &str) -> Result<Vec<Self>, Invalid> {
         let plain = |typed: &str| match typed.strip_prefix('@') {
@@ -62,5 +85,24 @@ impl Term {
                 "a target has at most {MAX_SEARCHES} globs and tags"
             ))),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_tag_lets_a_target_include_a_name_that_it_does_not_show() {
+        let includes =
+            |target| Term::may_include(&Term::list(target).unwrap(), &Name::known("nas"));
+        assert_eq!(
+            ["nas", "n*", "pi1,@home", "*,!@home"].map(includes),
+            [true; 4]
+        );
+        assert_eq!(
+            ["pi1", "pi*", "*,!nas", "@home,!n?s"].map(includes),
+            [false; 4]
+        );
     }
 }

@@ -120,7 +120,9 @@ fn job(lab: &Lab, id: &str) -> Value {
 #[track_caller]
 fn wait_for_status(lab: &Lab, id: &str, status: &str) {
     eventually(&format!("{id} is {status}"), || {
-        (job(lab, id)["status"] == status).then_some(())
+        // Its `ctl` may not have sent it yet.
+        let jobs = lab.ctl(&format!("--json job {id}")).json();
+        jobs.first().filter(|job| job["status"] == status).map(drop)
     });
 }
 

@@ -17,22 +17,28 @@ use rustix::{
     io::Errno,
 };
 
-/// A transfer leaves this much of a disk for all else, or a twentieth of a smaller one.
-const RESERVE_BYTES: u64 = 64 << 20;
+/// A transfer leaves as much of a disk to spare as it takes, up to this. What is small may be the very thing that makes room.
+const SPARE_BYTES: u64 = 64 << 20;
 
-/// Fails unless the file system that this is on can take so much more.
-pub fn check_room(on: &File, bytes: u64) -> Result<()> {
+/// Of the file system that this is on. Some do not tell their size, and count as endless.
+pub fn free_bytes(on: &File) -> Result<u64> {
     let disk = fstatvfs(on)?;
-    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-    let reserve = RESERVE_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 20);
-    // Some do not tell their size. What is small may be the very thing that makes room.
-    let needed = bytes.saturating_add(reserve.min(bytes));
+    Ok(if disk.f_blocks == 0 {
+        u64::MAX
+    } else {
+        disk.f_bavail.saturating_mul(disk.f_frsize)
+    })
+}
+
+/// Fails unless that can take so much more.
+pub fn check_room(on: &File, bytes: u64) -> Result<()> {
+    let (free, spare) = (free_bytes(on)?, SPARE_BYTES.min(bytes));
     ensure!(
-        disk.f_blocks == 0 || needed <= free,
+        bytes.saturating_add(spare) <= free,
         "the disk is too full: it has {} free, and this needs {} and {} to spare",
         size(free),
         size(bytes),
-        size(needed - bytes)
+        size(spare)
     );
     Ok(())
 }
@@ -73,10 +79,12 @@ impl Landing {
             Err(Errno::NOENT) => Ok(None),
             found => {
                 let found = found.map_err(std::io::Error::from)?;
+                let kind = FileType::from_raw_mode(found.st_mode);
                 ensure!(
-                    FileType::from_raw_mode(found.st_mode).is_file(),
-                    "it is not a regular file"
+                    !kind.is_dir(),
+                    "it is not a regular file, but a directory; end the path with / to put a file there"
                 );
+                ensure!(kind.is_file(), "it is not a regular file");
                 Ok(Some(found))
             }
         }

@@ -10,7 +10,7 @@ mod partial;
 
 pub use self::{
     flow::{Spool, download, upload},
-    landing::{Landing, check_room},
+    landing::{Landing, check_room, free_bytes},
     pace::Pace,
     partial::{Damaged, Partial, content_of},
 };

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use roost_client::Profile;
 use roost_host::{report::Hinted, settings};
-use roost_proto::{Name, builtin, owner::OwnerKey};
+use roost_proto::{Name, builtin, errand, owner::OwnerKey};
 use roost_text::time::Span;
 use serde::Deserialize;
 
@@ -75,6 +75,13 @@ impl Part {
 
     pub(super) fn add_pushed(&mut self, mut pushed: Self) -> Result<()> {
         pushed.check_is_not_main()?;
+        // It would shut out all further pushes.
+        for name in [errand::PUSH_CONFIG, errand::SHOW_CONFIG, errand::UPGRADE] {
+            ensure!(
+                !pushed.actions.contains_key(name),
+                "`{name}` is built in; give your action another name"
+            );
+        }
         let own_ready_made = self.ready_made()?;
         pushed
             .actions

@@ -13,6 +13,9 @@ use crate::owner::Trust;
 
 /// The only config that the package's runners read.
 pub const SYSTEM_CONFIG: &str = "/etc/roost/agent.toml";
+/// As it was at the service's last start or reload. It stays in force while the file is edited.
+pub(crate) const KEPT_CONFIG: &str = "/run/roost-runner.json";
+pub(crate) const PACKAGE_SCRIPTS: &str = "/usr/lib/roost-agent";
 
 /// What the names of the agent's own files in its data directory have before the first dot.
 const STEMS_IN_DATA: [&str; 10] = [
@@ -45,7 +48,19 @@ impl Places {
     /// Whether a path is one of the agent's own, or below one. `real` resolves the links in a path, as they are in this one.
     pub(crate) fn covers(&self, path: &Path, real: impl Fn(&Path) -> Option<PathBuf>) -> bool {
         let drop_ins = self.config.as_deref().map(drop_in_dir);
-        let places = [&self.config, &drop_ins, &self.owner, &self.program];
+        let candidate = self.program.as_deref().map(candidate_beside);
+        let draft = candidate.as_ref().map(|it| it.with_added_extension("part"));
+        let [kept, scripts] = [KEPT_CONFIG, PACKAGE_SCRIPTS].map(|path| Some(path.into()));
+        let places = [
+            &self.config,
+            &drop_ins,
+            &self.owner,
+            &self.program,
+            &candidate,
+            &draft,
+            &kept,
+            &scripts,
+        ];
         let mut places = places.into_iter().flatten().filter_map(|place| real(place));
         let data = self.data.as_deref().and_then(&real);
         let in_data = data.and_then(|data| path.strip_prefix(data).ok()?.iter().next()?.to_str());
@@ -53,6 +68,14 @@ impl Places {
         places.any(|place| path.starts_with(place))
             || stem.is_some_and(|stem| STEMS_IN_DATA.contains(&stem))
     }
+}
+
+/// Where a new agent waits, so that one rename replaces the program.
+pub(crate) fn candidate_beside(program: &Path) -> PathBuf {
+    program.with_file_name(format!(
+        ".{}.new",
+        program.file_name().unwrap_or_default().display()
+    ))
 }
 
 fn drop_in_dir(config: &Path) -> PathBuf {

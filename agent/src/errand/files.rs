@@ -29,19 +29,21 @@ pub(crate) async fn needs_content(config: &Arc<Config>, put: Put) -> bool {
 
 impl Task<'_> {
     pub(super) async fn put(&mut self, put: Put) -> Result<String> {
+        let landed = self.land(&put).await;
+        if landed.is_err() && (self.is_resumed || self.channel.has_started()) {
+            _ = perform(&self.config, privileged::Task::Discard(put), None).await;
+        }
+        landed
+    }
+
+    async fn land(&mut self, put: &Put) -> Result<String> {
         let (_, draft) = perform(&self.config, privileged::Task::Begin(put.clone()), None).await?;
         let Some(draft) = draft else {
             return Ok("unchanged\n".into());
         };
         self.channel.start();
-        let land = async {
-            unless_cancelled(&mut self.cancel, self.channel.download(&draft, put.content)).await?;
-            perform(&self.config, privileged::Task::Commit(put.clone()), None).await
-        };
-        if let Err(error) = land.await {
-            _ = perform(&self.config, privileged::Task::Discard(put), None).await;
-            return Err(error);
-        }
+        unless_cancelled(&mut self.cancel, self.channel.download(&draft, put.content)).await?;
+        perform(&self.config, privileged::Task::Commit(put.clone()), None).await?;
         Ok(format!("{} written\n", size(put.content.bytes)))
     }
 

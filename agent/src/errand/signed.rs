@@ -33,7 +33,12 @@ impl Task<'_> {
             self.channel.start();
         }
         let draft = self.runs.open_draft(self.seq)?;
-        unless_cancelled(&mut self.cancel, self.channel.download(&draft, content)).await?;
+        let download = self.channel.download(&draft, content);
+        // An earlier agent may have taken it already, and then it is too late to cancel.
+        match self.is_resumed && draft.metadata()?.len() == content.bytes {
+            true => download.await?,
+            false => unless_cancelled(&mut self.cancel, download).await?,
+        }
         Ok(
             perform(&self.config, privileged::Task::Take(signed), Some(draft))
                 .await?
@@ -42,11 +47,20 @@ impl Task<'_> {
     }
 
     pub(super) async fn push_config(&mut self, errand: Errand) -> Result<String> {
-        self.fetch_and_take(errand, false).await?;
+        let taken = self.fetch_and_take(errand, false).await?;
         let (done, reloaded) = oneshot::channel();
         _ = self.errands.requests.send(Request::Reload(done)).await;
-        _ = reloaded.await;
-        Ok("the config is in force\n".into())
+        if let Ok(Err(why)) = reloaded.await {
+            self.channel.start();
+            bail!("the box has stored it, and {why}");
+        }
+        Ok(match taken {
+            Done::Pushed(overruled) if !overruled.is_empty() => {
+                let names = roost_text::listed(overruled.iter().map(|name| &**name));
+                format!("the config is in force, but the box keeps its own {names}\n")
+            }
+            _ => "the config is in force\n".into(),
+        })
     }
 
     pub(super) async fn show_config(&mut self, errand: Errand) -> Result<String> {

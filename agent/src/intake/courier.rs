@@ -44,6 +44,10 @@ pub async fn courier_pass(data: &Path, name: Name, config: Config, drive: &Path)
                     )
                     .hint("run this again"));
                 }
+                if crate::upgrade::is_open(data) {
+                    return Err(anyhow!("the agent is being upgraded")
+                        .hint("start the agent, and run this again"));
+                }
                 let health = watch::Sender::new(Health::default());
                 let mut problems = health.subscribe();
                 let dispatcher = Dispatcher::new(

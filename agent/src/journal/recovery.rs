@@ -9,7 +9,7 @@ use roost_store::clock::BOOT_ID;
 
 use super::{
     rows::{AfterCrash, Entry, Pending},
-    step::{Start, Turn, Work, launch_of},
+    step::{Start, Turn, Work},
 };
 use crate::run::{
     orphan,
@@ -27,6 +27,13 @@ impl Turn<'_> {
         match outcome {
             Outcome::Lost(_) if may_repeat => {}
             Outcome::Ended(reply) | Outcome::Lost(reply) => return self.finish(&entry, reply),
+            Outcome::Fetched if pending.is_cancelled => {
+                return self.finish(
+                    &entry,
+                    Reply::withdrawn("it was cancelled on the box before it started"),
+                );
+            }
+            Outcome::Fetched => entry.pending.starts -= 1,
             // The blank record of a repeatable action may have replaced that of a real start.
             Outcome::NeverStarted if pending.is_cancelled => {
                 let reply = Reply {
@@ -56,10 +63,6 @@ impl Turn<'_> {
                 is_cancelled: *is_cancelled,
             };
         }
-        let action = self.step.config.actions.get(&entry.action);
-        let invocation = action
-            .filter(|_| errand::needs_spool(args))
-            .and_then(|action| action.invoke(args).ok());
         Work::Adopt {
             origin: if is_same_boot {
                 Origin::EarlierAgent
@@ -67,7 +70,7 @@ impl Turn<'_> {
                 Origin::EarlierBoot
             },
             is_cancelled: *is_cancelled,
-            launch: invocation.map(|invocation| launch_of(entry, invocation)),
+            input: errand::content_for(args),
         }
     }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use roost_proto::{
-    Digest, Incarnation, Name, Reply, Status, builtin,
+    Content, Digest, Incarnation, Name, Reply, Status, builtin,
     errand::{self, Errand},
     live::{Answer, Follow},
 };
@@ -65,8 +65,8 @@ pub(crate) enum Work {
     Adopt {
         origin: Origin,
         is_cancelled: bool,
-        /// For an action with input, in case that was still being fetched.
-        launch: Option<Box<Launch>>,
+        /// It may still have been fetching this.
+        input: Option<Content>,
     },
     Errand {
         errand: Box<Errand>,
@@ -92,7 +92,7 @@ impl Allowed {
     }
 }
 
-pub(super) fn launch_of(entry: &Entry, invocation: Invocation) -> Box<Launch> {
+fn launch_of(entry: &Entry, invocation: Invocation) -> Box<Launch> {
     let mut callers = entry.pending.callers.iter();
     Box::new(Launch {
         action: entry.action.clone(),
@@ -384,7 +384,9 @@ impl Turn<'_> {
             Ok(_) => match self.judge(&entry) {
                 Ok(allowed) => return entry.insert(self.db, true, allowed.is_parallel()),
                 // The config that is on its way may allow it.
-                Err(_) if self.awaits_config()? => return entry.insert(self.db, true, false),
+                Err(_) if self.first_open_push()?.is_some() => {
+                    return entry.insert(self.db, true, false);
+                }
                 Err(refusal) => Reply::because(Status::Refused, refusal),
             },
         };
@@ -428,12 +430,9 @@ impl Turn<'_> {
         Ok(Allowed::Action(action.invoke(&entry.pending.args)?.into()))
     }
 
-    fn awaits_config(&self) -> Result<bool> {
-        let sql = "SELECT 1 FROM command WHERE state < 2 AND parallel = 0 AND action = ?1";
-        Ok(self
-            .db
-            .first(sql, [errand::PUSH_CONFIG], |_| Ok(()))?
-            .is_some())
+    fn first_open_push(&self) -> Result<Option<Seq>> {
+        let sql = "SELECT seq FROM command INDEXED BY command_push WHERE state < 2 AND action = 'config-push' ORDER BY seq";
+        Ok(self.db.first(sql, [], |row| row.get(0))?)
     }
 
     /// Tells the next few commands in the queue of their deadline without making them wait for their turn. A step
@@ -500,6 +499,10 @@ impl Turn<'_> {
             match (self.timing(&entry), self.judge(&entry)) {
                 (Timing::Passed, _) => self.finish(&entry, expired())?,
                 (Timing::Undecided, _) => break,
+                // What was sent after a config must find that in force.
+                _ if parallel && self.first_open_push()?.is_some_and(|push| push < entry.seq) => {
+                    break;
+                }
                 _ if !is_welcome && !entry.pending.by_drive => break,
                 _ if self.step.login.is_none() && errand::needs_spool(&entry.pending.args) => break,
                 (_, Err(refusal)) => {

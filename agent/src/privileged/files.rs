@@ -37,6 +37,13 @@ impl Found {
             Mode::empty(),
         )?);
         let path = fs::read_link(Self::link_to(&handle))?;
+        // Through /proc it may have led into another mount namespace, where that name means something else.
+        let (opened, named) = (handle.metadata()?, path.symlink_metadata()?);
+        if (opened.dev(), opened.ino()) != (named.dev(), named.ino()) {
+            return Err(io::Error::other(
+                "it leads out of the box's own file system, or has just been replaced",
+            ));
+        }
         Ok(Self { handle, path })
     }
 
@@ -161,16 +168,13 @@ pub(super) fn open(scope: &Scope, path: &str) -> Result<File> {
         typed: path.as_ref(),
     };
     let find = |path: &Path| {
-        Found::at(path)
-            .map(|found| (found.path.clone(), found))
-            .map(|(path, found)| (found, path))
+        let found = Found::at(path)?;
+        let path = found.path.clone();
+        Ok((found, path))
     };
     access.run(find, |found, _, _| {
         let file = found.handle.metadata()?;
-        ensure!(
-            file.is_file() && file.nlink() > 0,
-            "it is not a regular file"
-        );
+        ensure!(file.is_file(), "it is not a regular file");
         Ok(found.open()?)
     })
 }

@@ -19,13 +19,10 @@ use roost_transfer::{Damaged, check_room, content_of};
 use super::{Done, Scope, Signed};
 use crate::{
     Config,
-    config::sources::Sources,
+    config::sources::{PACKAGE_SCRIPTS, Sources, candidate_beside},
     owner::{Identity, Trust},
     runner::authority,
 };
-
-/// It installs a package, and puts the old one back unless the new agent reaches the broker.
-const PACKAGE_SCRIPT: &str = "/usr/lib/roost-agent/upgrade-package";
 
 struct Accepted<'a> {
     dir: &'a Path,
@@ -35,7 +32,7 @@ struct Accepted<'a> {
     pushed_config: Option<String>,
 }
 
-fn owners_dir(scope: &Scope) -> Result<&Path> {
+pub(super) fn owners_dir(scope: &Scope) -> Result<&Path> {
     let dir = scope.config.places.owner.as_deref();
     dir.context("this agent is part of another program, and takes no config or upgrade")
 }
@@ -93,12 +90,23 @@ pub(super) fn take(scope: &Scope, signed: &Signed, file: File) -> Result<Done> {
             let text = io::read_to_string(checked_copy(file, copy, content)?)?;
             Config::of_own_and_pushed(&sources, Some(&text))
                 .map_err(|error| without_values(error, "it does not load on this box"))?;
+            let [own, pushed] =
+                [(&sources, None), (&Sources::default(), Some(&*text))].map(|(sources, text)| {
+                    Config::of_own_and_pushed(sources, text)
+                        .map(|config| config.actions)
+                        .unwrap_or_default()
+                });
+            let overruled = pushed
+                .into_keys()
+                .filter(|name| own.contains_key(name))
+                .collect();
             trust.set_config(text);
             trust.save(dir)?;
+            // Runners read the files themselves where the kept copy does not list an action.
             if scope.agents_uid.is_some() {
-                authority::keep_system_config()?;
+                _ = authority::keep_system_config();
             }
-            Ok(Done::Ok)
+            Ok(Done::Pushed(overruled))
         }
         Errand::Upgrade(content, _) => {
             trust.save(dir)?;
@@ -128,14 +136,6 @@ fn program(scope: &Scope) -> Result<&Path> {
         .program
         .as_deref()
         .context("the agent cannot tell which file it is")
-}
-
-/// Beside the program, so that one rename replaces that.
-fn candidate_beside(program: &Path) -> PathBuf {
-    program.with_file_name(format!(
-        ".{}.new",
-        program.file_name().unwrap_or_default().display()
-    ))
 }
 
 /// Gives the program to try. Nothing has its name until it is checked.
@@ -187,10 +187,11 @@ pub(super) fn abandon(scope: &Scope) -> Result<()> {
 }
 
 fn run_package_script(step: &str) -> Result<String> {
-    let ran = Command::new(PACKAGE_SCRIPT)
+    let script = Path::new(PACKAGE_SCRIPTS).join("upgrade-package");
+    let ran = Command::new(script)
         .arg(step)
         .output()
-        .context(PACKAGE_SCRIPT)?;
+        .context("cannot start upgrade-package")?;
     ensure!(
         ran.status.success(),
         "{}",

@@ -72,14 +72,25 @@ pub(super) struct Follower<T> {
 /// The runner stays until the channel is dropped, and then makes its record durable unless that has been removed.
 pub(super) type Ending = (Outcome, Option<Channel>);
 
+fn unstarted(error: anyhow::Error) -> Outcome {
+    Outcome::Ended(match error.is::<Cancelled>() {
+        true => Reply::withdrawn("it was cancelled before its input had arrived"),
+        false => Reply::because(Status::Refused, report::line(&error)),
+    })
+}
+
 impl<T: Fn(Sign) + Sync> Follower<T> {
     pub(super) async fn work(self, work: Work) -> Ending {
         match work {
-            Work::Launch(launch) => self.launch(*launch).await,
-            Work::Adopt { launch, .. } if self.runs.has_draft(self.seq) => match launch {
-                Some(launch) if self.runs.reserve(self.seq).is_ok() => self.launch(*launch).await,
-                _ => (Outcome::NeverStarted, None),
+            Work::Launch(launch) => match content_for(&launch.args) {
+                Some(input) if self.runs.draft_bytes(self.seq) != Some(input.bytes) => {
+                    self.fetch(input).await
+                }
+                input => self.launch(*launch, input).await,
             },
+            Work::Adopt {
+                input: Some(input), ..
+            } if self.runs.draft_bytes(self.seq).is_some() => self.fetch(input).await,
             Work::Adopt { origin, .. } => self.follow(None, origin).await,
             Work::Errand {
                 errand, is_resumed, ..
@@ -118,45 +129,50 @@ impl<T: Fn(Sign) + Sync> Follower<T> {
         task.carry_out(errand).await
     }
 
-    async fn fetch_input(&self, content: Content) -> Result<File> {
-        let draft = self.runs.open_draft(self.seq)?;
-        let (_, channel) = self.channel()?;
-        unless_cancelled(&mut self.cancel.clone(), channel.download(&draft, content)).await?;
+    /// Fetches what the draft lacks, and checks all of it.
+    async fn complete_draft(&self, content: Content) -> Result<()> {
+        let complete = async {
+            let draft = self.runs.open_draft(self.seq)?;
+            self.channel()?.1.download(&draft, content).await
+        };
+        unless_cancelled(&mut self.cancel.clone(), complete)
+            .await
+            .context("cannot fetch its input")
+    }
+
+    async fn fetch(self, input: Content) -> Ending {
+        let fetched = self.complete_draft(input).await;
+        (fetched.map_or_else(unstarted, |()| Outcome::Fetched), None)
+    }
+
+    async fn open_input(&self, content: Content) -> Result<File> {
+        self.complete_draft(content).await?;
         let (runs, seq) = (self.runs.clone(), self.seq);
         let mut input = roost_transfer::blocking(move || runs.take_input(seq)).await?;
         input.seek(SeekFrom::Start(STDIN_SALT_BYTES as u64))?;
         Ok(input)
     }
 
-    async fn start_runner(&self, launch: &Launch) -> Result<Channel> {
-        let input = match content_for(&launch.args) {
-            Some(content) => Some(
-                self.fetch_input(content)
-                    .await
-                    .context("cannot fetch its input")?,
-            ),
-            None => None,
+    async fn launch(self, launch: Launch, input: Option<Content>) -> Ending {
+        let start_runner = async {
+            let input = match input {
+                Some(content) => Some(self.open_input(content).await?),
+                None => None,
+            };
+            let start = || {
+                self.config
+                    .runners
+                    .launch(&launch.program, self.runs.prepare(self.seq, input)?)
+            };
+            start().context("cannot start its runner")
         };
-        let start = || {
-            self.config
-                .runners
-                .launch(&launch.program, self.runs.prepare(self.seq, input)?)
-        };
-        start().context("cannot start its runner")
-    }
-
-    async fn launch(self, launch: Launch) -> Ending {
-        let reply = match self.start_runner(&launch).await {
+        match start_runner.await {
             Ok(mut channel) => {
                 channel.send(&launch).await;
-                return self.follow(Some(channel), Origin::ThisAgent).await;
+                self.follow(Some(channel), Origin::ThisAgent).await
             }
-            Err(error) if error.is::<Cancelled>() => {
-                Reply::withdrawn("it was cancelled before its input had arrived")
-            }
-            Err(error) => Reply::because(Status::Refused, report::line(&error)),
-        };
-        (Outcome::Ended(reply), None)
+            Err(error) => (unstarted(error), None),
+        }
     }
 
     async fn follow(mut self, mut channel: Option<Channel>, origin: Origin) -> Ending {

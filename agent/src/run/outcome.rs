@@ -14,6 +14,8 @@ pub(crate) enum Outcome {
     Lost(Reply),
     /// The agent died before it had started a runner.
     NeverStarted,
+    /// Its input has arrived. That may have taken long, so the command is judged again before it starts.
+    Fetched,
 }
 
 /// Who has started the runner.
@@ -133,7 +135,7 @@ mod tests {
         origins.map(|origin| match of(found(), origin) {
             Outcome::Ended(reply) => reply.status.to_string(),
             Outcome::Lost(_) => "lost".into(),
-            Outcome::NeverStarted => "start".into(),
+            Outcome::NeverStarted | Outcome::Fetched => "start".into(),
         })
     }
 

@@ -119,8 +119,8 @@ impl Runs {
         options.open(self.path.join(self.name(seq, DRAFT)))
     }
 
-    pub(super) fn has_draft(&self, seq: Seq) -> bool {
-        self.path.join(self.name(seq, DRAFT)).exists()
+    pub(super) fn draft_bytes(&self, seq: Seq) -> Option<u64> {
+        Some(self.path.join(self.name(seq, DRAFT)).metadata().ok()?.len())
     }
 
     /// Makes the finished draft an action's input, durably.

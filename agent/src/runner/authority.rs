@@ -10,11 +10,8 @@ use roost_proto::errand;
 use super::wire::{Launch, Program};
 use crate::{
     Config, Places,
-    config::sources::{SYSTEM_CONFIG, Sources},
+    config::sources::{KEPT_CONFIG, SYSTEM_CONFIG, Sources},
 };
-
-/// As it was at the service's last start or reload. It stays in force while the file is edited.
-const KEPT_CONFIG: &str = "/run/roost-runner.json";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Authority {

@@ -186,7 +186,10 @@ impl Supervisor {
                     }
                 },
                 Some(request) = agent.next_request() => match request {
-                    Request::Reload(_done) => self.reload(agent, login),
+                    Request::Reload(done) => {
+                        self.reload(agent, login);
+                        _ = done.send(self.reload_failure.clone().map_or(Ok(()), Err));
+                    }
                     Request::Upgrade(candidate) => return Next::Upgrade(candidate),
                 },
                 tried = look => tried.unwrap_or_else(|error| complain(&error)),

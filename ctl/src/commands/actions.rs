@@ -92,6 +92,7 @@ fn print(
         (action.repeatable, "repeatable"),
         (action.parallel, "parallel"),
         (action.reboots, "reboots"),
+        (action.stdin, "takes --stdin"),
     ];
     let mut traits = vec![format!("timeout {}", duration(action.timeout_s))];
     traits.extend(

@@ -190,9 +190,24 @@ impl Plan {
                     .into_step(&dir)
                     .with_context(|| format!("in step {number}"))
             });
-            Ok(Self {
-                steps: steps.collect::<Result<_>>()?,
-            })
+            let steps: Vec<_> = steps.collect::<Result<_>>()?;
+            let shipments = || {
+                steps
+                    .iter()
+                    .flat_map(|step| [&step.call].into_iter().chain(&step.undo))
+                    .map(|call| &call.shipment)
+            };
+            let written: Vec<_> = shipments().filter_map(Shipment::file_written).collect();
+            if let Some(file) = shipments()
+                .filter_map(Shipment::file_read)
+                .find(|file| written.contains(file))
+            {
+                bail!(
+                    "it both gets and sends {}, and a plan reads what it sends before it starts; make two plans of it",
+                    file.display()
+                );
+            }
+            Ok(Self { steps })
         };
         read()
             .with_context(|| format!("cannot use the plan {}", path.display()))
@@ -218,6 +233,7 @@ impl Plan {
                     .ask(&request)
                     .await
                     .with_context(|| format!("cannot check {kind} {number}"))?;
+                shipment.check_boxes(&Term::list(&step.target)?, boxes)?;
                 let is_errand = |action| shipment.is_errand() && &*shipment.action == action;
                 ensure!(
                     !is_errand(errand::GET) || boxes.len() == 1,

@@ -58,12 +58,16 @@ pub(crate) async fn get(
         job,
     }: Get,
 ) -> Result<Exit> {
+    ensure!(
+        !session.json || local != *"-",
+        "the file and --json cannot both have the standard output"
+    );
     let is_detached = job.detach;
     let delivery = Delivery::new(&agent, job, Batches::default())?;
     let exit = delivery
         .deliver(session, Shipment::get(&remote, &local)?)
         .await?;
-    if matches!(exit, Exit::NoResultYet | Exit::Incomplete) || (is_detached && exit == Exit::Ok) {
+    if exit == Exit::NoResultYet || (is_detached && exit == Exit::Ok) {
         let [remote, local, id] =
             [&*remote, &*local.to_string_lossy(), &*delivery.id].map(shell_word);
         terminal::note(format!(

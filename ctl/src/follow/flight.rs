@@ -232,6 +232,9 @@ impl<'a> Flight<'a> {
         if status.is_final() && (past == Past::Resume || box_cannot_say) {
             self.settle(id, job.reply, None);
         } else {
+            if status == Status::Running {
+                track.outcome.reply.status = status;
+            }
             track.recalled = Some(job.reply);
         }
     }

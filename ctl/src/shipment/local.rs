@@ -27,6 +27,8 @@ pub(super) struct Source {
     pub(super) file: Arc<File>,
     pub(super) content: Content,
     pub(super) mode: u32,
+    /// With no link in it. A stream has none.
+    pub(super) path: Option<PathBuf>,
 }
 
 impl Source {
@@ -38,14 +40,17 @@ impl Source {
             let file = File::open(path)?;
             let found = file.metadata()?;
             ensure!(!found.is_dir(), "it is a directory; send an archive of it");
-            match found.is_file() && found.len() > 0 {
-                true => Self::of_file(file, found.mode() & 0o777),
-                false if found.is_file() => Ok(Self {
-                    mode: found.mode() & 0o777,
-                    ..Self::of_stream(file)?
-                }),
-                false => Self::of_stream(file),
+            // The kernel's own files tell no size.
+            let mut source = if found.is_file() && found.len() > 0 {
+                Self::of_file(file)?
+            } else {
+                Self::of_stream(file)?
+            };
+            if found.is_file() {
+                source.mode = found.mode() & 0o777;
+                source.path = path.canonicalize().ok();
             }
+            anyhow::Ok(source)
         };
         open().with_context(|| format!("cannot read {}", path.display()))
     }
@@ -73,25 +78,26 @@ impl Source {
             "a stream has at most {}",
             size(MAX_STREAM_BYTES)
         );
-        Self::of_file(file, PRIVATE)
+        Self::of_file(file)
     }
 
-    fn of_file(file: File, mode: u32) -> Result<Self> {
+    fn of_file(file: File) -> Result<Self> {
         Ok(Self {
             content: content_of(&file)?,
             file: file.into(),
-            mode,
+            mode: PRIVATE,
+            path: None,
         })
     }
 }
 
 /// Where a fetched file goes. `None` is the standard output.
-pub(crate) struct Destination(Option<PathBuf>);
+pub(crate) struct Destination(pub(super) Option<PathBuf>);
 
 impl Destination {
     /// Fails now if it would fail after the transfer.
     pub(super) fn new(local: &Path, remote: &str) -> Result<Self> {
-        if local == STANDARD {
+        if local == STANDARD || local == "/dev/stdout" {
             return Ok(Self(None));
         }
         let check = || {
@@ -116,18 +122,17 @@ impl Destination {
         check().with_context(|| format!("cannot write {}", local.display()))
     }
 
-    /// `fill` completes a draft, which may have the start of the content.
+    /// `fill` completes a draft, which may have the start of the content. Gives that if it is still to be printed.
     pub(super) async fn receive(
         &self,
         content: Content,
         fill: impl AsyncFnOnce(File) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Option<File>> {
         let Some(path) = &self.0 else {
             let mut draft = tempfile::tempfile()?;
             fill(draft.try_clone()?).await?;
             draft.rewind()?;
-            crate::output::terminal::copy_out(draft);
-            return Ok(());
+            return Ok(Some(draft));
         };
         let failure = || format!("cannot write {}", path.display());
         let landing = landing(path, content).with_context(failure)?;
@@ -141,7 +146,7 @@ impl Destination {
             }
             landing.commit(None, PRIVATE).with_context(failure)?;
         }
-        Ok(())
+        Ok(None)
     }
 
     pub(super) fn receipt(&self, content: Content) -> String {

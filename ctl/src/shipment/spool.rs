@@ -105,6 +105,10 @@ impl Spool for Transfer<'_> {
     }
 
     fn progress(&mut self, bytes: u64) {
+        // Most files are over before a bar could be read.
+        if self.started.elapsed() < RETRY_PAUSE {
+            return;
+        }
         let way = if self.job.is_some() {
             "from the broker"
         } else {

@@ -122,9 +122,7 @@ fn judge(parts: &Parts, route: Route, args: &Args, info: Option<&Info>) -> Resul
     }
     if let Some(info) = info.filter(|_| !builtin::ALL.contains(&&*route.action)) {
         if errand::needs_spool(args) && !info.system.contains_key(Info::BUILD) {
-            return Err(
-                "its agent is too old to take or send files; upgrade it by hand once".into(),
-            );
+            return Err(errand::TOO_OLD.into());
         }
         if errand::Errand::of(&route.action, args).is_none() {
             let action = roost_proto::find_action(&info.actions, &route.action)?;

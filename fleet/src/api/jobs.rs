@@ -11,6 +11,7 @@ use roost_acl::Operation;
 use roost_proto::{
     CommandId, Heartbeat, ID_MEMORY, JobNumber, Name, Route, Status, Topic,
     builtin::cancel_arg,
+    errand::Errand,
     verbs::{self, Job, Note, Page},
 };
 
@@ -88,6 +89,7 @@ async fn add_output_so_far(
     Job {
         number,
         sender,
+        args,
         reply,
         ..
     }: &mut Job,
@@ -100,7 +102,15 @@ async fn add_output_so_far(
         .roster()
         .get(&agent)
         .and_then(|it| it.has_live_feature(Heartbeat::LIVE, Instant::now()));
+    let errand = reply
+        .action
+        .as_ref()
+        .and_then(|action| Errand::of(action, args));
     let why_not = match live {
+        None if matches!(errand, Some(Ok(Errand::Upgrade(..)))) => {
+            "the box is away while it tries the new agent, and then reports"
+        }
+        _ if errand.is_some() => return Ok(()),
         None => "its box is down, and has its output",
         Some(false) => "its box's agent is too old to show output before the end",
         Some(true) => {

@@ -6,7 +6,6 @@ use anyhow::{Result, anyhow, ensure};
 use roost_host::report::Hinted;
 use roost_proto::{Name, Term};
 use roost_text::closest;
-use wildmatch::WildMatch;
 
 use super::{member::Member, roster::Roster};
 
@@ -68,11 +67,11 @@ fn find<'a>(roster: &'a Roster, term: &Term, among: Among) -> Vec<(Name, &'a Mem
             .filter(|(_, member)| member.record().tags.contains(tag))
             .map(owned)
             .collect(),
-        Term::Glob(glob) => {
-            let pattern = WildMatch::new(glob);
+        Term::Glob(_) => {
+            let matches = term.matcher();
             among
                 .of(roster)
-                .filter(|(name, _)| pattern.matches(name))
+                .filter(|(name, _)| matches(name) == Some(true))
                 .map(owned)
                 .collect()
         }

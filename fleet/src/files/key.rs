@@ -80,3 +80,34 @@ impl Key {
 pub(super) fn name_of_get(agent: &Name, id: &CommandId) -> String {
     Digest::of(&(agent, id)).0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_names_of_format_1_stay_as_they_are() {
+        let content = "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03-6";
+        let account = Account::of(
+            &Name::known("ana"),
+            &Directory::new(roost_acl::Rules::shipped(), Default::default()),
+        );
+        let id = "7".parse().unwrap();
+        let sent = Key::for_boxes(account.clone(), content.parse().unwrap());
+        let fetched = Key::from_box(account, &Name::known("pi1"), &id, sent.content);
+        for (key, is_whole, file) in [
+            (sent, true, content.into()),
+            (
+                fetched,
+                false,
+                format!("11babcef11256593c3836d85_{content}.part"),
+            ),
+        ] {
+            assert_eq!(
+                key.path(is_whole),
+                PathBuf::from(format!("ana.b0b2988b/{file}"))
+            );
+            assert_eq!(Key::of_path("ana.b0b2988b", &file), Some((key, is_whole)));
+        }
+    }
+}

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use roost_host::files;
 use roost_proto::content::MAX_PIECE_BYTES;
-use roost_transfer::{Damaged, Partial, check_room};
+use roost_transfer::{Damaged, Partial, check_room, free_bytes};
 
 use super::{
     key::Key,
@@ -20,8 +20,8 @@ use super::{
 };
 use crate::config::FileLimits;
 
-/// Past this many, an upload that is at rest is closed, and has to be read again when it goes on.
-const MAX_OPEN_UPLOADS: usize = 128;
+/// Past this many of one login, one of them is closed, and has to be read again when it goes on.
+const MAX_OPEN_UPLOADS: usize = 32;
 
 /// `None` until it has been opened.
 type Upload = Arc<Mutex<Option<Partial>>>;
@@ -77,6 +77,8 @@ impl Spool {
         let written = self.append(key, &mut upload, offset, data);
         let mut state = self.state();
         match &written {
+            // Another of its job has taken its place meanwhile.
+            _ if !state.stock.has(key) => self.remove_from(&mut state, key),
             Ok(stored) if *stored < key.content.bytes => {
                 state.stock.note_stored(key, Some(*stored))
             }
@@ -100,20 +102,22 @@ impl Spool {
             self.check_room(&state.stock, key)?;
         }
         state.stock.hold(key, now);
-        if state.uploads.len() >= MAX_OPEN_UPLOADS && !state.uploads.contains_key(key) {
+        let is_own = |other: &Key| other.account == key.account;
+        let open = state.uploads.keys().filter(|other| is_own(other)).count();
+        if open >= MAX_OPEN_UPLOADS && !state.uploads.contains_key(key) {
             state
                 .uploads
-                .extract_if(.., |_, it| Arc::strong_count(it) == 1)
+                .extract_if(.., |other, it| is_own(other) && Arc::strong_count(it) == 1)
                 .next();
         }
         Ok(state.uploads.entry(key.clone()).or_default().clone())
     }
 
     fn check_room(&self, stock: &Stock, key: &Key) -> Result<()> {
-        stock.check_room(key)?;
         files::create_dir(&self.dir)?;
-        let bytes = stock.bytes_to_come() + key.content.bytes;
-        check_room(&File::open(&self.dir)?, bytes).context("the broker cannot keep the file")
+        let dir = File::open(&self.dir)?;
+        check_room(&dir, key.content.bytes).context("the broker cannot keep the file")?;
+        stock.check_room(key, free_bytes(&dir)?)
     }
 
     fn append(
@@ -151,9 +155,15 @@ impl Spool {
     }
 
     pub(crate) fn read(&self, key: &Key, offset: u64, max_bytes: usize) -> Result<Vec<u8>> {
+        let why = match key.get {
+            Some(_) => {
+                "it has been collected, or is over seven days old; get it again under a new id"
+            }
+            None => "send it again under a new id",
+        };
         ensure!(
             self.state().stock.is_whole(key),
-            "the broker does not have the file"
+            "the broker does not have the file: {why}"
         );
         let left = key.content.bytes.saturating_sub(offset);
         let mut data = vec![0; left.min(max_bytes.min(MAX_PIECE_BYTES) as u64) as usize];

@@ -98,11 +98,9 @@ impl Stock {
             .is_some_and(|item| item.stored.is_none())
     }
 
-    /// What has been promised room, and is not on the disk yet.
-    pub(super) fn bytes_to_come(&self) -> u64 {
-        let missing =
-            |(key, item): (&Key, &Item)| Some(key.content.bytes.saturating_sub(item.stored?));
-        self.items.iter().filter_map(missing).sum()
+    fn bytes_on_disk(&self) -> u64 {
+        let stored = |(key, item): (&Key, &Item)| item.stored.unwrap_or(key.content.bytes);
+        self.items.iter().map(stored).sum()
     }
 
     /// Those that a new file supersedes, or may push out if `is_crowded`.
@@ -119,7 +117,8 @@ impl Stock {
             .collect()
     }
 
-    pub(super) fn check_room(&self, new: &Key) -> Result<()> {
+    /// On a disk with less room than the limit, the shares are of that room.
+    pub(super) fn check_room(&self, new: &Key, free_bytes: u64) -> Result<()> {
         let FileLimits {
             max_bytes,
             spool_bytes,
@@ -140,7 +139,8 @@ impl Stock {
             .keys()
             .partition(|key| key.account == new.account);
         let sum = |keys: &[&Key]| keys.iter().map(|key| key.content.bytes).sum::<u64>();
-        let share = share_of(spool_bytes, sum(&others));
+        let whole = spool_bytes.min(free_bytes.saturating_add(self.bytes_on_disk()));
+        let share = share_of(whole, sum(&others));
         let excess = if own.len() >= MAX_FILES_PER_LOGIN {
             format!(
                 "this login has {MAX_FILES_PER_LOGIN} files in the broker's spool, which is the limit"
@@ -155,7 +155,11 @@ impl Stock {
         } else {
             return Ok(());
         };
-        let hint = "cancel its queued transfers or collect its files, or raise `spool_bytes` under [files] in the broker's config";
+        let more = match whole < spool_bytes {
+            true => "make room on the broker's disk, which is too full for more",
+            false => "raise `spool_bytes` under [files] in the broker's config",
+        };
+        let hint = format!("cancel its queued transfers or collect its files, or {more}");
         Err(anyhow::Error::from(OverShare(excess)).hint(hint))
     }
 
@@ -266,15 +270,21 @@ mod tests {
             max_bytes: 45,
             spool_bytes: 100,
         });
-        assert!(stock.check_room(&key("a", "", 46)).is_err());
-        stock.hold(&key("a", "", 40), start);
+        assert!(stock.check_room(&key("a", "", 46), 1_000).is_err());
         assert!(
             stock
-                .check_room(&key("a", "", 11))
+                .check_room(&key("a", "", 40), 60)
                 .unwrap_err()
                 .is::<OverShare>()
         );
-        assert!(stock.check_room(&key("b", "", 40)).is_ok());
+        stock.hold(&key("a", "", 40), start);
+        assert!(
+            stock
+                .check_room(&key("a", "", 11), 1_000)
+                .unwrap_err()
+                .is::<OverShare>()
+        );
+        assert!(stock.check_room(&key("b", "", 40), 1_000).is_ok());
         let in_the_way = |login, after| {
             stock
                 .in_the_way_of(&key(login, "", 11), true, start + after)

@@ -250,6 +250,9 @@ fn no_path_leads_out_of_the_list_or_to_anything_but_a_regular_file() {
     lab.ctl("get pi1 pub/real got")
         .exits(2)
         .says("must start with /");
+    lab.ctl(&format!("put pi1 - {}/", dir.display()))
+        .exits(2)
+        .says("has no name");
     assert!(!lab.path("got").exists());
     assert_eq!(files_below(&pi1.dir.join("private")), [(secret, 6)]);
     lab.ctl(&format!("put pi1 new {}/sub/../inside", dir.display()))
@@ -545,6 +548,28 @@ fn an_action_reads_a_secret_that_stays_in_no_store_and_a_restart_while_that_arri
 }
 
 #[test]
+fn an_action_whose_input_arrives_after_its_deadline_does_not_start() {
+    let lab = Lab::start();
+    let config = "[actions.late]\nrun = ['touch', '$DIR/effects']\nstdin = true\nttl = '3s'";
+    let (pi1, link) = box_behind_proxy(&lab, "pi1", config);
+    write_random(&lab, "data", 3_000_000);
+    lab.wait_until("pi1", "up");
+    link.throttle(Some(500));
+    let input = fs::File::open(lab.path("data")).unwrap();
+    let mut send = Process::spawn_with_input(
+        &mut lab.ctl_command(&lab.admin(), "send pi1 late --stdin"),
+        input.into(),
+    );
+    eventually("it arrives", || {
+        (bytes_below(&pi1.dir.join("runs")) > 0).then_some(())
+    });
+    roost_rig::let_pass(3);
+    link.throttle(None);
+    send.wait().exits(3).says("expired");
+    assert!(!pi1.dir.join("effects").exists());
+}
+
+#[test]
 fn a_plan_puts_and_gets_and_undoes_a_put() {
     let lab = Lab::start();
     let pi1 = box_with(&lab, "pi1", FILES);
@@ -561,6 +586,11 @@ fn a_plan_puts_and_gets_and_undoes_a_put() {
         ),
     );
     lab.ctl("run plans/plan.toml").exits(1).says("is undone");
+    let plan = fs::read_to_string(lab.path("plans/plan.toml")).unwrap();
+    lab.write("plans/stale.toml", plan.replace("'old'", "'seen'"));
+    lab.ctl("run plans/stale.toml")
+        .exits(2)
+        .says("both gets and sends");
     assert_eq!(
         [pi1.lines("../plans/seen"), pi1.lines("pub/x")],
         [["new"], ["old"]]

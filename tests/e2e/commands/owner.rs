@@ -28,7 +28,9 @@ fn a_pushed_config_adds_to_the_boxes_own_replaces_the_last_and_outlasts_a_restar
         says("one"),
         lab.write("x", "x").display()
     );
-    push(&lab, &first, "pi1 --id first").ok();
+    push(&lab, &first, "pi1 --id first")
+        .ok()
+        .says("keeps its own own");
     assert_eq!(lab.ctl("send pi1 say").ok().stdout, "one\n");
     assert_eq!(lab.ctl("send pi1 own").ok().stdout, "own\n");
     assert_eq!(
@@ -44,9 +46,18 @@ fn a_pushed_config_adds_to_the_boxes_own_replaces_the_last_and_outlasts_a_restar
 
     // What is queued behind a config finds that in force.
     take_away(&lab, &mut pi1);
-    push(&lab, "\u{feff}actions.new.run = ['echo', 'new']\r\n", "pi1").exits(4);
+    let copy = lab.path("copy");
+    push(
+        &lab,
+        &format!("\u{feff}actions.new.run = ['echo', 'new']\r\nfiles.write = [{copy:?}]\r\n"),
+        "pi1",
+    )
+    .exits(4);
+    lab.ctl(&format!("put pi1 x {} --id put", copy.display()))
+        .exits(4);
     lab.ctl("send pi1 new --id new").exits(4);
     pi1.start();
+    lab.ctl("job put --wait").ok();
     assert_eq!(lab.ctl("job new --wait").ok().stdout, "new\n");
     pi1.kill();
     pi1.start();
@@ -74,6 +85,9 @@ fn a_config_that_does_not_load_here_or_there_changes_nothing_and_says_why() {
     push(&lab, "url = 'mqtt://a:b@127.0.0.1'", "pi1")
         .exits(2)
         .says("`url`");
+    push(&lab, "actions.config-push.run = ['true']", "pi1")
+        .exits(2)
+        .says("is built in");
     assert_eq!(lab.ctl("--json jobs").json().len(), 1);
     push(&lab, &many("pushed"), "pi1")
         .exits(3)

@@ -236,6 +236,14 @@ fn the_stores_of_format_4_open_whole() {
 }
 
 #[test]
+fn the_journal_of_format_4_opens_whole() {
+    assert_whole_with_wills_and_names(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/format-4-journal-4"
+    )));
+}
+
+#[test]
 fn fixtures_made_by_this_version_open_whole() {
     let fresh = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixtures");
     make(&fresh);

@@ -61,7 +61,8 @@ impl Storm {
             Agent::new(
                 lab.path(&name),
                 Some(proxies[index].reroute(&lab.login(&name, "agent"))),
-                ACTIONS,
+                // Some linger, so that a kill meets them.
+                &ACTIONS.replace("echo did", "case {n} in *[37]) sleep 0.05;; esac; echo did"),
             )
         };
         let boxes = (0..BOXES).map(add).collect();
@@ -180,6 +181,11 @@ impl Storm {
         let index = random.usize(..BOXES);
         let bytes = random.usize(..1_500);
         let stall = random.bool();
+        let has_runner = |&index: &usize| !self.boxes[index].runners().is_empty();
+        let index = (0..BOXES)
+            .find(has_runner)
+            .filter(|_| kind == 3)
+            .unwrap_or(index);
         let name = match kind {
             0 => {
                 self.kill_and_start_broker();

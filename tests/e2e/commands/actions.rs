@@ -210,7 +210,7 @@ fn the_example_config_changes_nothing_as_shipped_and_loads_with_all_of_it_switch
     pi1.configure(&lines.collect::<Vec<_>>().join("\n"));
     run(pi1.command().arg("--check"))
         .ok()
-        .says("disk, reboot, restart, shell, upgrade, uptime");
+        .says("apt-upgrade, backup, disk, docker-logs");
 }
 #[test]
 fn the_files_in_agent_d_add_actions_and_a_mistake_in_one_names_it() {

@@ -68,11 +68,14 @@ impl Agent {
         let health = watch::Sender::new(Health::default());
 
         let mut helpers = JoinSet::new();
+        let board = watch::Sender::default();
         helpers.spawn(heart.clone().keep_beating(
             client.clone(),
             config.subscribe(),
             health.subscribe(),
+            board.subscribe(),
         ));
+        helpers.spawn(crate::sensors::keep_measuring(config.subscribe(), board));
         helpers.spawn(courier::watch_for_drives(
             data.to_owned(),
             name.clone(),

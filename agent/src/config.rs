@@ -19,7 +19,10 @@ use roost_text::time::Span;
 
 pub use self::sources::Places;
 use self::{files::Files, part::Part, sources::Sources};
-use crate::run::{action::Action, launch::Runners};
+use crate::{
+    run::{action::Action, launch::Runners},
+    sensors::Source,
+};
 
 /// With their descriptions, that many fit the output of `info`.
 const MAX_ACTIONS: usize = 200;
@@ -38,6 +41,7 @@ pub struct Config {
     pub(crate) owner_key: Option<OwnerKey>,
     pub(crate) actions: BTreeMap<Name, Action>,
     pub(crate) files: Files,
+    pub(crate) sensors: Vec<Source>,
     /// Why the file cannot be used. No action runs meanwhile.
     pub(crate) mistake: Option<String>,
     /// What else the box's owner should hear about the file. It goes into the heartbeat.
@@ -58,6 +62,7 @@ impl Default for Config {
             owner_key: None,
             actions: BTreeMap::new(),
             files: Files::default(),
+            sensors: Vec::new(),
             mistake: None,
             notices: Vec::new(),
             runners: Runners::default(),
@@ -136,6 +141,7 @@ impl Config {
     fn of_part(mut part: Part) -> Result<Self> {
         part.add_ready_made()?;
         let config = Self {
+            sensors: part.sensors()?,
             url: part.url,
             heartbeat: part.heartbeat.unwrap_or(Span(DEFAULT_INTERVAL)),
             courier: part.courier.unwrap_or_default(),

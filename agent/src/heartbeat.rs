@@ -1,5 +1,6 @@
 //! Heartbeats, and what they measure.
 
+mod fit;
 pub(crate) mod heart;
-mod measures;
+pub(crate) mod measures;
 mod temperature;

@@ -30,6 +30,7 @@ pub mod renamed;
 mod reply;
 mod run;
 mod runner;
+mod sensors;
 mod system;
 pub mod upgrade;
 mod wake;

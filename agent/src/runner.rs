@@ -7,6 +7,7 @@ pub(crate) mod authority;
 mod output;
 mod process;
 pub(crate) mod record;
+mod sense;
 mod spool;
 mod supervise;
 mod talk;
@@ -60,6 +61,7 @@ pub(crate) async fn run(
     let (wanted, mut fds) = wire::receive_first_byte(&socket)?;
     match (wanted, authority) {
         (wire::ACTION, _) => {}
+        (wire::SENSOR, _) => return sense::sense(Channel::of(socket)?, authority).await,
         (wire::TASK, Authority::SystemConfig) => {
             return crate::privileged::answer(&socket, fds.pop().map(Into::into));
         }

@@ -54,6 +54,11 @@ pub(crate) enum Task {
         /// Only these: names, globs and @tags, with commas between
         target: Option<String>,
     },
+    /// Show what the boxes that are up have measured
+    Sensors {
+        /// Only these: names, globs and @tags, with commas between
+        target: Option<String>,
+    },
     /// Follow the boxes as they come and go
     Watch,
     /// List what boxes can do, even while they are away

@@ -10,6 +10,7 @@ pub(crate) mod owner;
 mod plan;
 pub(crate) mod run;
 pub(crate) mod send;
+pub(crate) mod sensors;
 pub(crate) mod tokens;
 pub(crate) mod users;
 pub(crate) mod watch;

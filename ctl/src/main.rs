@@ -21,7 +21,8 @@ use roost_program::service;
 use crate::{
     cli::{Cli, Task},
     commands::{
-        acl, actions, boxes, clients, courier, jobs, owner, run, send, tokens, users, watch,
+        acl, actions, boxes, clients, courier, jobs, owner, run, send, sensors, tokens, users,
+        watch,
     },
     exit::Exit,
     output::terminal,
@@ -53,6 +54,7 @@ async fn run(
         Task::Config(task) => owner::config(&session, task).await,
         Task::Upgrade(upgrade) => owner::upgrade(&session, upgrade).await,
         Task::Agents { target } => done(boxes::agents(&session, target).await),
+        Task::Sensors { target } => done(sensors::list(&session, target).await),
         Task::Watch => done(watch::watch(&session).await),
         Task::Actions { target } => done(actions::list(&session, target).await),
         Task::Rename { old, new } => done(boxes::rename(&session, old, new).await),

@@ -5,6 +5,7 @@ mod keeper;
 mod member;
 mod record;
 mod roster;
+pub(crate) mod sensors;
 mod target;
 
 pub(crate) use self::{

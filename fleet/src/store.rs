@@ -17,7 +17,11 @@ pub(crate) const FILE: &str = "fleet.db";
 
 const FORMAT: Format = Format {
     application: *b"RstF",
-    migrations: &[include_str!("store/1.sql"), include_str!("store/2.sql")],
+    migrations: &[
+        include_str!("store/1.sql"),
+        include_str!("store/2.sql"),
+        include_str!("store/3.sql"),
+    ],
     page_bytes: 4_096,
     recovery: "put back fleet.db from a backup (docs/operations.md); or move it away, to start without the history, tags, tokens and courier keys",
 };

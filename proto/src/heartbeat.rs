@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use roost_text::clipped;
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
-use crate::{Digest, Encoding, Name};
+use crate::{Digest, Encoding, Name, sensor::Readings};
 
 pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -131,6 +131,8 @@ pub struct Heartbeat {
         skip_serializing_if = "Option::is_none"
     )]
     pub problem: Option<String>,
+    #[serde(default, skip_serializing_if = "Readings::is_empty")]
+    pub sensors: Readings,
 }
 
 fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
@@ -149,8 +151,8 @@ impl Heartbeat {
         self.features.iter().flatten().any(|it| it == feature)
     }
 
-    /// Ten times an agent's heartbeat.
-    const MAX_BYTES: usize = 4_096;
+    /// The first release takes no larger one either.
+    pub const MAX_BYTES: usize = 4_096;
     /// A longer `problem` is cut.
     pub const MAX_PROBLEM_CHARS: usize = 400;
 

@@ -30,6 +30,7 @@ mod presence;
 pub mod property;
 mod reply;
 mod secret;
+pub mod sensor;
 mod target;
 mod token;
 pub mod topic;

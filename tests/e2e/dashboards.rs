@@ -5,6 +5,7 @@ mod discovery;
 mod heavy;
 mod http;
 mod page;
+mod sensors;
 
 use roost_rig::{
     Lab,

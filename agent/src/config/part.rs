@@ -1,6 +1,9 @@
 //! One file of the config as it is written, and how the files add up.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use roost_client::Profile;
@@ -10,7 +13,11 @@ use roost_text::time::Span;
 use serde::Deserialize;
 
 use super::{CHECK_HINT, files::Files, ready::Choice};
-use crate::{run::action::Action, wake::Sleeper};
+use crate::{
+    run::action::Action,
+    sensors::{Source, program::Sensor},
+    wake::Sleeper,
+};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -27,12 +34,21 @@ pub(super) struct Part {
     units: Vec<String>,
     containers: Vec<String>,
     wake: BTreeMap<Name, Sleeper>,
+    disks: Vec<String>,
+    services: Vec<String>,
+    sensors: BTreeMap<Name, Sensor>,
 }
 
 impl Part {
     pub(super) fn parse(text: &str) -> Result<Self> {
         let part: Self = settings::parse(text).hint(settings::HINT)?;
         check_actions(&part.actions).hint(CHECK_HINT)?;
+        for (name, sensor) in &part.sensors {
+            sensor
+                .check()
+                .with_context(|| format!("in sensors.{name}"))
+                .hint(CHECK_HINT)?;
+        }
         Ok(part)
     }
 
@@ -55,20 +71,9 @@ impl Part {
             drop_in.heartbeat.is_none() && drop_in.courier.is_none(),
             "`heartbeat` and `courier` belong in agent.toml"
         );
-        if let Some(name) = drop_in
-            .actions
-            .keys()
-            .find(|name| self.actions.contains_key(*name))
-        {
-            bail!("the action `{name}` is there a second time");
-        }
-        if let Some(name) = drop_in
-            .wake
-            .keys()
-            .find(|name| self.wake.contains_key(*name))
-        {
-            bail!("the machine `{name}` is there a second time");
-        }
+        check_is_new(&self.actions, &drop_in.actions, "the action")?;
+        check_is_new(&self.wake, &drop_in.wake, "the machine")?;
+        check_is_new(&self.sensors, &drop_in.sensors, "the sensor")?;
         self.add(drop_in);
         Ok(())
     }
@@ -98,8 +103,40 @@ impl Part {
         self.sets.extend(more.sets);
         self.units.extend(more.units);
         self.containers.extend(more.containers);
+        self.disks.extend(more.disks);
+        self.services.extend(more.services);
+        add_new(&mut self.sensors, more.sensors);
         add_new(&mut self.wake, more.wake);
         add_new(&mut self.actions, more.actions);
+    }
+
+    pub(super) fn sensors(&self) -> Result<Vec<Source>> {
+        ensure!(
+            self.disks.iter().all(|path| path.starts_with('/')),
+            "each entry of `disks` must start with /"
+        );
+        let is_unit = |unit: &String| {
+            !unit.is_empty() && !unit.contains(|c: char| c.is_whitespace() || "*?[".contains(c))
+        };
+        ensure!(
+            self.services.iter().all(is_unit),
+            "each entry of `services` must be one unit's name"
+        );
+        let disks = BTreeSet::from_iter(&self.disks)
+            .into_iter()
+            .cloned()
+            .map(Source::Disk);
+        let services = BTreeSet::from_iter(&self.services)
+            .into_iter()
+            .cloned()
+            .map(Source::Service);
+        let programs = self
+            .sensors
+            .iter()
+            .map(|(name, sensor)| Source::Program(name.clone(), sensor.clone()));
+        let sources: Vec<_> = disks.chain(services).chain(programs).collect();
+        Source::check_names(&sources)?;
+        Ok(sources)
     }
 
     pub(super) fn add_ready_made(&mut self) -> Result<()> {
@@ -133,6 +170,13 @@ fn check_actions(actions: &BTreeMap<Name, Action>) -> Result<()> {
             .with_context(|| format!("in actions.{name}"))?;
     }
     Ok(())
+}
+
+fn check_is_new<T>(known: &BTreeMap<Name, T>, more: &BTreeMap<Name, T>, kind: &str) -> Result<()> {
+    match more.keys().find(|name| known.contains_key(*name)) {
+        Some(name) => bail!("{kind} `{name}` is there a second time"),
+        None => Ok(()),
+    }
 }
 
 fn add_new<T>(known: &mut BTreeMap<Name, T>, more: BTreeMap<Name, T>) {

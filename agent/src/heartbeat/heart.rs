@@ -12,8 +12,11 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::{measures, temperature};
-use crate::Config;
+use super::{fit::fit, measures, temperature};
+use crate::{
+    Config,
+    sensors::{Board, Kernel},
+};
 
 /// A refused heartbeat is logged again this often.
 const REMINDER: Duration = Duration::from_secs(600);
@@ -80,19 +83,29 @@ impl Heart {
         self.message(&self.bare(status), config)
     }
 
-    fn beat(&self, config: &Config, health: &Health) -> Message {
+    fn beat(
+        &self,
+        config: &Config,
+        health: &Health,
+        kernel: &mut Kernel,
+        board: &Board,
+    ) -> Message {
+        let uptime_ms = roost_store::clock::uptime_ms();
+        let mut sensors = kernel.measure(uptime_ms);
+        let further = board.add_to(&mut sensors, uptime_ms);
         let interval = config.heartbeat.0;
-        let beat = Heartbeat {
+        let mut beat = Heartbeat {
+            sensors,
             time: jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).ok(),
             interval_s: if interval.subsec_nanos() == 0 {
                 Some(interval.as_secs().into())
             } else {
                 serde_json::Number::from_f64(interval.as_secs_f64())
             },
-            uptime_s: Some(roost_store::clock::uptime_ms() as u64 / 1_000),
+            uptime_s: Some(uptime_ms as u64 / 1_000),
             load1: measures::load1(),
             mem_used_pct: measures::mem_used_pct(),
-            disk_used_pct: measures::disk_used_pct(),
+            disk_used_pct: measures::disk_used_pct("/".as_ref()),
             temp_c: temperature::of_cpu("/sys/class".as_ref()),
             running: Some(health.running),
             version: Some(env!("CARGO_PKG_VERSION").into()),
@@ -102,6 +115,7 @@ impl Heart {
             problem: health.problems(config),
             ..self.bare(Vital::Up)
         };
+        fit(&mut beat, further);
         self.message(&beat, config)
     }
 
@@ -111,19 +125,17 @@ impl Heart {
         client: Client,
         mut config: watch::Receiver<Arc<Config>>,
         mut health: watch::Receiver<Health>,
+        mut board: watch::Receiver<Board>,
     ) {
+        let mut kernel = Kernel::default();
         let mut reported = 0;
         let mut complained = None::<Instant>;
         loop {
             let now = health.borrow_and_update().clone();
             let current = config.borrow_and_update().clone();
             let next = Instant::now() + current.heartbeat.0;
-            match timeout(
-                current.heartbeat.0,
-                client.publish(self.beat(&current, &now)),
-            )
-            .await
-            {
+            let beat = self.beat(&current, &now, &mut kernel, &board.borrow_and_update());
+            match timeout(current.heartbeat.0, client.publish(beat)).await {
                 Ok(Ok(_)) if now.will_refused => client.reconnect(),
                 // It is tried again now and then, in case the grant has come back.
                 Ok(Ok(_)) if now.deaf => {
@@ -161,6 +173,7 @@ impl Heart {
                 () = sleep_until(next) => {}
                 Ok(()) = health.changed() => {}
                 Ok(()) = config.changed() => {}
+                Ok(()) = board.changed() => {}
             }
         }
     }

@@ -11,7 +11,7 @@ use tokio::process::Command;
 use crate::runner::{
     self,
     authority::Authority,
-    wire::{Channel, Handover, Program},
+    wire::{self, Channel, Handover, Program},
 };
 
 /// It is still this release after an upgrade has replaced the file.
@@ -42,11 +42,24 @@ impl Runners {
             self != Self::Tasks || program.argv[0] != OWN_PROGRAM,
             "this action needs the program roost-agent, and the agent is part of another"
         );
+        self.start(|socket| Channel::offer(socket, handover))
+    }
+
+    /// One for a sensor.
+    pub(crate) fn sense(self) -> Result<Channel> {
+        self.start(|socket| {
+            wire::send_first_byte(&socket, wire::SENSOR, &[])?;
+            Channel::of(socket)
+        })
+    }
+
+    /// `greet` sends the first byte.
+    fn start(self, greet: impl FnOnce(UnixStream) -> Result<Channel>) -> Result<Channel> {
         if self == Self::Systemd {
-            return Channel::offer(Self::connect()?, handover);
+            return greet(Self::connect()?);
         }
         let (ours, theirs) = UnixStream::pair()?;
-        let channel = Channel::offer(ours, handover)?;
+        let channel = greet(ours)?;
         if self == Self::Processes {
             match spawn_process(theirs.try_clone()?) {
                 Ok(()) => return Ok(channel),

@@ -5,12 +5,13 @@ use std::{os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use roost_host::{files, report::Hinted};
 
-use roost_proto::errand;
+use roost_proto::{Name, errand};
 
 use super::wire::{Launch, Program};
 use crate::{
     Config, Places,
     config::sources::{KEPT_CONFIG, SYSTEM_CONFIG, Sources},
+    sensors::Source,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -31,21 +32,37 @@ impl Authority {
             has_input == launch.args.contains_key(errand::STDIN),
             "its input has not been handed over"
         );
-        if let Self::Agent = self {
-            return Ok(launch.program);
-        }
+        self.check(|config| lists(config, &launch))?;
+        self.with_user(launch.program, agents_uid)
+    }
+
+    pub(super) fn program_of_sensor(
+        self,
+        name: &Name,
+        program: Program,
+        agents_uid: u32,
+    ) -> Result<Program> {
+        let is_it = |source: &Source| matches!(source, Source::Program(known, sensor) if known == name && sensor.program() == program);
+        self.check(|config| config.sensors.iter().any(is_it))?;
+        self.with_user(program, agents_uid)
+    }
+
+    fn check(self, is_listed_in: impl Fn(&Config) -> bool) -> Result<()> {
         // A SIGHUP has the agent read the file, and leaves the kept one as it was.
-        if !kept_config().is_ok_and(|config| lists(&config, &launch)) {
-            let sources = system_sources()?;
-            // Its error may quote the file, which the sender must not see.
-            let is_listed = Config::of(&sources).is_ok_and(|config| lists(&config, &launch));
-            ensure!(
-                is_listed,
-                "the box's config has changed; run `systemctl reload roost-agent` there"
-            );
+        if matches!(self, Self::Agent) || kept_config().is_ok_and(|config| is_listed_in(&config)) {
+            return Ok(());
         }
-        let mut program = launch.program;
-        if program.user.is_none() {
+        // Its error may quote the file, which the sender must not see.
+        let is_listed = Config::of(&system_sources()?).is_ok_and(|config| is_listed_in(&config));
+        ensure!(
+            is_listed,
+            "the box's config has changed; run `systemctl reload roost-agent` there"
+        );
+        Ok(())
+    }
+
+    fn with_user(self, mut program: Program, agents_uid: u32) -> Result<Program> {
+        if matches!(self, Self::SystemConfig) && program.user.is_none() {
             program.user = Some(name_of_user(agents_uid)?);
         }
         Ok(program)

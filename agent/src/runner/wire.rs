@@ -31,6 +31,7 @@ use super::record::Record;
 /// The first byte says what the agent wants, and carries the files for that.
 pub(super) const ACTION: u8 = 1;
 pub(crate) const TASK: u8 = 2;
+pub(crate) const SENSOR: u8 = 3;
 const HANDOVER_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 
 /// A new socket has room for it.
@@ -123,6 +124,18 @@ pub(crate) enum Report {
     Ended(Box<Record>),
 }
 
+/// The answer to a sensor's name and program.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Sensed {
+    Exited {
+        code: i32,
+        stdout: Blob,
+        stderr: Blob,
+    },
+    TimedOut,
+    Failed(String),
+}
+
 pub(crate) struct Channel(Framed<UnixStream, LengthDelimitedCodec>);
 
 impl Channel {
@@ -130,13 +143,17 @@ impl Channel {
         Self(Framed::new(socket, LengthDelimitedCodec::new()))
     }
 
+    pub(crate) fn of(socket: net::UnixStream) -> Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self::new(socket.try_into()?))
+    }
+
     /// The agent's side of a new socket.
     pub(crate) fn offer(socket: net::UnixStream, handover: Handover) -> Result<Self> {
         let mut fds = vec![handover.listener.as_fd(), handover.record.as_fd()];
         fds.extend(handover.input.as_ref().map(AsFd::as_fd));
         send_first_byte(&socket, ACTION, &fds)?;
-        socket.set_nonblocking(true)?;
-        Ok(Self::new(socket.try_into()?))
+        Self::of(socket)
     }
 
     /// The runner's side, with what the first byte has carried.
@@ -152,8 +169,7 @@ impl Channel {
             input: fds.next().map(Into::into),
         };
         handover.listener.set_nonblocking(true)?;
-        socket.set_nonblocking(true)?;
-        Ok((Self::new(socket.try_into()?), handover))
+        Ok((Self::of(socket)?, handover))
     }
 
     pub(super) fn peers_uid(&self) -> Result<u32> {

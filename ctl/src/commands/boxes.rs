@@ -47,7 +47,13 @@ pub(crate) fn row(agent: &Agent) -> [Cell; 11] {
                 if skew > 0 { "ahead" } else { "behind" }
             )
         });
-    let notes: Vec<_> = agent.warning.clone().into_iter().chain(skew).collect();
+    let notes: Vec<_> = agent
+        .warning
+        .clone()
+        .into_iter()
+        .chain(beat.sensors.troubles())
+        .chain(skew)
+        .collect();
     [
         Cell::from(&agent.name),
         state_cell(agent.state),

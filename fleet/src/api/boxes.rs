@@ -10,7 +10,7 @@ use roost_proto::{
     verbs::{self, Addressee, Agent, Page, State},
 };
 
-use super::paging::page;
+use super::paging::page_by_size;
 use crate::{
     boxes::{self, Among, Member},
     parts::Parts,
@@ -42,9 +42,17 @@ fn describe(
             .as_ref()
             .is_none_or(|chosen| chosen.contains_key(*name))
     });
-    Ok(page(
+    // With all its texts, a value takes half a KiB.
+    let kib = |agent: &Agent| {
+        1 + agent
+            .heartbeat
+            .as_ref()
+            .map_or(0, |beat| beat.sensors.0.len().div_ceil(2).min(8))
+    };
+    Ok(page_by_size(
         members.map(|(name, member)| member.describe(name, now, &time)),
         |agent| agent.name.clone(),
+        kib,
     ))
 }
 

@@ -7,11 +7,15 @@ use std::{
 
 use roost_proto::{
     Digest, Heartbeat, Info, Name, Presence, Status, Vital,
+    sensor::FULL_DISK_PCT,
     verbs::{Agent, Job, State},
 };
 use roost_store::clock::{Now, Stamp};
 
-use super::record::{Measure, Record};
+use super::{
+    record::{Measure, Record},
+    sensors::Missing,
+};
 
 /// How long a box has to answer `info`, before it is asked again.
 pub(crate) const INFO_PATIENCE: Duration = Duration::from_secs(30);
@@ -51,6 +55,9 @@ pub(crate) struct Member {
     running_jobs: u64,
     /// The last finished job, until it has been announced.
     last_job: Option<Box<Job>>,
+    missing_sensors: Missing,
+    /// As they were when they were last due to be announced.
+    noted_problems: Option<Vec<String>>,
 }
 
 impl Member {
@@ -164,6 +171,32 @@ impl Member {
         self.beat.as_ref()?.problem.clone()
     }
 
+    /// All that is wrong, in words that do not change with each heartbeat. `None` while the box is expected back.
+    pub(crate) fn problems(&self, now: Instant) -> Option<Vec<String>> {
+        let Some(beat) = self.beat.as_ref().filter(|_| self.presence.is_up(now)) else {
+            return self
+                .presence
+                .patience(now)
+                .is_zero()
+                .then(|| vec!["it is down".into()]);
+        };
+        let is_full = beat.disk_used_pct.is_some_and(|used| used > FULL_DISK_PCT);
+        let disk = is_full.then(|| "its disk is nearly full".into());
+        Some(
+            self.warning(now)
+                .into_iter()
+                .chain(disk)
+                .chain(beat.sensors.troubles())
+                .collect(),
+        )
+    }
+
+    /// True if they have changed since the last call.
+    pub(super) fn note_problems(&mut self, now: Instant) -> bool {
+        let problems = self.problems(now);
+        std::mem::replace(&mut self.noted_problems, problems) != self.noted_problems
+    }
+
     /// While its role is missing, a box stays what it was.
     pub(super) fn set_role(&mut self, takes_commands: bool, missing_role: Option<Name>) {
         let was_agent = self.record.info.is_some() || !self.record.seen;
@@ -217,6 +250,8 @@ impl Member {
         }
         let is_new_instance = self.note_instance(&beat, now);
         self.record_up(&beat);
+        self.missing_sensors
+            .update(&mut self.record.sensors, &beat.sensors, now);
         if let Some(date) = time.date() {
             self.compare_clocks(&beat, date.as_millisecond());
         }

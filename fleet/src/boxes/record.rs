@@ -1,6 +1,6 @@
 //! What is stored of a box, as CBOR. It changes when the box comes or goes, never with a mere heartbeat.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use roost_courier::{Key, KeyOffer};
@@ -22,6 +22,7 @@ pub(crate) struct Record {
     pub(crate) patience_s: Option<u64>,
     /// Those that it has ever sent.
     pub(crate) measures: BTreeSet<Measure>,
+    pub(crate) sensors: BTreeMap<Name, super::sensors::Kind>,
     /// Its last answer to `info` as it came, and the digest of its actions at the time.
     pub(crate) info: Option<Info>,
     pub(super) actions: Option<Digest>,

@@ -22,7 +22,7 @@ const HOME_ASSISTANT_ROLE: &str = "homeassistant";
 /// What must still be published for a box. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Due {
-    /// Its queue and its last outcome.
+    /// Its queue, its last outcome and its problems.
     Jobs,
     /// Its discovery config and all its status topics.
     Everything,
@@ -338,9 +338,11 @@ impl Roster {
         if self.is_open && !self.entries.contains_key(name) && self.entries.len() < MAX_UNLISTED {
             self.admit(name, beat.journal.is_some());
         }
+        let mut has_other_problems = false;
         let (has_arrived, heard) = self.edit(name, |member| {
             let was_up = member.presence().is_lit();
             let has_arrived = member.hear(beat, now, time)?;
+            has_other_problems = member.note_problems(now);
             let is_up = member.presence().is_lit();
             let info_query = if is_up {
                 member.take_info_query(now)
@@ -357,6 +359,9 @@ impl Roster {
             ))
         })??;
         self.is_time_wanted |= has_arrived;
+        if has_other_problems {
+            make_due(&mut self.due, name, Due::Jobs);
+        }
         Some(heard)
     }
 

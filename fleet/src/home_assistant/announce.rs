@@ -72,7 +72,13 @@ impl Announcer {
 
     fn announce_some(&self, roster: &mut Roster) {
         for name in roster.take_vacated() {
-            for fact in [Fact::Online, Fact::Boot, Fact::Queued, Fact::Last] {
+            for fact in [
+                Fact::Online,
+                Fact::Boot,
+                Fact::Queued,
+                Fact::Problem,
+                Fact::Last,
+            ] {
                 self.retain(&name, fact, "");
             }
         }
@@ -128,6 +134,16 @@ impl Announcer {
         if let Some(member) = roster.get(name).filter(|member| member.takes_commands()) {
             self.retain(name, Fact::Queued, member.open_jobs().to_string());
         }
+        if let Some(problems) = roster
+            .get(name)
+            .and_then(|member| member.problems(Instant::now()))
+        {
+            self.retain(
+                name,
+                Fact::Problem,
+                json!({ "problems": problems }).to_string(),
+            );
+        }
         if let Some(job) = roster.take_last_job(name) {
             let Reply {
                 id,
@@ -179,7 +195,7 @@ impl Announcer {
     fn clear(&self, device: &Device) {
         let name = &device.name;
         self.link.client().announce(retained(device.topic(), ""));
-        for fact in [Fact::Online, Fact::Boot, Fact::Queued] {
+        for fact in [Fact::Online, Fact::Boot, Fact::Queued, Fact::Problem] {
             self.retain(name, fact, "");
         }
         let stored = self

@@ -1,4 +1,4 @@
-//! Home Assistant's device discovery. Only names go into it: no text that a box chose reaches a template.
+//! Home Assistant's device discovery. Only names and units go into it, and no text that a box chose but a name reaches a template.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,10 +7,12 @@ use roost_proto::{Name, Route, Topic, Ttl, builtin};
 use serde_json::{Value, json};
 
 use super::fact::Fact;
-use crate::boxes::{Measure, Member, Record};
+use crate::boxes::{Measure, Member, Record, sensors::Kind};
 
 /// Starts a button's key, so that no action's name collides with a sensor's.
 const BUTTON: &str = "run_";
+/// The same for the key of a value that the box has named.
+const VALUE: &str = "value_";
 
 /// True in a template if the payload is a JSON object. A will is one; an empty or foreign payload is not.
 const IS_OBJECT: &str = "value_json is defined and value_json is mapping";
@@ -59,11 +61,25 @@ pub(crate) fn entities(name: &Name, member: &Member, presser: Option<(&Name, &Ro
     for &measure in &record.measures {
         entities.insert(measure.key().into(), sensor(name, measure, patience_s));
     }
+    for (key, kind) in &record.sensors {
+        entities.insert(format!("{VALUE}{key}"), value(name, key, kind, patience_s));
+    }
     let mut status = |fact: Fact, mut config: Value, value: &str| {
         config["state_topic"] = fact.topic(name).into();
         config["value_template"] = format!("{{{{ {value} }}}}").into();
         entities.insert(fact.key().into(), config);
     };
+    let problem = json!({
+        "name": "Problem",
+        "device_class": "problem",
+        "json_attributes_topic": Fact::Problem.topic(name),
+        "json_attributes_template": "{{ value or '{}' }}",
+    });
+    status(
+        Fact::Problem,
+        problem,
+        &format!("('ON' if value_json.get('problems') else 'OFF') if {IS_OBJECT} else none"),
+    );
     if record.boot.is_some() {
         status(
             Fact::Boot,
@@ -99,27 +115,55 @@ fn sensor(name: &Name, measure: Measure, patience_s: u64) -> Value {
         Measure::TempC => ("Temperature", Some("°C")),
     };
     let key = measure.key();
-    let heartbeat = Topic::Heartbeat(name.clone()).to_string();
+
     // `float`, because a template counts `true` as a number and a sensor does not.
     let value = format!(
         "value_json.{key} | float if {IS_OBJECT} and value_json.get('{key}') is number else none"
     );
+    let kind = Kind::Number(unit.map(Into::into));
+    let mut config = from_heartbeat(
+        name,
+        title,
+        &kind,
+        &format!("{{{{ {value} }}}}"),
+        patience_s,
+    );
+    if measure == Measure::TempC {
+        config["device_class"] = "temperature".into();
+    }
+    config
+}
+
+fn value(name: &Name, key: &Name, kind: &Kind, patience_s: u64) -> Value {
+    let shown = match kind {
+        Kind::Number(_) => "found | float if found is number and found is not boolean else none",
+        Kind::Text => "found[:255] if found is string else none",
+    };
+    let template = format!(
+        "{{% set all = value_json.get('sensors') if {IS_OBJECT} else none %}}\
+         {{% set own = all.get('{key}') if all is mapping else none %}}\
+         {{% set found = own.get('value') if own is mapping else own %}}{{{{ {shown} }}}}"
+    );
+    from_heartbeat(name, key, kind, &template, patience_s)
+}
+
+fn from_heartbeat(name: &Name, title: &str, kind: &Kind, template: &str, patience_s: u64) -> Value {
+    let heartbeat = Topic::Heartbeat(name.clone()).to_string();
     let available =
         format!("'online' if {IS_OBJECT} and value_json.get('status') == 'up' else 'offline'");
     let mut config = json!({
         "name": title,
         "state_topic": heartbeat,
-        "value_template": format!("{{{{ {value} }}}}"),
+        "value_template": template,
         "availability_topic": heartbeat,
         "availability_template": format!("{{{{ {available} }}}}"),
         "expire_after": patience_s,
-        "state_class": "measurement",
     });
-    if let Some(unit) = unit {
-        config["unit_of_measurement"] = unit.into();
-    }
-    if measure == Measure::TempC {
-        config["device_class"] = "temperature".into();
+    if let Kind::Number(unit) = kind {
+        config["state_class"] = "measurement".into();
+        if let Some(unit) = unit {
+            config["unit_of_measurement"] = unit.as_str().into();
+        }
     }
     config
 }
@@ -184,7 +228,10 @@ pub(crate) fn config(
     }
     entities.extend(retired.iter().map(|key| (key.clone(), json!({}))));
     for (key, config) in &mut entities {
-        let platform = if key == Fact::Online.key() {
+        let platform = if [Fact::Online, Fact::Problem]
+            .map(Fact::key)
+            .contains(&&**key)
+        {
             "binary_sensor"
         } else if key.starts_with(BUTTON) {
             "button"

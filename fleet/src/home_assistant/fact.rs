@@ -9,6 +9,8 @@ pub(crate) enum Fact {
     Boot,
     Queued,
     Last,
+    /// A JSON object with the list `problems`, which may be empty.
+    Problem,
     /// Nobody publishes this, and Home Assistant may not.
     Gone,
 }
@@ -20,6 +22,7 @@ impl Fact {
             Self::Boot => "boot",
             Self::Queued => "queued",
             Self::Last => "last",
+            Self::Problem => "problem",
             Self::Gone => "gone",
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use roost_proto::verbs::State;
+use roost_proto::{sensor::Value, verbs::State};
 
 use super::view::{Tile, Viewer};
 
@@ -19,9 +19,13 @@ const GAUGES: [(&str, Gauge); 6] = [
     ("temperature_celsius", |tile| tile.temp_c),
 ];
 
-/// Only a login's name can need escaping.
+/// For text that has no line break.
+fn escaped(label: &str) -> String {
+    label.replace('\\', r"\\").replace('"', r#"\""#)
+}
+
 fn labels(login: &str, resource: &str) -> String {
-    let login = login.replace('\\', r"\\").replace('"', r#"\""#);
+    let login = escaped(login);
     format!("{{login=\"{login}\",resource=\"{resource}\"}}")
 }
 
@@ -60,6 +64,42 @@ pub(super) async fn render(viewer: &Viewer) -> String {
                 _ = writeln!(text, "roost_box_{gauge}{{box=\"{}\"}} {value}", tile.name);
             }
         }
+    }
+    let readings = || {
+        tiles.iter().flat_map(|tile| {
+            tile.sensors
+                .0
+                .iter()
+                .map(move |(name, it)| (&tile.name, name, it))
+        })
+    };
+    text += "# TYPE roost_sensor_value gauge\n";
+    for (name, sensor, reading) in readings() {
+        if let Some(number) = reading.number() {
+            let unit = escaped(reading.unit.as_deref().unwrap_or_default());
+            _ = writeln!(
+                text,
+                "roost_sensor_value{{box=\"{name}\",sensor=\"{sensor}\",unit=\"{unit}\"}} {number}"
+            );
+        }
+    }
+    text += "# TYPE roost_sensor_text gauge\n";
+    for (name, sensor, reading) in readings() {
+        if let Some(Value::Text(value)) = &reading.value {
+            _ = writeln!(
+                text,
+                "roost_sensor_text{{box=\"{name}\",sensor=\"{sensor}\",text=\"{}\"}} 1",
+                escaped(value)
+            );
+        }
+    }
+    text += "# TYPE roost_sensor_state gauge\n";
+    for (name, sensor, reading) in readings() {
+        _ = writeln!(
+            text,
+            "roost_sensor_state{{box=\"{name}\",sensor=\"{sensor}\"}} {}",
+            reading.state as u8
+        );
     }
     text
 }

@@ -57,6 +57,9 @@ pub(super) struct Tile {
     pub(super) queued: Option<u64>,
     pub(super) running: Option<u64>,
     warning: Option<String>,
+    /// For the metrics.
+    #[serde(skip)]
+    pub(super) sensors: roost_proto::sensor::Readings,
 }
 
 impl Viewer {
@@ -143,6 +146,7 @@ impl Viewer {
                 queued: sees_jobs.then_some(agent.queued.saturating_sub(agent.running)),
                 running: sees_jobs.then_some(agent.running),
                 warning: agent.warning,
+                sensors: beat.sensors,
             }
         };
         members

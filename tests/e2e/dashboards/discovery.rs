@@ -32,7 +32,11 @@ fn retained(login: &Profile, filter: &str) -> BTreeMap<String, String> {
 }
 
 #[track_caller]
-fn wait_for_retained(login: &Profile, topic: &str, wanted: impl Fn(&str) -> bool) -> String {
+pub(super) fn wait_for_retained(
+    login: &Profile,
+    topic: &str,
+    wanted: impl Fn(&str) -> bool,
+) -> String {
     eventually(&format!("{topic} is as expected"), || {
         retained(login, topic).remove(topic).filter(|it| wanted(it))
     })
@@ -111,10 +115,10 @@ fn a_sensor_has_only_the_entities_that_it_measures_and_on_is_never_retained() {
         (listener.take().payload == "ON").then_some(())
     });
     let config = wait_for_retained(&ha, CONFIG, |config| {
-        keys(&components(config), false) == ["online", "temp_c"]
+        keys(&components(config), false) == ["online", "problem", "temp_c"]
     });
     assert!(!config.contains("{{ 1 }}"));
-    assert_eq!(retained(&ha, "roost/status/#"), [].into());
+    assert_eq!(retained(&ha, online), [].into());
 
     garage.beat(json!({ "interval_s": 0.1 }));
     wait_for_retained(&ha, online, |state| state == "OFF");

@@ -41,7 +41,7 @@ fn request(lab: &Lab, line: &str, login: Option<&Profile>) -> (String, BufReader
 }
 
 #[track_caller]
-fn get(lab: &Lab, path: &str, login: Option<&Profile>) -> String {
+pub(super) fn get(lab: &Lab, path: &str, login: Option<&Profile>) -> String {
     let (head, body) = request(lab, &format!("GET {path}"), login);
     assert!(head.starts_with("200"), "{head}");
     std::io::read_to_string(body).unwrap()

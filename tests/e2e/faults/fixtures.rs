@@ -236,10 +236,10 @@ fn the_stores_of_format_4_open_whole() {
 }
 
 #[test]
-fn the_journal_of_format_4_opens_whole() {
+fn the_history_of_format_3_and_the_journal_of_format_4_open_whole() {
     assert_whole_with_wills_and_names(Path::new(concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/tests/fixtures/format-4-journal-4"
+        "/tests/fixtures/format-4-fleet-3-journal-4"
     )));
 }
 

@@ -367,3 +367,41 @@ fn a_renamed_box_keeps_its_entities_and_they_follow_it() {
     ha.wait_for_only(&[], &[]);
     ha.stop_without_warnings();
 }
+
+#[test]
+#[ignore = "needs Python 3.14"]
+fn a_boxes_own_values_and_its_problem_are_shown_with_no_warning() {
+    let lab = Lab::start();
+    let ha = HomeAssistant::start(&lab, &lab.login("ha", "homeassistant"));
+    let age = lab.write("age", "3.5");
+    let config = format!(
+        "{GARAGE}[sensors.backup-age]\nrun = ['cat', {age:?}]\nevery = '1s'\nunit = 'h'\nabove = 26"
+    );
+    let _garage = lab.agent("garage", &config);
+    assert_eq!(
+        ha.wait_for("sensor.garage_backup_age", "3.5")["unit_of_measurement"],
+        "h"
+    );
+    lab.write("age", "rubbish");
+    ha.wait_for("sensor.garage_backup_age", "unknown");
+    let problems = ha.wait_for("binary_sensor.garage_problem", "on");
+    assert!(problems["problems"].is_array(), "{problems}");
+
+    let mut porch = Sensor::add(&lab, "porch");
+    eventually("its values are shown", || {
+        porch.beat(json!({ "sensors": { "lux": 120, "door": { "value": "{{ 7 }}" } } }));
+        let states = ha.history().pop()?["states"].take();
+        (states["sensor.porch_lux"] == "120.0" && states["sensor.porch_door"] == "{{ 7 }}")
+            .then_some(())
+    });
+    ha.wait_for("binary_sensor.porch_problem", "off");
+    for odd in [
+        json!([1]),
+        json!({ "lux": true, "door": { "value": "x".repeat(999) } }),
+        json!({ "lux": { "value": [] }, "door": [] }),
+    ] {
+        porch.beat(json!({ "sensors": odd }));
+    }
+    ha.wait_for("binary_sensor.porch_problem", "on");
+    ha.stop_without_warnings();
+}

@@ -1,0 +1,1 @@
+-- No table changes. A box's record now has its sensors, which an earlier release would drop.

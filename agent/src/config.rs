@@ -183,6 +183,7 @@ impl Config {
         Self {
             actions: BTreeMap::new(),
             files: Files::default(),
+            sensors: Vec::new(),
             mistake: Some(mistake),
             ..config
         }

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use roost_proto::{
     Name,
-    sensor::{Reading, Readings, State},
+    sensor::{Reading, Readings},
 };
 use roost_store::clock::uptime_ms;
 use tokio::{
@@ -84,21 +84,11 @@ impl Source {
         };
         let name = self.name();
         let mut disk = disks::Watcher::default();
-        let mut ticks = interval(every);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            ticks.tick().await;
-            let (main, more) = match &self {
-                Self::Disk(path) => (disk.measure(path).await, Vec::new()),
-                Self::Service(unit) => (services::measure(unit).await, Vec::new()),
-                Self::Program(name, sensor) => {
-                    let runners = config.borrow().runners;
-                    sensor.measure(name, runners).await
-                }
-            };
+        let mut last_run = program::LastRun::default();
+        // A change of state is told at once, and a new value with the next heartbeat.
+        let post = |main: Reading, more| {
             let good_until =
                 uptime_ms().saturating_add((every + patience + PATIENCE).as_millis() as i64);
-            // A change of state is told at once, and a new value with the next heartbeat.
             board.send_if_modified(|board| {
                 let state = main.state;
                 let before = board.0.insert(
@@ -109,8 +99,24 @@ impl Source {
                         good_until,
                     },
                 );
-                before.map_or(State::Ok, |it| it.main.state) != state
+                before.is_none_or(|it| it.main.state != state)
             });
+        };
+        // Its absence would read as an all-clear.
+        post(Reading::unknown("it has not been measured yet"), Vec::new());
+        let mut ticks = interval(every);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            let (main, more) = match &self {
+                Self::Disk(path) => (disk.measure(path).await, Vec::new()),
+                Self::Service(unit) => (services::measure(unit).await, Vec::new()),
+                Self::Program(name, sensor) => {
+                    let runners = config.borrow().runners;
+                    sensor.measure(name, runners, &mut last_run).await
+                }
+            };
+            post(main, more);
         }
     }
 }
@@ -175,6 +181,8 @@ pub(crate) async fn keep_measuring(
 
 #[cfg(test)]
 mod tests {
+    use roost_proto::sensor::State;
+
     use super::*;
 
     #[test]

@@ -3,9 +3,7 @@
 use std::{collections::BTreeMap, fs};
 
 pub(crate) fn read(path: &str) -> Option<String> {
-    fs::read_to_string(path)
-        .ok()
-        .map(|text| text.trim().to_owned())
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim().into())
 }
 
 /// As `packaging/static-agent` names them. The kernel's own name would be wrong for a 32-bit system on a 64-bit Pi.

@@ -108,10 +108,12 @@ impl Reading {
         }
     }
 
-    /// A bare number stands for the whole object.
+    /// A bare number or text stands for the whole object.
     fn of_json(json: &serde_json::Value) -> Self {
         if let Some(number) = json.as_f64() {
             return Self::of_number(number, None);
+        } else if let Some(text) = json.as_str() {
+            return Self::of_text(text);
         }
         let text = |key| json.get(key).and_then(serde_json::Value::as_str);
         let reading = match (json["value"].as_f64(), text("value")) {

@@ -24,6 +24,11 @@ pub(super) fn fit(beat: &mut Heartbeat, further: Vec<(Name, Reading)>) {
             place.insert(reading);
         }
     }
+    while expendable.len() > main_values && is_too_large(beat) {
+        expendable
+            .pop()
+            .and_then(|name| beat.sensors.0.remove(&name));
+    }
     if !is_too_large(beat) {
         return;
     }
@@ -41,7 +46,7 @@ pub(super) fn fit(beat: &mut Heartbeat, further: Vec<(Name, Reading)>) {
             .values_mut()
             .map(|it| &mut it.reason)
             .find(|it| it.is_some());
-        match reason.filter(|_| expendable.len() <= main_values) {
+        match reason {
             Some(reason) => *reason = None,
             None => {
                 let Some(name) = expendable.pop() else { return };

@@ -191,6 +191,12 @@ impl Process {
         self.read_until_closed(&Nowhere).await;
     }
 
+    /// Kills what is left of its group, and returns only once its own process has gone.
+    pub(super) async fn finish_off(&mut self) {
+        _ = kill_process_group(self.group, Signal::KILL);
+        _ = self.child.wait().await;
+    }
+
     /// False if something outlived it: a process that left the group, or that belongs to root.
     pub(super) async fn kill(&mut self, sink: &impl Sink) -> bool {
         let mut is_gone = false;

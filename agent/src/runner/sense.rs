@@ -33,27 +33,31 @@ impl Sink for Heads {
     }
 }
 
+/// It hangs up only when the program has gone, which one that is stuck in the kernel may never do.
 pub(super) async fn sense(mut channel: Channel, authority: Authority) -> Result<()> {
     let (name, program): (Name, Program) = channel.receive().await.context("the agent has gone")?;
-    let agents_uid = channel.peers_uid()?;
-    let measure = async { run(&authority.program_of_sensor(&name, program, agents_uid)?).await };
+    let failure = |error| Sensed::Failed(report::line(&error));
+    let limit = Duration::from_millis(program.limit_ms);
+    let program = authority.program_of_sensor(&name, program, channel.peers_uid()?);
+    let mut process = match program.and_then(|program| Process::spawn(&program, None)) {
+        Ok(process) => process,
+        Err(error) => {
+            channel.send(&failure(error)).await;
+            return Ok(());
+        }
+    };
     let sensed = tokio::select! {
-        sensed = measure => sensed.unwrap_or_else(|error| Sensed::Failed(report::line(&error))),
+        sensed = follow(&mut process, limit) => sensed.unwrap_or_else(failure),
         _ = channel.receive::<()>() => return Ok(()),
     };
     channel.send(&sensed).await;
+    process.finish_off().await;
     Ok(())
 }
 
-async fn run(program: &Program) -> Result<Sensed> {
+async fn follow(process: &mut Process, limit: Duration) -> Result<Sensed> {
     let heads = Heads::default();
-    let mut process = Process::spawn(program, None)?;
-    let Ok(exit) = timeout(
-        Duration::from_millis(program.limit_ms),
-        process.finish(&heads),
-    )
-    .await
-    else {
+    let Ok(exit) = timeout(limit, process.finish(&heads)).await else {
         process.kill(&heads).await;
         return Ok(Sensed::TimedOut);
     };

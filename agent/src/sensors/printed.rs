@@ -18,7 +18,6 @@ pub(super) fn read(
     sensor: &Sensor,
     code: i32,
     stdout: &[u8],
-    stderr: &[u8],
 ) -> (Reading, Vec<(Name, Reading)>) {
     let unknown = |reason: &str| (Reading::unknown(reason), Vec::new());
     let text = String::from_utf8_lossy(stdout).replace('\t', " ");
@@ -29,14 +28,9 @@ pub(super) fn read(
         .ok()
         .and_then(|code| State::ALL.get(code).copied());
     let Some(state) = state.filter(|_| !first.is_empty()) else {
-        let stderr = String::from_utf8_lossy(stderr);
-        let said = stderr
-            .lines()
-            .rfind(|line| !line.trim().is_empty())
-            .unwrap_or(status);
         return match code {
             0 => unknown("it has printed nothing"),
-            _ => unknown(format!("exit code {code}: {said}").trim_end_matches(": ")),
+            _ => unknown(&format!("exit code {code}; the agent's log has its stderr")),
         };
     };
     if printable(status) != status
@@ -51,15 +45,27 @@ pub(super) fn read(
         .flat_map(performance_data);
     let unit = sensor.unit.as_deref();
     let wants_number = unit.is_some() || sensor.above.is_some() || sensor.below.is_some();
-    let main = if let Some((_, number, own_unit)) = values.next() {
-        let reason = if state == State::Ok { "" } else { status };
-        Reading::of_number(number, unit.or(Some(own_unit))).judged(state, reason)
+    let reason = if state == State::Ok { "" } else { status };
+    let main = if let Some((_, value)) = values.next() {
+        match value {
+            Some((number, "")) => Reading::of_number(number, unit).judged(state, reason),
+            Some((number, own)) if unit.is_none_or(|unit| unit == own) => {
+                Reading::of_number(number, Some(own)).judged(state, reason)
+            }
+            Some((_, own)) => Reading::unknown(&format!(
+                "its number is in {}, which is not its `unit`",
+                quoted(own)
+            )),
+            None if state == State::Ok => Reading::unknown("its first value is no number"),
+            None => Reading::default().judged(state, status),
+        }
     } else if let Some(number) = number(
         status
             .strip_suffix(unit.unwrap_or_default())
             .unwrap_or(status),
     ) {
-        Reading::of_number(number, unit).judged(state, "")
+        let reason = (code != 0).then(|| format!("exit code {code}"));
+        Reading::of_number(number, unit).judged(state, &reason.unwrap_or_default())
     } else if state != State::Ok {
         Reading::default().judged(state, status)
     } else if wants_number || status.parse::<f64>().is_ok() {
@@ -71,8 +77,9 @@ pub(super) fn read(
         Reading::of_text(first)
     };
     let further = values.take(MAX_FURTHER_VALUES);
-    let further = further.map(|(label, number, unit)| {
-        (name_of(name, label), Reading::of_number(number, Some(unit)))
+    let further = further.filter_map(|(label, value)| {
+        let (number, unit) = value?;
+        Some((name_of(name, label), Reading::of_number(number, Some(unit))))
     });
     (against_limits(main, sensor), further.collect())
 }
@@ -84,23 +91,25 @@ fn number(text: &str) -> Option<f64> {
         .filter(|number: &f64| number.is_finite())
 }
 
-/// The label, the number and the unit of each `'label'=value[unit];warn;crit;min;max`. One that cannot be read is passed over.
-fn performance_data(mut text: &str) -> impl Iterator<Item = (&str, f64, &str)> {
+/// The label of each `'label'=value[unit];warn;crit;min;max`, with its number and unit if it has a number.
+fn performance_data(mut text: &str) -> impl Iterator<Item = (&str, Option<(f64, &str)>)> {
     std::iter::from_fn(move || {
         let (label, rest) = text.split_once('=')?;
         let (fields, rest) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
         text = rest;
         let value = fields.split(';').next().unwrap_or_default();
         let digits = value.trim_end_matches(|c: char| !c.is_ascii_digit());
-        Some(number(digits).map(|number| (label, number, &value[digits.len()..])))
+        Some((
+            label,
+            number(digits).map(|number| (number, &value[digits.len()..])),
+        ))
     })
-    .flatten()
 }
 
 fn against_limits(reading: Reading, sensor: &Sensor) -> Reading {
     let Some(number) = reading
         .number()
-        .filter(|_| reading.state != State::Critical)
+        .filter(|_| matches!(reading.state, State::Ok | State::Warning))
     else {
         return reading;
     };
@@ -121,13 +130,7 @@ mod tests {
 
     fn told(config: &str, code: i32, stdout: &[u8]) -> String {
         let sensor = roost_host::settings::parse(config).unwrap();
-        let (main, further) = read(
-            &Name::known("s"),
-            &sensor,
-            code,
-            stdout,
-            b"first\nno such file\n",
-        );
+        let (main, further) = read(&Name::known("s"), &sensor, code, stdout);
         let show = |it: &Reading| {
             let parts = [
                 it.value.as_ref().map(ToString::to_string),
@@ -176,8 +179,32 @@ mod tests {
                 b"a\x1b[2J",
                 "unknown what it has printed is no line of text",
             ),
-            ("", 1, b"", "unknown exit code 1: no such file"),
-            ("", 127, b"5", "unknown exit code 127: no such file"),
+            (
+                "",
+                1,
+                b"",
+                "unknown exit code 1; the agent's log has its stderr",
+            ),
+            ("", 1, b"0", "0 warning exit code 1"),
+            (
+                "",
+                0,
+                b"OK | rta=U pl=100%",
+                "unknown its first value is no number; s_pl 100 % ok",
+            ),
+            (
+                hours,
+                0,
+                b"OK | free=41B",
+                "unknown its number is in `B`, which is not its `unit`",
+            ),
+            (hours, 3, b"puzzled | x=99", "99 h unknown puzzled"),
+            (
+                "",
+                127,
+                b"5",
+                "unknown exit code 127; the agent's log has its stderr",
+            ),
             (
                 "",
                 2,
@@ -217,7 +244,6 @@ mod tests {
                 &Sensor::default(),
                 rng.i32(0..5),
                 stdout.as_bytes(),
-                b"",
             );
             let readings = roost_proto::sensor::Readings(
                 further

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use roost_host::report;
 use roost_proto::{
     Name, Scalar,
-    sensor::{MAX_UNIT_CHARS, Reading},
+    sensor::{MAX_UNIT_CHARS, Reading, tidy},
 };
 use roost_text::time::Span;
 use serde::Deserialize;
@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::{PATIENCE, printed};
 use crate::{
     Runners,
-    runner::wire::{Program, Sensed},
+    runner::wire::{Channel, Program, Sensed},
 };
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -30,6 +30,12 @@ pub(crate) struct Sensor {
     pub(super) unit: Option<String>,
     pub(super) above: Option<f64>,
     pub(super) below: Option<f64>,
+}
+
+#[derive(Default)]
+pub(super) struct LastRun {
+    runner: Option<Channel>,
+    code: i32,
 }
 
 impl Default for Sensor {
@@ -105,14 +111,18 @@ impl Sensor {
         self.timeout.0 + 2 * PATIENCE
     }
 
-    /// Its main value, and further ones.
+    /// Its main value, and further ones. It first waits until the last run is over.
     pub(super) async fn measure(
         &self,
         name: &Name,
         runners: Runners,
+        last: &mut LastRun,
     ) -> (Reading, Vec<(Name, Reading)>) {
+        if let Some(mut runner) = last.runner.take() {
+            runner.receive::<()>().await;
+        }
         let ask = async {
-            let mut channel = runners.sense()?;
+            let channel = last.runner.insert(runners.sense()?);
             channel.send(&(name, self.program())).await;
             let answer = timeout(self.patience(), channel.receive::<Sensed>()).await;
             answer.ok().flatten().context("its runner has not answered")
@@ -122,7 +132,20 @@ impl Sensor {
                 code,
                 stdout,
                 stderr,
-            }) => return printed::read(name, self, code, &stdout.0, &stderr.0),
+            }) => {
+                // It could have a secret, so it stays on the box.
+                if std::mem::replace(&mut last.code, code) != code
+                    && code != 0
+                    && !stderr.0.is_empty()
+                {
+                    let said = String::from_utf8_lossy(&stderr.0);
+                    tracing::warn!(
+                        "the sensor `{name}` has exited with {code}: {}",
+                        tidy(&said, 500)
+                    );
+                }
+                return printed::read(name, self, code, &stdout.0);
+            }
             Ok(Sensed::TimedOut) => format!("it was killed at its time limit of {}", self.timeout),
             Ok(Sensed::Failed(why)) => why,
             Err(error) => report::line(&error),

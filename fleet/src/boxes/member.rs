@@ -14,7 +14,7 @@ use roost_store::clock::{Now, Stamp};
 
 use super::{
     record::{Measure, Record},
-    sensors::Missing,
+    sensors::Changes,
 };
 
 /// How long a box has to answer `info`, before it is asked again.
@@ -55,7 +55,7 @@ pub(crate) struct Member {
     running_jobs: u64,
     /// The last finished job, until it has been announced.
     last_job: Option<Box<Job>>,
-    missing_sensors: Missing,
+    sensor_changes: Changes,
     /// As they were when they were last due to be announced.
     noted_problems: Option<Vec<String>>,
 }
@@ -250,7 +250,7 @@ impl Member {
         }
         let is_new_instance = self.note_instance(&beat, now);
         self.record_up(&beat);
-        self.missing_sensors
+        self.sensor_changes
             .update(&mut self.record.sensors, &beat.sensors, now);
         if let Some(date) = time.date() {
             self.compare_clocks(&beat, date.as_millisecond());

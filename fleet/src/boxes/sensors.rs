@@ -16,17 +16,23 @@ const GONE_AFTER: Duration = Duration::from_secs(2 * 3_600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Kind {
-    /// Also one that has had no value yet.
     Text,
     /// With its unit.
     Number(Option<String>),
 }
 
-/// Since when each known sensor has been missing.
-#[derive(Default)]
-pub(super) struct Missing(BTreeMap<Name, Instant>);
+/// Each change is stored and announced, so a box that keeps changing its mind is followed only this often.
+const CHANGE_INTERVAL: Duration = Duration::from_secs(600);
 
-impl Missing {
+#[derive(Default)]
+pub(super) struct Changes {
+    /// Since when each known sensor has been missing.
+    missing: BTreeMap<Name, Instant>,
+    /// When one last changed its kind, or took another's place.
+    last: Option<Instant>,
+}
+
+impl Changes {
     /// Brings what is known into line with a heartbeat.
     pub(super) fn update(
         &mut self,
@@ -34,13 +40,22 @@ impl Missing {
         Readings(readings): &Readings,
         now: Instant,
     ) {
+        let may_change = self.last.is_none_or(|last| now - last >= CHANGE_INTERVAL);
         for (name, reading) in readings {
             let kind = match reading.value {
                 Some(Value::Number(_)) => Kind::Number(reading.unit.clone()),
-                None if known.contains_key(name) => continue,
-                Some(Value::Text(_)) | None => Kind::Text,
+                Some(Value::Text(_)) => Kind::Text,
+                None => continue,
             };
-            known.insert(name.clone(), kind);
+            let is_change = known
+                .get(name)
+                .map_or(known.len() >= MAX_READINGS, |it| *it != kind);
+            if is_change && may_change {
+                self.last = Some(now);
+            }
+            if may_change || !is_change {
+                known.insert(name.clone(), kind);
+            }
         }
         let mut excess = known.len().saturating_sub(MAX_READINGS);
         known.retain(|name, _| {
@@ -48,11 +63,11 @@ impl Missing {
                 return true;
             }
             let is_gone =
-                excess > 0 || now - *self.0.entry(name.clone()).or_insert(now) >= GONE_AFTER;
+                excess > 0 || now - *self.missing.entry(name.clone()).or_insert(now) >= GONE_AFTER;
             excess = excess.saturating_sub(1);
             !is_gone
         });
-        self.0
+        self.missing
             .retain(|name, _| known.contains_key(name) && !readings.contains_key(name));
     }
 }
@@ -67,7 +82,7 @@ mod tests {
     fn a_sensor_keeps_its_kind_while_it_has_no_value_and_goes_when_it_has_long_been_missing_or_is_crowded_out()
      {
         let start = Instant::now();
-        let (mut missing, mut known) = (Missing::default(), BTreeMap::new());
+        let (mut missing, mut known) = (Changes::default(), BTreeMap::new());
         let mut hear = |sensors, after| {
             missing.update(
                 &mut known,
@@ -86,11 +101,13 @@ mod tests {
         );
         assert_eq!(hear(json!({ "b": 2 }), 2 * GONE_AFTER), first);
         assert_eq!(hear(json!({ "b": 2 }), 3 * GONE_AFTER).len(), 1);
+        let changed = hear(json!({ "b": "n/a" }), 3 * GONE_AFTER);
+        assert_eq!(hear(json!({ "b": 2 }), 3 * GONE_AFTER), changed);
         let many = (0..99)
             .map(|number| (format!("c{number}"), json!(1)))
             .collect();
         assert_eq!(
-            hear(serde_json::Value::Object(many), 3 * GONE_AFTER).len(),
+            hear(serde_json::Value::Object(many), 4 * GONE_AFTER).len(),
             MAX_READINGS
         );
     }

@@ -18,7 +18,9 @@ fn wait_for(lab: &Lab, sensor: &str, holds: impl Fn(&Value) -> bool) -> Value {
 
 #[track_caller]
 fn wait_for_state(lab: &Lab, sensor: &str, state: &str) -> Value {
-    wait_for(lab, sensor, |line| line["state"] == state)
+    wait_for(lab, sensor, |line| {
+        line["state"] == state && line["reason"] != "it has not been measured yet"
+    })
 }
 
 #[test]
@@ -58,14 +60,15 @@ fn a_programs_value_shows_everywhere_with_its_unit_and_past_its_limit_is_a_probl
     });
     lab.ctl("agents").ok().says("backup_age: critical");
     lab.ctl("sensors pi1").ok().says("it is above 26");
+    assert_eq!(pi1.process().written_bytes(), written);
     fs::remove_file(age).unwrap();
     let gone = wait_for_state(&lab, "backup_age", "unknown");
-    assert!(gone["value"].is_null() && gone["reason"].as_str().unwrap().contains("No such file"));
+    assert!(gone["value"].is_null() && gone["reason"].as_str().unwrap().contains("exit code 1"));
     assert!(
         !get(&lab, "/metrics", Some(&ha))
             .contains("roost_sensor_value{box=\"pi1\",sensor=\"backup_age\"")
     );
-    assert_eq!(pi1.process().written_bytes(), written);
+    pi1.process().wait_for("No such file");
 
     pi1.configure("heartbeat = '1s'");
     pi1.process().signal(Signal::HUP);
@@ -87,6 +90,7 @@ fn a_sensor_that_hangs_or_prints_rubbish_is_unknown_holds_up_nothing_and_ends_wi
         disks = ["$DIR/absent"]
         sensors.hangs = { run = ["sh", "-c", "test ! -e $DIR/hang || sleep 60; echo 1"], every = "1s", timeout = "2s" }
         sensors.stuck = { run = ["sh", "-c", "echo $$ > $DIR/pid; exec sleep 60"], timeout = "1m" }
+        sensors.leaves.run = ["sh", "-c", "sleep 60 & echo $! > $DIR/child; echo 1"]
         sensors.endless = { run = ["yes"], timeout = "1s" }
         sensors.binary.run = ["printf", '\377\001']
         sensors.absent.run = ["/no/such/program"]"#,
@@ -108,10 +112,12 @@ fn a_sensor_that_hangs_or_prints_rubbish_is_unknown_holds_up_nothing_and_ends_wi
     }
     lab.ctl("send pi1 ping").ok();
     watch.end(Signal::INT).says("pi1 up");
-    let stat = format!("/proc/{}/stat", pi1.lines("pid")[0]);
     pi1.kill();
-    let_pass(2);
-    assert!(fs::read_to_string(stat).map_or(true, |it| it.contains(") Z")));
+    for file in ["pid", "child"] {
+        let stat = format!("/proc/{}/stat", pi1.lines(file)[0]);
+        let_pass(1);
+        assert!(fs::read_to_string(stat).map_or(true, |it| it.contains(") Z")));
+    }
 }
 
 #[test]

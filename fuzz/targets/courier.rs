@@ -2,7 +2,7 @@
 #![no_main]
 
 use roost_courier::{Key, PackedCommand, PackedResult, Queue, Slot, agent_of_dir, job_of_file};
-use roost_proto::{Encoding, Name};
+use roost_proto::{Encoding, JobNumber, Name};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let key = Key("07".repeat(32));
@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let slot = Slot {
         agent: &agent,
         queue: Queue::Commands,
-        job: 1,
+        job: JobNumber(1),
     };
     assert!(
         key.open::<PackedCommand>(slot, file).is_err(),

@@ -51,8 +51,12 @@ struct Sensor {
 
 impl Sensor {
     fn add(lab: &Lab, name: &str) -> Self {
+        Self::connect(&lab.login(name, "sensor"), name)
+    }
+
+    fn connect(login: &roost_client::Profile, name: &str) -> Self {
         Self {
-            client: Mqtt::connect(&lab.login(name, "sensor")),
+            client: Mqtt::connect(login),
             topic: format!("roost/control/heartbeat/{name}"),
         }
     }

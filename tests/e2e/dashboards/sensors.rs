@@ -1,8 +1,8 @@
 //! Values from a box, in `ctl`, in the metrics and for Home Assistant.
 
-use std::fs;
+use std::{collections::BTreeMap, fs, path::PathBuf, time::SystemTime};
 
-use roost_rig::{Signal, eventually, let_pass};
+use roost_rig::{Agent, Signal, eventually, let_pass};
 
 use super::{discovery::wait_for_retained, http::get, *};
 
@@ -21,6 +21,13 @@ fn wait_for_state(lab: &Lab, sensor: &str, state: &str) -> Value {
     wait_for(lab, sensor, |line| {
         line["state"] == state && line["reason"] != "it has not been measured yet"
     })
+}
+
+/// Its log, and when each of its files last changed. The kernel's count of written bytes includes a sensor's access times.
+fn traces_on_disk(agent: &mut Agent) -> (String, BTreeMap<PathBuf, SystemTime>) {
+    let files = fs::read_dir(&agent.dir).unwrap().map(Result::unwrap);
+    let changed = files.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap()));
+    (agent.process().log(), changed.collect())
 }
 
 #[test]
@@ -53,14 +60,14 @@ fn a_programs_value_shows_everywhere_with_its_unit_and_past_its_limit_is_a_probl
 
     // Until then it still notes that it has answered `info`.
     let_pass(3);
-    let written = pi1.process().written_bytes();
+    let written = traces_on_disk(&mut pi1);
     lab.write("age", "27\n");
     wait_for_retained(&ha, "roost/status/pi1/problem", |it| {
         it.contains("backup_age: critical")
     });
     lab.ctl("agents").ok().says("backup_age: critical");
     lab.ctl("sensors pi1").ok().says("it is above 26");
-    assert_eq!(pi1.process().written_bytes(), written);
+    assert_eq!(traces_on_disk(&mut pi1), written);
     fs::remove_file(age).unwrap();
     let gone = wait_for_state(&lab, "backup_age", "unknown");
     assert!(gone["value"].is_null() && gone["reason"].as_str().unwrap().contains("exit code 1"));
@@ -164,7 +171,8 @@ fn nagios_plugins_give_their_state_and_their_performance_data() {
 #[test]
 fn a_third_partys_values_need_no_set_up_stay_text_and_keep_their_entities_across_a_restart() {
     let mut lab = Lab::start();
-    let mut porch = Sensor::add(&lab, "porch");
+    let login = lab.login("porch", "sensor");
+    let mut porch = Sensor::connect(&login, "porch");
     let ha = lab.login("ha", "homeassistant");
     let odd = "\"} 1\n{{ 7 }}\u{1b}";
     porch.beat(json!({ "sensors": { "lux": 120, "door": { "value": odd }, "rain": { "value": 2, "unit": odd }, "{{ 7 }}": 1 } }));
@@ -189,10 +197,17 @@ fn a_third_partys_values_need_no_set_up_stay_text_and_keep_their_entities_across
     );
     lab.ctl("agents").ok();
     lab.restart_broker(Signal::KILL);
-    let mut listener = Mqtt::connect(&ha);
-    listener.subscribe(topic);
-    lab.edit_rules(|rules| format!("{rules}\n# edited"));
-    (0..2).for_each(|_| assert_eq!(listener.take().payload, config));
+    let mut porch = Sensor::connect(&login, "porch");
+    let after = eventually("a new value is announced", || {
+        porch.beat(json!({ "sensors": { "wind": 4 } }));
+        let config = wait_for_retained(&ha, topic, |_| true);
+        let entities = serde_json::from_str::<Value>(&config).unwrap()["components"].take();
+        entities["value_wind"].is_object().then_some(entities)
+    });
+    for key in ["value_lux", "value_door", "value_rain"] {
+        assert!(entities[key].is_object());
+        assert_eq!(after[key], entities[key]);
+    }
 }
 
 #[test]

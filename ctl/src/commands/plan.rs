@@ -239,12 +239,10 @@ impl Plan {
                     !is_errand(errand::GET) || boxes.len() == 1,
                     "{kind} {number} gets a file, so its target must be one box"
                 );
-                let judged = boxes
+                let mut judged = boxes
                     .iter()
                     .filter(|it| shipment.is_errand() || !reconfigured.contains(&it.name));
-                let first = judged
-                    .filter_map(|it| Some((&it.name, it.objection.as_ref()?)))
-                    .next();
+                let first = judged.find_map(|it| Some((&it.name, it.objection.as_ref()?)));
                 objections.extend(first.map(|(name, objection)| {
                     format!("{kind} {number}, on {name}: {}", printable(objection))
                 }));
